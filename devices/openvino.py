@@ -1,0 +1,158 @@
+"""OpenVINO, on any of its targets."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import openvino as ov
+from numpy.typing import NDArray
+
+from nnsched import driver
+
+# The external location whose offset the ONNX front end takes as an address in this process.
+_IN_MEMORY = "*/_ORT_MEM_ADDR_/*"
+# It accepts float64, uint32 and uint64 too, but computes them in float32 and int32 without a word.
+_EXACT_TYPES = {np.dtype(name) for name in ("bool", "int8", "uint8", "int16", "int32", "int64", "float16", "float32")}
+_INT32 = np.iinfo(np.int32)
+# Exporters write the ends of int64's range for "no bound". Cutting those to int32's keeps their meaning.
+_UNBOUNDED = 1 << 62
+
+
+class OpenVinoDriver(driver.Driver):
+    def __init__(self, target: str = "CPU") -> None:
+        self._core = ov.Core()
+        if target != "CPU" and target not in (available := self._core.available_devices):
+            raise driver.UnsupportedError(f"OpenVINO has no target {target!r}, only {', '.join(available)}")
+        self._target = target
+
+    @classmethod
+    def discover(cls) -> Mapping[str, Mapping[str, Any]]:
+        return {
+            "openvino" if target == "CPU" else f"openvino-{target.lower()}": {"target": target}
+            for target in ov.Core().available_devices
+        }
+
+    def describe(self) -> driver.Description:
+        return driver.Description(
+            version=ov.__version__,
+            type="cpu" if self._target == "CPU" else "gpu" if self._target.startswith("GPU") else "accelerator",
+            level=driver.Level.L5,
+        )
+
+    def supported_operations(self, model: driver.Model) -> Sequence[bool]:
+        # One question settles most models. One for each kind of operation is slower, and finds the culprits.
+        whole = model.whole()
+        takes_all = whole is not None and self._takes(whole)
+        return model.probe(lambda step: _stays_exact(step) and (takes_all or self._takes(step)))
+
+    def prepare(self, model: driver.StepModel, options: driver.PrepareOptions) -> driver.PreparedStep:
+        config: dict[str, Any] = {
+            "PERFORMANCE_HINT": "LATENCY",
+            # Left alone, it picks bfloat16 or float16 wherever the hardware has them.
+            "EXECUTION_MODE_HINT": "PERFORMANCE" if options.reduced_precision else "ACCURACY",
+        }
+        if self._target == "CPU":
+            config |= {"INFERENCE_NUM_THREADS": options.threads, "ENABLE_CPU_PINNING": False}
+        return _Step(model, lambda ranks: self._core.compile_model(self._read(model, ranks), self._target, config))
+
+    def _takes(self, step: driver.StepModel) -> bool:
+        # Inputs of unknown rank get theirs from the first request, so here any rank that works will do.
+        guesses = (4, 3, 2, 1) if any(value.shape is None for value in step.inputs) else (0,)
+        return any(self._takes_with_rank(step, rank) for rank in guesses)
+
+    def _takes_with_rank(self, step: driver.StepModel, rank: int) -> bool:
+        try:
+            model = self._read(step, (rank,) * len(step.inputs))
+            supported = self._core.query_model(model, self._target)
+        except Exception:  # its errors share no other base
+            return False
+        return all(operation.friendly_name in supported for operation in model.get_ops())
+
+    def _read(self, step: driver.StepModel, ranks: tuple[int, ...]) -> Any:
+        """`ranks` has an entry for each input, used where the step leaves the rank open."""
+        import onnx  # late, so that a worker that gets no step starts quickly and stays small
+
+        proto = onnx.ModelProto.FromString(step.graph)
+        base = np.frombuffer(step.weights, np.uint8).ctypes.data
+        for tensor in proto.graph.initializer:
+            for entry in tensor.external_data:
+                if entry.key == "location":
+                    entry.value = _IN_MEMORY
+                elif entry.key == "offset":
+                    entry.value = str(base + int(entry.value))
+        for value, info, rank in zip(proto.graph.input, step.inputs, ranks, strict=True):
+            if info.shape is None and info.kind == "tensor":
+                value.type.tensor_type.shape.CopyFrom(onnx.TensorShapeProto(dim=[{}] * rank))
+        return self._core.read_model(proto.SerializeToString())
+
+
+def _stays_exact(step: driver.StepModel) -> bool:
+    import onnx
+
+    constants = [
+        onnx.numpy_helper.to_array(tensor)
+        for tensor in onnx.ModelProto.FromString(step.graph).graph.initializer
+        if tensor.data_type == onnx.TensorProto.INT64 and not tensor.external_data
+    ]
+    plain = all(value.kind == "tensor" and value.dtype in _EXACT_TYPES for value in (*step.inputs, *step.outputs))
+    return plain and not any(_too_wide(constant).size for constant in constants)
+
+
+def _too_wide(array: NDArray[np.int64]) -> NDArray[np.int64]:
+    """The values that its 32-bit integer arithmetic would get wrong."""
+    wide = array[(array < _INT32.min) | (array > _INT32.max)]
+    return wide[(wide > -_UNBOUNDED) & (wide < _UNBOUNDED)]
+
+
+def _narrowed(array: NDArray[Any], name: str) -> NDArray[Any]:
+    if array.dtype != np.int64 or not array.size or (_INT32.min <= array.min() and array.max() <= _INT32.max):
+        return array
+    if (wide := _too_wide(array)).size:
+        raise ValueError(f"{name!r} holds {wide[0]}, and OpenVINO computes integers in 32 bits")
+    return np.asarray(array.clip(_INT32.min, _INT32.max))
+
+
+class _Step(driver.PreparedStep):
+    def __init__(self, model: driver.StepModel, compile_for: Callable[[tuple[int, ...]], Any]) -> None:
+        self._model = model
+        self._request: Any = None
+
+        @functools.lru_cache(maxsize=8)
+        def variant(ranks: tuple[int, ...]) -> tuple[Any, list[tuple[int, ...] | None]]:
+            compiled = compile_for(ranks)
+            shapes = [tuple(port.shape) if port.partial_shape.is_static else None for port in compiled.outputs]
+            return compiled.create_infer_request(), shapes
+
+        self._variant = variant
+        shapes = [value.shape for value in model.inputs if value.shape is not None]
+        if len(shapes) == len(model.inputs):
+            variant(tuple(map(len, shapes)))
+
+    def execute(self, inputs: Sequence[Any], outputs: Sequence[NDArray[Any] | None]) -> Sequence[Any]:
+        request, shapes = self._variant(tuple(array.ndim for array in inputs))
+        self._request = request
+        for index, (array, info) in enumerate(zip(inputs, self._model.inputs, strict=True)):
+            request.set_input_tensor(index, _tensor(np.require(_narrowed(array, info.name), requirements="W")))
+        results: list[NDArray[Any] | None] = []
+        for index, (shape, offer, info) in enumerate(zip(shapes, outputs, self._model.outputs, strict=True)):
+            # It does not check the size of an output that it is given, so only a fixed shape is safe to bind. The
+            # binding lasts, so such an output is bound every time.
+            if shape and all(shape):
+                target = offer if offer is not None and offer.shape == shape else np.empty(shape, info.dtype)
+                request.set_output_tensor(index, _tensor(target))
+                results.append(target)
+            else:
+                results.append(None)
+        request.infer(share_outputs=True)
+        return [
+            request.get_output_tensor(index).data if bound is None else bound for index, bound in enumerate(results)
+        ]
+
+    def abort(self) -> None:
+        if self._request is not None:
+            self._request.cancel()
+
+
+def _tensor(array: NDArray[Any]) -> Any:
+    return ov.Tensor(array, shared_memory=bool(array.size and array.ndim))

@@ -1,0 +1,113 @@
+"""Hardware of its own, for tests of timeouts and for capacity planning. The results are real."""
+
+import math
+import os
+import select
+import signal
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from nnsched import driver
+
+_FAILURES = ("prepare", "device", "crash", "hang")
+
+
+class SimulatedDriver(driver.Driver):
+    def __init__(
+        self,
+        *,
+        wraps: str = "onnxruntime",
+        ops: Sequence[str] | None = None,
+        delay: float = 0.0,
+        hold: int | None = None,
+        level: int = driver.Level.L5,
+        version: str = "1",
+        fail: str | None = None,
+        fail_after: int = 0,
+    ) -> None:
+        for option, value, valid, expected in (
+            ("ops", ops, ops is None or isinstance(ops, list), "a collection of operation types"),
+            ("delay", delay, isinstance(delay, int | float) and 0 <= delay < math.inf, "seconds"),
+            ("hold", hold, hold is None or type(hold) is int, "a Fence"),
+            ("level", level, level in list(driver.Level), "a Level"),
+            ("fail", fail, fail is None or fail in _FAILURES, f"one of {', '.join(_FAILURES)}"),
+            ("fail_after", fail_after, isinstance(fail_after, int) and fail_after >= 0, "a count of jobs"),
+        ):
+            if not valid:
+                raise driver.InvalidRequestError(f"option {option} is {value!r}; expected {expected}")
+        self._wrapped = driver.find_driver(wraps)()
+        self._ops, self._delay, self._hold = ops, delay, hold
+        self._level, self._version = driver.Level(level), str(version)
+        self._fail, self._jobs_before_failing = fail, fail_after
+        self._abort_signal = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+
+    def describe(self) -> driver.Description:
+        # Better than the CPU, as accelerators claim to be, so that it gets the operations that it accepts.
+        return driver.Description(
+            version=self._version,
+            type="accelerator",
+            level=self._level,
+            capabilities=driver.Capabilities(time=0.5, power=0.5),
+            extensions=self._wrapped.describe().extensions,
+        )
+
+    def supported_operations(self, model: driver.Model) -> Sequence[bool]:
+        answers = zip(model.operations, self._wrapped.supported_operations(model), strict=True)
+        return [supported and (self._ops is None or operation.type in self._ops) for operation, supported in answers]
+
+    def infer_types(self, model: driver.StepModel) -> Sequence[np.dtype[Any]] | None:
+        return self._wrapped.infer_types(model)
+
+    def prepare(self, model: driver.StepModel, options: driver.PrepareOptions) -> driver.PreparedStep:
+        if self._fail == "prepare":
+            raise driver.DeviceLostError("simulated failure to prepare")
+        return _Step(self, self._wrapped.prepare(model, msgspec.structs.replace(options, threads=1)))
+
+    def run(self, step: driver.PreparedStep, inputs: Sequence[Any], outputs: Sequence[Any]) -> Sequence[Any]:
+        """One job: wait for `hold`, compute, and wait out the rest of `delay`."""
+        os.eventfd_write(self._abort_signal, 1)
+        os.eventfd_read(self._abort_signal)  # forget any abort of an earlier job
+        self._fail_if_due()
+        if self._hold is not None:
+            self._wait([self._hold], None)
+        due = time.monotonic() + self._delay
+        results = step.execute(inputs, outputs)
+        if (rest := due - time.monotonic()) > 0:
+            self._wait([], rest)
+        return results
+
+    def abort(self) -> None:
+        os.eventfd_write(self._abort_signal, 1)
+
+    def _fail_if_due(self) -> None:
+        self._jobs_before_failing -= 1
+        if self._jobs_before_failing >= 0:
+            return
+        if self._fail == "device":
+            raise driver.DeviceLostError("simulated device fault")
+        if self._fail == "crash":
+            signal.raise_signal(signal.SIGKILL)
+        if self._fail == "hang":
+            threading.Event().wait()
+
+    def _wait(self, descriptors: list[int], timeout: float | None) -> None:
+        if self._abort_signal in select.select([self._abort_signal, *descriptors], [], [], timeout)[0]:
+            raise InterruptedError("the job was aborted")
+
+
+class _Step(driver.PreparedStep):
+    def __init__(self, device: SimulatedDriver, wrapped: driver.PreparedStep) -> None:
+        self._device, self._wrapped = device, wrapped
+
+    def execute(self, inputs: Sequence[Any], outputs: Sequence[NDArray[Any] | None]) -> Sequence[Any]:
+        return self._device.run(self._wrapped, inputs, outputs)
+
+    def abort(self) -> None:
+        self._device.abort()
+        self._wrapped.abort()

@@ -1,0 +1,60 @@
+"""An async, multi-device scheduling runtime for neural networks."""
+
+import sys as _sys
+
+if _sys.platform != "linux":
+    raise ImportError(
+        f"nnsched runs only on Linux, whose memfd, pidfd and eventfd it is built on; this is {_sys.platform}"
+    )
+
+from nnsched._errors import (
+    ClosedError,
+    DeadlineMissedError,
+    DependencyError,
+    DeviceLostError,
+    Error,
+    ExecutionCancelledError,
+    ExecutionError,
+    InvalidModelError,
+    InvalidRequestError,
+    OutputTooSmallError,
+    ResourceExhaustedError,
+    SupersededError,
+    UnsupportedError,
+)
+from nnsched._memory.pool import MemoryPool
+from nnsched._options import Level, Preference, Priority
+from nnsched._runtime.blocking import BlockingRuntime
+from nnsched._runtime.device import Device
+from nnsched._runtime.execution import Execution
+from nnsched._runtime.fence import Fence
+from nnsched._runtime.model import CompiledModel
+from nnsched._runtime.result import Result
+from nnsched._runtime.runtime import Runtime
+
+__all__ = [
+    "BlockingRuntime",
+    "ClosedError",
+    "CompiledModel",
+    "DeadlineMissedError",
+    "DependencyError",
+    "Device",
+    "DeviceLostError",
+    "Error",
+    "Execution",
+    "ExecutionCancelledError",
+    "ExecutionError",
+    "Fence",
+    "InvalidModelError",
+    "InvalidRequestError",
+    "Level",
+    "MemoryPool",
+    "OutputTooSmallError",
+    "Preference",
+    "Priority",
+    "ResourceExhaustedError",
+    "Result",
+    "Runtime",
+    "SupersededError",
+    "UnsupportedError",
+]

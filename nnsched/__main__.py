@@ -1,0 +1,3 @@
+from nnsched._cli import main
+
+main()

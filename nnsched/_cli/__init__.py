@@ -1,0 +1,13 @@
+"""The command line."""
+
+import sys
+
+from nnsched._cli.commands import app
+from nnsched._errors import Error
+
+
+def main() -> None:
+    try:
+        app(prog_name="nnsched")
+    except Error as error:
+        sys.exit(f"{type(error).__name__}: {error}")

@@ -1,0 +1,105 @@
+"""The commands, and how they print."""
+
+import warnings
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+import typer
+
+from nnsched._cli import arrays
+from nnsched._errors import InvalidRequestError
+from nnsched._runtime.blocking import BlockingRuntime
+from nnsched._runtime.plan import Plan, format_table
+
+app = typer.Typer(
+    help="Run neural networks across devices, with deadlines and priorities.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+
+Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.")]
+Devices = Annotated[list[str] | None, typer.Option("--device", help="A driver to use; repeat it. Default: all.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+@app.callback()
+def _set_up() -> None:
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+
+
+@app.command()
+def devices(as_json: Json = False) -> None:
+    """List the devices that the installed drivers find."""
+    with BlockingRuntime() as runtime:
+        found = runtime.devices
+    if as_json:
+        _print_json({"devices": [{"name": name, **msgspec.to_builtins(info)} for name, info in found.items()]})
+        return
+    rows = [(name, info.type, info.level.name, info.status, info.version) for name, info in found.items()]
+    print(format_table([("device", "type", "level", "status", "version"), *rows]))
+
+
+@app.command()
+def plan(model: Model, device: Devices = None, as_json: Json = False) -> None:
+    """Show how a model is split into steps, and why."""
+    with BlockingRuntime(device) as runtime:
+        steps = runtime.compile(model).plan
+    if as_json:
+        _print_json({"plan": _plan_fields(steps)})
+    else:
+        print(steps)
+
+
+@app.command()
+def run(
+    model: Model,
+    files: Annotated[
+        list[str] | None, typer.Option("--input", help="FILE.npz, FILE.npy or NAME=FILE.npy. Default: random inputs.")
+    ] = None,
+    shapes: Annotated[list[str] | None, typer.Option("--shape", help="NAME=1x3x320x320, for a random input.")] = None,
+    output: Annotated[Path | None, typer.Option(help="Write the outputs to this .npz file.")] = None,
+    timeout: Annotated[float | None, typer.Option(help="Seconds allowed for the request.")] = None,
+    device: Devices = None,
+    as_json: Json = False,
+) -> None:
+    """Run a model once, and print its plan, outputs and timing."""
+    if files and shapes:
+        raise InvalidRequestError("--shape is for random inputs, so it cannot go with --input")
+    with BlockingRuntime(device) as runtime:
+        compiled = runtime.compile(model)
+        inputs = (
+            arrays.read_inputs(files, compiled.inputs) if files else arrays.random_inputs(shapes or [], compiled.inputs)
+        )
+        result = compiled.run(inputs, timeout=timeout)
+    if output:
+        arrays.write_outputs(output, result)
+
+    timing = result.timing
+    spans = {name: getattr(timing, name) for name in ("total", "fenced", "queued", "on_device")}
+    outputs = {
+        name: {"dtype": str(info.dtype), "shape": result[name].shape if isinstance(result[name], np.ndarray) else None}
+        for name, info in compiled.outputs.items()
+    }
+    if as_json:
+        _print_json(
+            {"plan": _plan_fields(compiled.plan), "outputs": outputs, "timing": spans | {"steps": timing.steps}}
+        )
+        return
+    described = [(name, str(each["dtype"]), str(each["shape"])) for name, each in outputs.items()]
+    times = [(name.replace("_", " "), seconds) for name, seconds in spans.items()]
+    times += [(f"step {number} on {step.device}", step.end - step.start) for number, step in enumerate(timing.steps)]
+    print(compiled.plan, end="\n\n")
+    print(format_table([("output", "dtype", "shape"), *described]), end="\n\n")
+    print(format_table([("time", "ms"), *((name, f"{seconds * 1000:.2f}") for name, seconds in times)]))
+
+
+def _plan_fields(plan: Plan) -> dict[str, Any]:
+    fields = ("device", "after", "reason", "operations")
+    return {"steps": [{field: getattr(step, field) for field in fields} for step in plan.steps]}
+
+
+def _print_json(document: dict[str, Any]) -> None:
+    print(msgspec.json.format(msgspec.json.encode(document).decode()))

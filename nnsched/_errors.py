@@ -1,0 +1,93 @@
+"""Every error that nnsched raises."""
+
+from collections.abc import Mapping
+from typing import Literal
+
+Phase = Literal["compile", "refused", "fenced", "queued", "running"]
+
+
+class Error(Exception):
+    """The base of every nnsched error."""
+
+
+class InvalidModelError(Error, ValueError):
+    """The model breaks a rule."""
+
+
+class InvalidRequestError(Error, ValueError):
+    """The arguments of a call break a rule."""
+
+
+class UnsupportedError(Error):
+    """No allowed device can run an operation, or a driver is not installed."""
+
+
+class DeadlineMissedError(Error, TimeoutError):
+    """The deadline passed in `phase`. `transient` is false where even an idle machine would miss it."""
+
+    def __init__(self, message: str = "", *, phase: Phase = "running", transient: bool = True) -> None:
+        super().__init__(message)
+        self.phase = phase
+        self.transient = transient
+
+    def __reduce__(self) -> tuple[object, ...]:
+        # OSError, the base of TimeoutError, is only sure to keep `args`.
+        return type(self), self.args, self.__dict__
+
+
+class ResourceExhaustedError(Error):
+    """A queue or memory is full. `transient` is false where the request could never fit."""
+
+    def __init__(self, message: str = "", *, transient: bool = True) -> None:
+        super().__init__(message)
+        self.transient = transient
+
+
+class OutputTooSmallError(Error):
+    """An `into` target cannot hold the result. `shapes` maps output names to the shapes needed."""
+
+    def __init__(self, message: str = "", *, shapes: Mapping[str, tuple[int, ...]] | None = None) -> None:
+        super().__init__(message)
+        self.shapes = dict(shapes or {})
+
+
+class DependencyError(Error):
+    """A fence or an earlier execution failed. That error is the `__cause__`."""
+
+
+class ExecutionError(Error):
+    """The engine rejected this request's data."""
+
+
+class DeviceLostError(Error):
+    """The device failed."""
+
+
+class ExecutionCancelledError(Error):
+    """The execution was cancelled."""
+
+
+class SupersededError(ExecutionCancelledError):
+    """A newer request with the same `supersede` key took this one's place."""
+
+
+class ClosedError(Error):
+    """The runtime or the model is closed."""
+
+
+class WrongLoopError(Error, RuntimeError):
+    """An async class was used away from the event loop that its runtime runs on."""
+
+
+def describe(error: BaseException) -> str:
+    """One line on a failure in an engine, a parser or a driver."""
+    text = " ".join(str(error).split())
+    return text if isinstance(error, Error) else f"{type(error).__name__}: {text}"
+
+
+def dependency_error(subject: str, cause: BaseException | None) -> DependencyError:
+    # Quoting only the origin keeps the message short at the end of a long chain.
+    text = str(cause).partition(": ")[2] if isinstance(cause, DependencyError) else f"{type(cause).__name__}: {cause}"
+    error = DependencyError(f"something that {subject} waited for has failed: {text}")
+    error.__cause__ = cause
+    return error

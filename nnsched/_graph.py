@@ -1,0 +1,72 @@
+"""A model as the planner and the runtime see it, whatever its format."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import msgspec
+import numpy as np
+
+Shape = tuple[int, ...]
+Kind = Literal["tensor", "sequence", "map", "optional"]
+
+
+class ValueInfo(msgspec.Struct, frozen=True, gc=False):
+    """What is known of an input or an output.
+
+    A dimension of `shape` is a size, a symbolic name, or None; `shape` is None where the rank is unknown.
+    Strings have the dtype `object`. For the other kinds, `dtype` is that of the elements.
+    """
+
+    name: str
+    dtype: np.dtype[Any]
+    shape: tuple[int | str | None, ...] | None
+    kind: Kind = "tensor"
+
+    @property
+    def is_numeric(self) -> bool:
+        """Whether this is a tensor of numbers or booleans."""
+        return self.kind == "tensor" and self.dtype.kind != "O"
+
+    @property
+    def fixed_shape(self) -> Shape | None:
+        """The shape, if every dimension is a known size."""
+        sizes = tuple(size for size in self.shape or () if isinstance(size, int))
+        return sizes if sizes == self.shape else None
+
+
+class Operation(msgspec.Struct, frozen=True, gc=False):
+    """One operation. `index` is its position in the model file; `domain` is empty for standard ONNX."""
+
+    index: int
+    name: str
+    type: str
+    domain: str
+
+    def __str__(self) -> str:
+        qualified = f"{self.domain}.{self.type}" if self.domain else self.type
+        return f"{qualified} (operation {self.index}{f', {self.name!r}' if self.name else ''})"
+
+
+class Node(msgspec.Struct, frozen=True, gc=False):
+    """An operation and its wiring. `inputs` leaves out weights, and includes what its bodies capture."""
+
+    operation: Operation
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    role: Literal["compute", "reshape", "random", "quantise", "dequantise"] = "compute"
+    implicit: bool = False  # added to copy an input or a weight to an output; not in the model file
+
+
+class Graph(msgspec.Struct, frozen=True):
+    """The nodes that the outputs need, producers first. `outputs` maps each output's name to its value."""
+
+    nodes: tuple[Node, ...]
+    inputs: tuple[str, ...]
+    outputs: Mapping[str, str]
+
+
+def format_shape(shape: tuple[int | str | None, ...] | None) -> str:
+    if shape is None:
+        return "any shape"
+    sizes = ["?" if size is None else str(size) for size in shape]
+    return f"({', '.join(sizes)}{',' if len(sizes) == 1 else ''})"

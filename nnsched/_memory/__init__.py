@@ -1,0 +1,1 @@
+"""Shared pools, the allocator, and the handles that name values in them."""

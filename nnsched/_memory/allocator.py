@@ -1,0 +1,144 @@
+"""Hands out blocks of shared memory, and takes them back when the last reference goes.
+
+A new mapping costs a page fault for every page in every process that touches it, many times the cost of a copy. So
+segments are few, large and sparse, and a freed block waits, pages and all, for the next request of its size class.
+"""
+
+import collections
+import mmap
+import os
+import threading
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nnsched._errors import ClosedError, ResourceExhaustedError
+from nnsched._memory.pool import Segment
+
+_ALIGNMENT = 64
+_FIRST_SEGMENT = 1 << 26
+_LARGEST_SEGMENT = 1 << 30
+# Freed blocks of other sizes give their pages back before the total grows past twice the peak in use, plus this.
+_SLACK = 1 << 26
+
+_Place = tuple[Segment, int]
+
+
+class Block:
+    """Whoever may still touch the memory holds a reference: an array, a request, or a job on a worker."""
+
+    __slots__ = ("_allocator", "offset", "segment", "size")
+
+    def __init__(self, allocator: "Allocator", segment: Segment, offset: int, size: int) -> None:
+        self._allocator = allocator
+        self.segment = segment
+        self.offset = offset
+        self.size = size
+
+    @property
+    def __array_interface__(self) -> dict[str, Any]:
+        address = self.segment.address + self.offset
+        return {"version": 3, "shape": (self.size,), "typestr": "|u1", "data": (address, False)}
+
+    def array(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+        """An array that keeps this block alive, as do all its views."""
+        return np.ndarray(shape, dtype, np.asarray(self))
+
+    def __del__(self) -> None:
+        self._allocator.take_back(self.segment, self.offset, self.size)
+
+
+class Allocator:
+    """Safe to use from any thread. `limit` bounds the bytes in use."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._lock = threading.Lock()
+        self._pid = os.getpid()
+        self._closed = False
+        # `Block.__del__` may run inside `allocate`, so it leaves a note here and takes no lock.
+        self._returned: collections.deque[tuple[Segment, int, int]] = collections.deque()
+        self._warm: collections.defaultdict[int, list[_Place]] = collections.defaultdict(list)
+        self._cold: collections.defaultdict[int, list[_Place]] = collections.defaultdict(list)
+        self._segment: Segment | None = None
+        self._top = 0
+        self._in_use = self._peak = self._warm_bytes = 0
+
+    def allocate(self, size: int) -> Block:
+        size = _size_class(size)
+        with self._lock:
+            if self._closed:
+                raise ClosedError("the runtime is closed")
+            self._collect()
+            if self._in_use + size > self._limit:
+                raise ResourceExhaustedError(
+                    f"{size} more bytes of shared memory, on top of {self._in_use} in use, "
+                    f"would pass the memory_limit of {self._limit}",
+                    transient=size <= self._limit,
+                )
+            if warm := self._warm[size]:
+                self._warm_bytes -= size
+                place = warm.pop()
+            else:
+                if self._in_use + self._warm_bytes + size > min(self._limit, 2 * self._peak + _SLACK):
+                    self._cool()
+                place = self._cold[size].pop() if self._cold[size] else self._carve(size)
+            self._in_use += size
+            self._peak = max(self._peak, self._in_use)
+        return Block(self, *place, size)
+
+    def take_back(self, segment: Segment, offset: int, size: int) -> None:
+        if not self._closed:
+            self._returned.append((segment, offset, size))
+        # A forked child shares these pages with its parent, which may still be using them.
+        elif os is not None and os.getpid() == self._pid:
+            _release_pages(segment, offset, size)
+
+    def close(self) -> None:
+        """Blocks in use stay valid, and pin no pages but their own."""
+        with self._lock:
+            self._closed = True
+            self._collect()
+            self._cool()
+            self._cold.clear()
+            self._segment = None
+
+    def _collect(self) -> None:
+        while self._returned:
+            segment, offset, size = self._returned.pop()
+            self._warm[size].append((segment, offset))
+            self._in_use -= size
+            self._warm_bytes += size
+
+    def _cool(self) -> None:
+        for size, places in self._warm.items():
+            for segment, offset in places:
+                _release_pages(segment, offset, size)
+            self._cold[size] += places
+        self._warm.clear()
+        self._warm_bytes = 0
+
+    def _carve(self, size: int) -> _Place:
+        alignment = mmap.PAGESIZE if size >= 4 * mmap.PAGESIZE else _ALIGNMENT
+        offset = _round_up(self._top, alignment)
+        if self._segment is None or offset + size > len(self._segment):
+            usual = _FIRST_SEGMENT if self._segment is None else min(2 * len(self._segment), _LARGEST_SEGMENT)
+            self._segment, offset = Segment.create(max(size, usual)), 0
+        self._top = offset + size
+        return self._segment, offset
+
+
+def _round_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
+
+
+def _size_class(size: int) -> int:
+    """Four classes to each doubling."""
+    return _round_up(max(size, 1), max(_ALIGNMENT, 1 << size.bit_length() >> 3))
+
+
+def _release_pages(segment: Segment, offset: int, size: int) -> None:
+    start = _round_up(offset, mmap.PAGESIZE)
+    if (length := (offset + size - start) // mmap.PAGESIZE * mmap.PAGESIZE) > 0:
+        segment.madvise(mmap.MADV_REMOVE, start, length)

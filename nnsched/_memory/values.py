@@ -1,0 +1,98 @@
+"""Values in shared memory, and the handles that name them to another process.
+
+Numeric tensors lie there as they are. Strings, sequences, maps and optionals are *packed* into bytes first.
+"""
+
+import mmap
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from nnsched._graph import Shape
+from nnsched._memory.allocator import Allocator, Block
+from nnsched._memory.pool import Segment, segment_at
+from nnsched._wire import dtype_name, dtype_named
+
+PACKED = "packed"
+
+
+class Handle(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """`dtype` is a numpy name, or `PACKED` with the count of bytes as the shape."""
+
+    segment: int
+    offset: int
+    dtype: str
+    shape: Shape
+    strides: tuple[int, ...] | None = None
+
+    def read(self, memory: mmap.mmap) -> Any:
+        """The value, given its segment. A tensor is a view."""
+        if self.dtype == PACKED:
+            return _unpack(memory[self.offset : self.offset + self.shape[0]])
+        return np.ndarray(self.shape, dtype_named(self.dtype), memory, self.offset, self.strides)
+
+
+class Value(msgspec.Struct, frozen=True):
+    """A handle in the caller's process. `owner` keeps its memory from being reused."""
+
+    handle: Handle
+    segment: Segment
+    owner: Block | NDArray[Any]
+
+    def read(self) -> Any:
+        if self.handle.dtype == PACKED:
+            return self.handle.read(self.segment)
+        if isinstance(self.owner, Block):
+            return self.owner.array(self.handle.shape, dtype_named(self.handle.dtype))
+        return np.ndarray(self.handle.shape, dtype_named(self.handle.dtype), self.owner)
+
+
+def locate(array: NDArray[Any]) -> Value | None:
+    """The array where it lies, if that is in shared memory."""
+    address = array.ctypes.data
+    segment = segment_at(address) if array.size else None
+    if segment is None:
+        return None
+    strides = None if array.flags.c_contiguous else array.strides
+    handle = Handle(segment.id, address - segment.address, dtype_name(array.dtype), array.shape, strides)
+    return Value(handle, segment, array)
+
+
+def copy_in(array: NDArray[Any], dtype: np.dtype[Any], allocator: Allocator) -> Value:
+    """Copy, reorder and convert in one pass."""
+    block = allocator.allocate(array.size * dtype.itemsize)
+    np.copyto(np.ndarray(array.shape, dtype, block.segment, block.offset), array, casting="unsafe")
+    return Value(Handle(block.segment.id, block.offset, dtype_name(dtype), array.shape), block.segment, block)
+
+
+def pack_in(value: object, allocator: Allocator) -> Value:
+    data = pack(value)
+    block = allocator.allocate(data.size)
+    block.array(data.shape, data.dtype)[:] = data
+    return Value(Handle(block.segment.id, block.offset, PACKED, data.shape), block.segment, block)
+
+
+def pack(value: object) -> NDArray[np.uint8]:
+    return np.frombuffer(msgspec.msgpack.encode(value, enc_hook=_pack_array), np.uint8)
+
+
+def _pack_array(value: object) -> object:
+    if isinstance(value, np.generic):
+        return value.item()
+    if not isinstance(value, np.ndarray):
+        raise TypeError(f"a {type(value).__name__} is not a tensor, a sequence or a map")
+    text = value.dtype.kind in "OUT"
+    fields = ("object", value.ravel().tolist()) if text else (dtype_name(value.dtype), value.tobytes())
+    return msgspec.msgpack.Ext(0, msgspec.msgpack.encode((value.shape, *fields)))
+
+
+def _unpack(data: bytes) -> Any:
+    return msgspec.msgpack.decode(data, ext_hook=_unpack_array)
+
+
+def _unpack_array(_: int, data: memoryview) -> NDArray[Any]:
+    shape, dtype, content = msgspec.msgpack.decode(data)
+    flat = np.array(content, object) if dtype == "object" else np.frombuffer(content, dtype_named(dtype)).copy()
+    return flat.reshape(shape)

@@ -1,0 +1,9 @@
+"""Model formats behind one graph view. Imported only in the helper process."""
+
+from nnsched._model.cut import Cutter
+from nnsched._model.file import ModelFile
+from nnsched._model.levels import required_levels
+from nnsched._model.load import OnnxModel, load
+from nnsched._model.query import Query, learn_types
+
+__all__ = ["Cutter", "ModelFile", "OnnxModel", "Query", "learn_types", "load", "required_levels"]

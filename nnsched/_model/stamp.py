@@ -1,0 +1,96 @@
+"""The lowest opset and IR version that keep a step's meaning.
+
+Engines refuse a model by its stamp, even if nothing in it has changed for years.
+"""
+
+import functools
+from collections.abc import Iterable, Mapping
+
+import onnx
+from onnx import NodeProto, TensorProto, TypeProto, helper
+from onnx.defs import OpSchema
+
+from nnsched._model import types
+from nnsched._model.walk import bodies, nested
+
+# ONNX Runtime vouches for nothing older.
+_OLDEST_OPSET = 7
+# Every engine knows the revisions up to here, so there is nothing to gain by looking for older ones.
+_SETTLED_OPSET = 21
+# Before this, every initializer had to be an input too.
+_OLDEST_IR_VERSION = 4
+_IR_VERSION_OF_TYPES = (
+    (TensorProto.FLOAT6E2M3, 14),
+    (TensorProto.UINT2, 13),
+    (TensorProto.FLOAT8E8M0, 12),
+    (TensorProto.FLOAT4E2M1, 11),
+    (TensorProto.UINT4, 10),
+    (TensorProto.FLOAT8E4M3FN, 9),
+)
+
+
+@functools.cache
+def schema_at(op_type: str, domain: str, version: int) -> OpSchema | None:
+    try:
+        return onnx.defs.get_schema(op_type, version, domain)
+    except onnx.defs.SchemaError:
+        return None
+
+
+def lowest_opsets(
+    nodes: Iterable[NodeProto], opsets: Mapping[str, int], known: Mapping[str, TypeProto]
+) -> dict[str, int]:
+    """For each domain that the nodes use, the lowest version that means what `opsets` means."""
+    lowest = {"": min(opsets[""], _OLDEST_OPSET)}
+    for node in nested(nodes):
+        version = opsets[node.domain]
+        schema = schema_at(node.op_type, node.domain, version)
+        # An opset newer than this onnx may have changed any operation.
+        if schema and (node.domain or version <= onnx.defs.onnx_opset_version()):
+            while older := _older_equivalent(node, schema, known):
+                schema = older
+            version = schema.since_version
+        lowest[node.domain] = max(lowest.get(node.domain, 1), version)
+    return lowest
+
+
+def lowest_ir_version(opsets: Mapping[str, int], element_types: Iterable[int]) -> int:
+    newest_type = max(element_types, default=0)
+    imports = [helper.make_opsetid(domain, version) for domain, version in opsets.items()]
+    by_type = next((version for first, version in _IR_VERSION_OF_TYPES if newest_type >= first), _OLDEST_IR_VERSION)
+    return max(by_type, helper.find_min_ir_version_for(imports, ignore_unknown=True))
+
+
+def _older_equivalent(node: NodeProto, schema: OpSchema, known: Mapping[str, TypeProto]) -> OpSchema | None:
+    """The revision before `schema`, if this node uses nothing that was added since."""
+    if node.domain or schema.since_version <= _SETTLED_OPSET or any(bodies(node)):
+        return None
+    older = schema_at(node.op_type, "", schema.since_version - 1)
+    if older is None or older.deprecated or any(name not in known for name in (*node.input, *node.output) if name):
+        return None
+    if any(attribute.name not in older.attributes for attribute in node.attribute):
+        return None
+    for names, formals in (node.input, older.inputs), (node.output, older.outputs):
+        for position, name in enumerate(names):
+            if name and types.type_name(known[name]) not in formals[min(position, len(formals) - 1)].types:
+                return None
+    return older if _converts_unchanged(node, schema.since_version, known) else None
+
+
+def _converts_unchanged(node: NodeProto, version: int, known: Mapping[str, TypeProto]) -> bool:
+    """Schemas do not say what changed in meaning. onnx's version converter knows."""
+    inputs, outputs = (
+        [helper.make_value_info(name, known[name]) for name in dict.fromkeys(names) if name]
+        for names in (node.input, node.output)
+    )
+    graph = helper.make_graph([node], "revision", inputs, outputs)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", version)])
+    try:
+        converted = onnx.version_converter.convert_version(model, version - 1).graph.node
+    except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError):
+        return False
+    return [_meaning(each) for each in converted] == [_meaning(node)]
+
+
+def _meaning(node: NodeProto) -> object:
+    return node.op_type, list(node.input), {a.name: helper.get_attribute_value(a) for a in node.attribute}

@@ -1,0 +1,145 @@
+"""Chooses a device for each node."""
+
+import dataclasses
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+
+from nnsched._errors import UnsupportedError
+from nnsched._graph import Graph
+
+
+@dataclasses.dataclass(frozen=True)
+class Candidate:
+    """An allowed device. `support` gives a flag for each node; it may take seconds, so it is called only at need."""
+
+    name: str
+    cost: float
+    support: Callable[[], Sequence[bool]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """Nodes by position. One that has no device is computed again in every step that reads it."""
+
+    devices: dict[int, str]
+    reasons: dict[int, str]
+    followers: dict[int, int]  # a quantise node → the node whose step it must share
+
+
+def place(graph: Graph, candidates: Sequence[Candidate], pins: Mapping[int, str]) -> Placement:
+    """`pins` maps positions to the devices that the caller chose. Raises `UnsupportedError`."""
+    return _Placer(graph, candidates, pins).place()
+
+
+class _Placer:
+    def __init__(self, graph: Graph, candidates: Sequence[Candidate], pins: Mapping[int, str]) -> None:
+        self._graph = graph
+        self._nodes = graph.nodes
+        self._pins = pins
+        self._candidates = candidates
+        self._support = {candidate.name: functools.cache(candidate.support) for candidate in candidates}
+        self._producer = {name: position for position, node in enumerate(self._nodes) for name in node.outputs}
+        self._consumers: defaultdict[int, list[int]] = defaultdict(list)
+        for position in range(len(self._nodes)):
+            for producer in self._producers(position):
+                self._consumers[producer].append(position)
+
+    def place(self) -> Placement:
+        for position, device in self._pins.items():
+            if not self._runs(device, position):
+                raise UnsupportedError(
+                    f"placement puts {self._nodes[position].operation} on {device}, which cannot run it"
+                )
+        followers = self._followers()
+        groups: dict[int, list[int]] = {}
+        for position in range(len(self._nodes)):
+            groups.setdefault(followers.get(position, position), []).append(position)
+
+        placement = Placement({}, {}, {})
+        repeatable = self._repeatable()
+        hosts: dict[int, set[str]] = {}
+        # Consumers first, since what is cheap to repeat goes wherever they went.
+        for leader, members in reversed(groups.items()):
+            if repeatable.issuperset(members) and self._can_repeat(members, hosts):
+                continue
+            dequantisers = [p for p in self._producers(leader) if self._nodes[p].role == "dequantise"]
+            for position in members:
+                # A quantised group moves as one if it can, and as much of it as can if not.
+                device, reason = self._choose(position, [members + dequantisers, members, [position]])
+                placement.devices[position], placement.reasons[position] = device, reason
+                hosts[position] = {device}
+                if position != leader and device == placement.devices[leader]:
+                    placement.followers[position] = leader
+        self._keep_copies_near(placement)
+        return placement
+
+    def _runs(self, device: str, position: int) -> bool:
+        return self._support[device]()[position]
+
+    def _producers(self, position: int) -> list[int]:
+        return list({self._producer[name]: None for name in self._nodes[position].inputs if name in self._producer})
+
+    @functools.cached_property
+    def _ranking(self) -> list[str]:
+        """Cheapest first; among equals, the one that covers most, because every cut costs something."""
+        scored: list[tuple[float, int, int, str]] = []
+        for candidate in sorted(self._candidates, key=lambda candidate: candidate.cost):
+            lacking = sum(not supported for supported in self._support[candidate.name]())
+            scored.append((candidate.cost, lacking, len(scored), candidate.name))
+            if not lacking:
+                break
+        return [name for *_, name in sorted(scored)]
+
+    def _choose(self, position: int, groups: list[list[int]]) -> tuple[str, str]:
+        if position in self._pins:
+            return self._pins[position], "placement"
+        for group in groups:
+            for device in (self._pins[member] for member in group if member in self._pins):
+                if all(self._runs(device, member) for member in group):
+                    return device, "placement"
+            for device in self._ranking:
+                if all(self._runs(device, member) for member in group):
+                    best = self._ranking[0]
+                    return device, "best declared device" if device == best else f"not supported by {best}"
+        tried = ", ".join(candidate.name for candidate in self._candidates)
+        culprit = next(p for p in range(position + 1) if not any(self._runs(name, p) for name in self._support))
+        raise UnsupportedError(
+            f"no device runs {self._nodes[culprit].operation}; tried {tried}. Allow, or install, a driver that has it"
+        )
+
+    def _followers(self) -> dict[int, int]:
+        followers: dict[int, int] = {}
+        for position, node in enumerate(self._nodes):
+            if node.role == "quantise" and node.inputs and node.inputs[0] in self._producer:
+                leader = self._producer[node.inputs[0]]
+                # With a scale computed elsewhere, the pair could have another step both before and after it.
+                if self._producers(position) == [leader]:
+                    followers[position] = followers.get(leader, leader)
+        return followers
+
+    def _repeatable(self) -> set[int]:
+        """Nodes better computed beside their readers: engines fold constants, and fuse a dequantise with its reader."""
+        constant: set[int] = set()
+        for position, node in enumerate(self._nodes):
+            if node.role != "random" and all(self._producer.get(name) in constant for name in node.inputs):
+                constant.add(position)
+        dequantisers = {position for position, node in enumerate(self._nodes) if node.role == "dequantise"}
+        return (constant | dequantisers) - {self._producer[name] for name in self._graph.outputs.values()}
+
+    def _can_repeat(self, members: list[int], hosts: dict[int, set[str]]) -> bool:
+        """Whether every device that reads these nodes may compute them. If so, note those devices in `hosts`."""
+        readers = [reader for member in members for reader in self._consumers[member] if reader not in members]
+        wanted = {device for reader in readers for device in hosts[reader]}
+        if not all(self._pins.get(m, device) == device and self._runs(device, m) for m in members for device in wanted):
+            return False
+        hosts.update(dict.fromkeys(members, wanted))
+        return True
+
+    def _keep_copies_near(self, placement: Placement) -> None:
+        """Copying an input or a weight to an output is no reason to bring in another device."""
+        used = {device: None for position, device in placement.devices.items() if not self._nodes[position].implicit}
+        for position, node in enumerate(self._nodes):
+            if node.implicit and placement.devices[position] not in used:
+                near = (device for device in used if self._runs(device, position))
+                placement.devices[position] = next(near, placement.devices[position])

@@ -1,0 +1,91 @@
+"""The caller's handle on one request."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Generator
+from typing import Any
+
+import anyio
+
+from nnsched._errors import Error, ExecutionCancelledError, InvalidRequestError
+from nnsched._graph import ValueInfo
+from nnsched._memory.values import Value
+from nnsched._runtime.fence import Fence
+from nnsched._runtime.loop import Loop
+from nnsched._runtime.program import Program
+from nnsched._runtime.result import Result
+
+_numbers = itertools.count()
+
+
+class Execution:
+    """A request on its way. Await it for the `Result`; cancelling the task that does so cancels it."""
+
+    def __init__(self, program: Program, loop: Loop, stop: Callable[[int, Error], None]) -> None:
+        self._number = next(_numbers)
+        self._program, self._loop, self._stop = program, loop, stop
+        self._outcome: Result | Error | None = None
+        self._values: dict[str, Value] = {}
+        self._ended: anyio.Event | None = None
+        self._fence = Fence()
+        self._fence._signaller, self._fence._execution = "its execution", self._number
+
+    @property
+    def fence(self) -> Fence:
+        """Signalled when the execution succeeds. It fails if the execution does."""
+        return self._fence
+
+    def __getitem__(self, name: str) -> "PendingOutput":
+        """An output to pass to another `submit`, which then waits for this execution."""
+        if name not in self._program.outputs:
+            raise no_such_output(self._program, name)
+        return PendingOutput(self, self._program.outputs[name])
+
+    def cancel(self) -> None:
+        """End it with `ExecutionCancelledError`, unless it has ended."""
+        self._loop.check()
+        if self._outcome is None:
+            self._stop(self._number, ExecutionCancelledError(f"a request to {self._program.name} was cancelled"))
+
+    def __await__(self) -> Generator[Any, None, Result]:
+        return self._wait().__await__()
+
+    async def _wait(self) -> Result:
+        if self._outcome is None:
+            self._loop.check()
+            self._ended = self._ended or anyio.Event()
+            try:
+                await self._ended.wait()
+            except GeneratorExit:  # the garbage collector, on any thread
+                raise
+            except BaseException:
+                self.cancel()
+                raise
+        else:
+            # Or a loop over requests that fail at once would never let the runtime work.
+            await anyio.lowlevel.checkpoint()
+        return self._result()
+
+    def _result(self) -> Result:
+        if isinstance(self._outcome, Error):
+            raise self._outcome.with_traceback(None)
+        assert self._outcome is not None
+        return self._outcome
+
+    def _end(self, outcome: Result | Error, values: dict[str, Value]) -> None:
+        self._outcome, self._values = outcome, values
+        if self._ended is not None:
+            self._ended.set()
+        self._fence._settle(outcome if isinstance(outcome, Error) else None)
+
+
+@dataclasses.dataclass(frozen=True)
+class PendingOutput:
+    """An output that may not exist yet."""
+
+    execution: Execution
+    info: ValueInfo
+
+
+def no_such_output(program: Program, name: object) -> InvalidRequestError:
+    return InvalidRequestError(f"{program.name} has no output {name!r}; it has {', '.join(map(repr, program.outputs))}")

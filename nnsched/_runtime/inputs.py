@@ -1,0 +1,57 @@
+"""Turns a request's inputs into values in shared memory."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from nnsched._errors import InvalidRequestError
+from nnsched._graph import ValueInfo
+from nnsched._memory import conform, values
+from nnsched._memory.allocator import Allocator
+from nnsched._runtime.execution import PendingOutput
+from nnsched._runtime.program import Program
+
+
+def bind_inputs(
+    program: Program, inputs: Mapping[str, Any], allocator: Allocator
+) -> tuple[dict[str, values.Value], dict[str, PendingOutput]]:
+    """The inputs that exist now, and those that other executions will give."""
+    expected = program.inputs
+    if not isinstance(inputs, Mapping) or inputs.keys() != expected.keys():
+        given = (
+            (", ".join(map(repr, inputs)) or "none") if isinstance(inputs, Mapping) else f"a {type(inputs).__name__}"
+        )
+        raise InvalidRequestError(
+            f"{program.name} takes a mapping with the inputs {', '.join(map(repr, expected)) or 'none'}; given {given}"
+        )
+    ready, pending = {}, {}
+    for name, info in expected.items():
+        item, subject = inputs[name], f"input {name!r} of {program.name}"
+        if isinstance(item, PendingOutput):
+            _check_pending(item.info, info, subject)
+            pending[name] = item
+        elif info.is_numeric:
+            array = conform.as_array(item, info.dtype, subject)
+            conform.check_shape(array.shape, info, subject)
+            # A pool array may not be filled yet, so the worker converts it if that is needed.
+            if (value := values.locate(array)) is None:
+                conform.check_fits(array, info.dtype, subject)
+                value = values.copy_in(array, info.dtype, allocator)
+            ready[name] = value
+        else:
+            ready[name] = values.pack_in(conform.as_packable(item, info, subject), allocator)
+    return ready, pending
+
+
+def _check_pending(output: ValueInfo, info: ValueInfo, subject: str) -> None:
+    if output.kind != info.kind:
+        raise InvalidRequestError(f"{subject} is a {output.kind}; expected a {info.kind}")
+    conform.check_family(output.dtype, info.dtype, subject)
+    conform.check_shape(output.shape, info, subject)
+
+
+def resolve(program: Program, name: str, pending: PendingOutput) -> values.Value:
+    """The value of a pending output whose execution has succeeded."""
+    value = pending.execution._values[pending.info.name]
+    if pending.info.is_numeric:
+        conform.check_shape(value.handle.shape, program.inputs[name], f"input {name!r} of {program.name}")
+    return value

@@ -1,0 +1,58 @@
+"""The two things that anyio leaves to its back ends: calls from other threads, and a task with no parent."""
+
+import asyncio
+import contextlib
+import os
+import sys
+import threading
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from nnsched._errors import WrongLoopError
+
+
+class Loop:
+    """The event loop that is running where this is built."""
+
+    def __init__(self) -> None:
+        self._thread = threading.get_ident()
+        self._pid = os.getpid()
+        self._asyncio = asyncio._get_running_loop()
+        trio = sys.modules.get("trio")
+        self._trio: Any = trio if trio and trio.lowlevel.in_trio_task() else None
+        if self._trio:
+            self._schedule = self._trio.lowlevel.current_trio_token().run_sync_soon
+            self.time: Callable[[], float] = self._trio.current_time
+        else:
+            self._schedule = asyncio.get_running_loop().call_soon_threadsafe
+            self.time = asyncio.get_running_loop().time
+
+    def is_current(self) -> bool:
+        # A notebook's synchronous cell may run on the loop's thread while the loop is paused.
+        same_loop = asyncio._get_running_loop() in (self._asyncio, None)
+        return same_loop and threading.get_ident() == self._thread and os.getpid() == self._pid
+
+    def check(self) -> None:
+        if not self.is_current():
+            raise WrongLoopError(
+                "this Runtime belongs to another thread, event loop or process; BlockingRuntime serves any thread"
+            )
+
+    def call_soon(self, function: Callable[[], None]) -> None:
+        """From any thread or finaliser. Does nothing once the loop has ended."""
+        with contextlib.suppress(RuntimeError):
+            self._schedule(function)
+
+    def call(self, function: Callable[[], None]) -> None:
+        """At once if this is the loop, and otherwise soon."""
+        if self.is_current():
+            function()
+        else:
+            self.call_soon(function)
+
+    def start_detached(self, function: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """The task is cancelled if the loop ends first."""
+        if self._trio:
+            self._trio.lowlevel.spawn_system_task(function, name="nnsched")
+        else:
+            self._task = asyncio.get_running_loop().create_task(function(), name="nnsched")

@@ -1,0 +1,177 @@
+"""A compiled model, and the way in for its requests."""
+
+import time
+import types
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any
+
+import anyio
+
+from nnsched._errors import ClosedError, DeadlineMissedError, InvalidRequestError, ResourceExhaustedError
+from nnsched._graph import ValueInfo
+from nnsched._options import Priority
+from nnsched._runtime import arguments
+from nnsched._runtime.dispatcher import Dispatcher
+from nnsched._runtime.execution import Execution
+from nnsched._runtime.fence import Fence, leaves
+from nnsched._runtime.flight import Flight
+from nnsched._runtime.inputs import bind_inputs
+from nnsched._runtime.plan import Plan
+from nnsched._runtime.program import Program
+from nnsched._runtime.result import Result
+from nnsched._runtime.room import Room
+from nnsched._runtime.targets import bind_targets
+from nnsched._scheduling import events
+
+
+class CompiledModel:
+    """A model that is ready to run. `Runtime.compile` makes it."""
+
+    inputs: Mapping[str, ValueInfo]
+    outputs: Mapping[str, ValueInfo]
+    metadata: Mapping[str, str]
+    plan: Plan
+
+    def __init__(
+        self,
+        program: Program,
+        plan: Plan,
+        metadata: Mapping[str, str],
+        dispatcher: Dispatcher,
+        priority: Priority,
+        max_queued: int,
+        release: Callable[[], None],
+    ) -> None:
+        self.inputs, self.outputs = types.MappingProxyType(program.inputs), types.MappingProxyType(program.outputs)
+        self.metadata, self.plan = metadata, plan
+        self._program, self._dispatcher, self._priority, self._release = program, dispatcher, priority, release
+        self._rooms = {priority: Room(max_queued) for priority in Priority}
+        self._unstarted: dict[Hashable, tuple[int, Priority]] = {}  # by `supersede` key
+        self._closed: str | None = None
+
+    def submit(
+        self,
+        inputs: Mapping[str, Any],
+        *,
+        into: Mapping[str, Any] | None = None,
+        priority: Priority | None = None,
+        timeout: float | None = None,
+        deadline: float | None = None,
+        wait_for: Iterable[Fence] = (),
+        timeout_after_fence: float | None = None,
+        supersede: Hashable = None,
+    ) -> Execution:
+        """Start a request, and return at once. Raises for a bad request or a full queue.
+
+        An ordinary input is copied now. One in a pool is not: leave it alone until the execution ends.
+        `timeout` counts from now, `deadline` is a moment on `time.monotonic()`, and `timeout_after_fence` counts from
+        when `wait_for` and all pending inputs are signalled; the earliest holds. A request with a `supersede` key
+        takes the place of one with that key that has not started.
+        """
+        now, due, priority = self._admit(priority, timeout, deadline, supersede)
+        if not self._take_place(priority, supersede):
+            raise ResourceExhaustedError(
+                f"{self._program.name} has {self._rooms[priority].size} requests waiting at priority {priority.name}; "
+                "raise max_queued, or use run(), which waits for room"
+            )
+        return self._launch(now, due, priority, inputs, into, wait_for, timeout_after_fence, supersede)
+
+    async def run(
+        self,
+        inputs: Mapping[str, Any],
+        *,
+        into: Mapping[str, Any] | None = None,
+        priority: Priority | None = None,
+        timeout: float | None = None,
+        deadline: float | None = None,
+        wait_for: Iterable[Fence] = (),
+        timeout_after_fence: float | None = None,
+        supersede: Hashable = None,
+    ) -> Result:
+        """`submit`, then wait. If the queue is full, it first waits for room, until its deadline."""
+        now, due, priority = self._admit(priority, timeout, deadline, supersede)
+        if not self._take_place(priority, supersede):
+            with anyio.move_on_after(due - now) as waiting:
+                await self._rooms[priority].wait_and_take()
+            if waiting.cancelled_caught:
+                message = f"a request to {self._program.name} missed its deadline while waiting for room in the queue"
+                raise DeadlineMissedError(message, phase="queued")
+        return await self._launch(now, due, priority, inputs, into, wait_for, timeout_after_fence, supersede)._wait()
+
+    async def aclose(self) -> None:
+        """End its executions with `ClosedError`, and free what the devices hold for it."""
+        if self._closed is None:
+            self._dispatcher.loop.check()
+            self._close(f"{self._program.name} is closed")
+
+    def __repr__(self) -> str:
+        return f"<CompiledModel {self._program.name}>"
+
+    def _close(self, reason: str) -> None:
+        self._closed = reason
+        self._dispatcher.close(self._program, reason)
+        self._release()
+
+    def _admit(
+        self, priority: Priority | None, timeout: float | None, deadline: float | None, key: Hashable
+    ) -> tuple[float, float, Priority]:
+        now = time.monotonic()
+        if self._closed:
+            raise ClosedError(self._closed)
+        self._dispatcher.loop.check()
+        if key is not None and not isinstance(key, Hashable):
+            raise InvalidRequestError(f"supersede is a {type(key).__name__}; expected a hashable key")
+        priority = self._priority if priority is None else arguments.choice("priority", priority, Priority)
+        return now, arguments.moment(now, timeout, deadline), priority
+
+    def _take_place(self, priority: Priority, key: Hashable) -> bool:
+        replaced = self._unstarted.get(key)
+        return self._rooms[priority].take(force=replaced is not None and replaced[1] is priority)
+
+    def _launch(
+        self,
+        now: float,
+        due: float,
+        priority: Priority,
+        inputs: Mapping[str, Any],
+        into: Mapping[str, Any] | None,
+        wait_for: Iterable[Fence],
+        timeout_after_fence: float | None,
+        key: Hashable,
+    ) -> Execution:
+        """The caller has taken a place in the queue."""
+        program, dispatcher, room = self._program, self._dispatcher, self._rooms[priority]
+        try:
+            if self._closed:
+                raise ClosedError(self._closed)
+            after_fence = arguments.duration("timeout_after_fence", timeout_after_fence)
+            values, pending = bind_inputs(program, inputs, dispatcher.allocator)
+            targets = {} if into is None else bind_targets(program, into, values)
+            awaited: list[object] = list(wait_for) if hasattr(wait_for, "__iter__") else [wait_for]
+            awaited += [output.execution.fence for output in pending.values()]
+            producers, fences = dispatcher.sort_fences(leaves(awaited, "wait_for")) if awaited else ((), [])
+        except BaseException:
+            room.give_back()
+            raise
+
+        execution = Execution(program, dispatcher.loop, dispatcher.stop)
+        number = execution._number
+        flight = Flight(program, execution, now, values, pending, targets)
+        replaced = self._unstarted.get(key)
+        # A request that is refused on arrival takes nobody's place.
+        if key is not None and due > time.monotonic():
+            self._unstarted[key] = number, priority
+
+        def leave_queue() -> None:
+            if self._unstarted.get(key) == (number, priority):
+                del self._unstarted[key]
+            room.give_back()
+
+        flight.on_start = leave_queue
+        writes = flight.writes() if targets else {}
+        replaces = replaced[0] if replaced else None
+        request = events.Submitted(
+            number, program.route, priority, due, after_fence, producers, len(fences), writes, replaces
+        )
+        dispatcher.launch(flight, request, fences)
+        return execution

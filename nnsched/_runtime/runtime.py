@@ -1,0 +1,266 @@
+"""The runtime: owns the processes, the memory and the models."""
+
+import itertools
+import logging
+import math
+import os
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+import anyio
+from anyio.abc import TaskGroup
+from numpy.typing import DTypeLike, NDArray
+
+from nnsched._errors import ClosedError, DeadlineMissedError, Error, InvalidRequestError
+from nnsched._memory.allocator import Allocator
+from nnsched._memory.pool import ShapeLike, checked_layout
+from nnsched._options import Preference, Priority
+from nnsched._runtime import arguments, compiler
+from nnsched._runtime.device import Device, DeviceInfo, configure, discover, inspect
+from nnsched._runtime.dispatcher import Dispatcher
+from nnsched._runtime.loop import Loop
+from nnsched._runtime.model import CompiledModel
+from nnsched._runtime.plan import Plan, Step
+from nnsched._runtime.program import Program
+from nnsched._workers.host import Host
+from nnsched._workers.process import Spawner
+from nnsched.driver import PrepareOptions
+
+_CLOSED = "the runtime is closed"
+logging.getLogger("nnsched").addHandler(logging.NullHandler())
+
+
+class Runtime:
+    """Runs models on devices. Use it as an async context manager, or call `start` and `aclose`.
+
+    `devices` are driver names or `Device`s; the default is every device that the installed drivers find.
+    `memory_limit` bounds the bytes of shared memory that the runtime hands out; the default is half of the machine's.
+    `logger` is a structlog logger; the default goes to the standard logger `nnsched`.
+    Nothing is cached in this version, so `cache_dir` has no effect.
+    """
+
+    def __init__(
+        self,
+        devices: Iterable[str | Device] | None = None,
+        *,
+        cache_dir: str | os.PathLike[str] | None = None,
+        memory_limit: int | None = None,
+        logger: Any = None,
+    ) -> None:
+        self._configs = None if devices is None else [configure(device) for device in _named_once(devices)]
+        if memory_limit is None:
+            memory_limit = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+        self._allocator = Allocator(arguments.count("memory_limit", memory_limit))
+        self._log = logger
+        self._loop: Loop | None = None
+        self._open = False
+        self._hosts: dict[str, Host] = {}
+        self._models: dict[int, CompiledModel] = {}
+        self._numbers = itertools.count()
+        self._compiles: set[anyio.CancelScope] = set()
+        self._failure: Exception | None = None
+
+    async def __aenter__(self) -> Self:
+        return await self.start()
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.aclose()
+
+    async def start(self) -> Self:
+        """Start the worker processes, and wait until every device is ready."""
+        if self._loop is not None:
+            raise InvalidRequestError("this runtime has been started already; make a new one")
+        self._loop = Loop()
+        self._scope, self._settled, self._stopped = anyio.CancelScope(), anyio.Event(), anyio.Event()
+        # In a task of its own, because a fixture or a notebook enters and leaves in different tasks.
+        self._loop.start_detached(self._serve)
+        try:
+            await self._settled.wait()
+            self._check_open()
+        except BaseException:
+            await self.aclose()
+            raise
+        return self
+
+    async def aclose(self) -> None:
+        """End every execution with `ClosedError`, and stop the processes. Results stay valid."""
+        if self._loop is None or self._stopped.is_set():
+            return
+        self._loop.check()
+        self._refuse_work()
+        self._scope.cancel()
+        with anyio.CancelScope(shield=True):
+            await self._stopped.wait()
+
+    @property
+    def devices(self) -> Mapping[str, DeviceInfo]:
+        """A snapshot of each device, by name."""
+        return {name: inspect(host) for name, host in self._hosts.items()}
+
+    def empty(self, shape: ShapeLike, dtype: DTypeLike) -> NDArray[Any]:
+        """An uninitialised array in shared memory. It and its views go to workers without a copy."""
+        sizes, element = checked_layout(shape, dtype)
+        return self._allocator.allocate(math.prod(sizes) * element.itemsize).array(sizes, element)
+
+    async def compile(
+        self,
+        model: compiler.Source,
+        *,
+        devices: Iterable[str] | None = None,
+        priority: Priority = Priority.MEDIUM,
+        preference: Preference = Preference.LATENCY,
+        reduced_precision: bool = False,
+        placement: compiler.Placement | None = None,
+        max_queued: int = 1024,
+        timeout: float | None = None,
+    ) -> CompiledModel:
+        """Split a model, given as a path, bytes or an `onnx.ModelProto`, into steps, and prepare them.
+
+        `devices` limits it to some of the runtime's. `placement` is asked about each operation, and gives a device's
+        name, or None to leave it to the planner. `priority` is the default for its requests, and `max_queued` bounds
+        those that wait, for each priority apart. `timeout` bounds this call.
+        """
+        self._check_open()
+        name, hosts = compiler.model_name(model), self._choose(devices)
+        if placement is not None and not callable(placement):
+            raise InvalidRequestError(f"placement is a {type(placement).__name__}; expected a function of an operation")
+        max_queued = arguments.count("max_queued", max_queued)
+        options = PrepareOptions(
+            priority=arguments.choice("priority", priority, Priority),
+            preference=arguments.choice("preference", preference, Preference),
+            reduced_precision=bool(reduced_precision),
+        )
+        scope = anyio.move_on_after(arguments.duration("timeout", timeout))
+        number, file = next(self._numbers), compiler.anonymous_file("nnsched-model")
+
+        def release() -> None:
+            self._models.pop(number, None)
+            for host in hosts:
+                host.release(number)
+            file.close()
+
+        self._compiles.add(scope)
+        try:
+            with scope:
+                planned = await self._helper.plan(model, file, hosts, placement, options.preference)
+                await compiler.prepare(number, name, planned, file, hosts, options)
+            self._check_open()
+            if scope.cancelled_caught:
+                raise DeadlineMissedError(f"compiling {name} took longer than {timeout} s", phase="compile")
+            program = Program(number, name, planned)
+            steps = zip(planned.steps, program.after, strict=True)
+            plan = Plan(tuple(Step(step.device, step.operations, after, step.reason) for step, after in steps))
+            if self._configs is None and devices is None:
+                _warn_of_reference(name, plan)
+        except BaseException:
+            release()
+            raise
+        finally:
+            self._compiles.remove(scope)
+        compiled = CompiledModel(
+            program, plan, planned.metadata, self._dispatcher, options.priority, max_queued, release
+        )
+        self._models[number] = compiled
+        return compiled
+
+    def _check_open(self) -> None:
+        if self._loop is None:
+            raise ClosedError("the runtime has not been started; use `async with`, or `await runtime.start()`")
+        if self._failure is not None:
+            raise self._failure
+        if not self._open:
+            raise ClosedError(_CLOSED)
+        self._loop.check()
+
+    def _choose(self, names: Iterable[str] | None) -> list[Host]:
+        if names is None:
+            return [host for host in self._hosts.values() if host.failure is None] or list(self._hosts.values())
+        wanted = [names] if isinstance(names, str) else list(names)
+        if not wanted or not all(isinstance(name, str) and name in self._hosts for name in wanted):
+            raise InvalidRequestError(f"devices is {wanted}; expected some of {list(self._hosts)}")
+        return [self._hosts[name] for name in dict.fromkeys(wanted)]
+
+    async def _serve(self) -> None:
+        try:
+            with self._scope:
+                async with anyio.create_task_group() as tasks:
+                    spawner = self._spawner = Spawner(tasks)
+                    try:
+                        await self._start_devices(tasks, spawner)
+                        self._open = not self._scope.cancel_called
+                        self._settled.set()
+                        await anyio.sleep_forever()
+                    except Error as error:
+                        self._failure = error
+                    finally:
+                        self._refuse_work()
+                        tasks.cancel_scope.cancel()
+        except Exception as error:  # a bug; callers must not be left waiting
+            logging.getLogger("nnsched").exception("the runtime has failed")
+            self._failure = ClosedError(f"the runtime has failed: {error!r}")
+            self._failure.__cause__ = error
+        finally:
+            self._spawner.close()
+            self._allocator.close()
+            self._settled.set()
+            self._stopped.set()
+
+    async def _start_devices(self, tasks: TaskGroup, spawner: Spawner) -> None:
+        assert self._loop is not None
+        self._helper = compiler.HelperLink()
+        tasks.start_soon(self._helper.serve, spawner)
+        log = await anyio.to_thread.run_sync(_default_logger) if self._log is None else self._log
+        self._dispatcher = Dispatcher(self._loop, self._allocator, log)
+        tasks.start_soon(self._dispatcher.keep_time)
+        configs = self._configs or [(config, []) for config in await discover(spawner)]
+        hosts = [Host(config, files, self._dispatcher, self._loop.call_soon) for config, files in configs]
+        for host in hosts:
+            tasks.start_soon(host.serve, spawner)
+        for host in hosts:
+            try:
+                await host.ready()
+                self._hosts[host.config.name] = host
+            except Error:
+                if self._configs:  # a default device that fails is logged, and left out
+                    raise
+
+    def _refuse_work(self) -> None:
+        if self._open:
+            self._open = False
+            self._dispatcher.close(None, _CLOSED)
+            for model in list(self._models.values()):
+                model._close(_CLOSED)
+            for scope in self._compiles:
+                scope.cancel()
+
+
+def _named_once(given: Iterable[str | Device]) -> list[Device]:
+    listed = [given] if isinstance(given, str | Device) else given
+    devices = [device if isinstance(device, Device) else Device(device) for device in listed]
+    names = [device.name for device in devices]
+    if not names or len(set(names)) < len(names):
+        raise InvalidRequestError(f"the devices are named {names}; expected at least one, each with its own name=")
+    return devices
+
+
+def _default_logger() -> Any:
+    # Imported late: it takes longer than all the rest of a worker's start, and workers do not log.
+    import structlog
+
+    if structlog.is_configured():
+        return structlog.get_logger("nnsched")
+    return structlog.wrap_logger(
+        logging.getLogger("nnsched"), [structlog.processors.KeyValueRenderer(key_order=["event"])]
+    )
+
+
+def _warn_of_reference(name: str, plan: Plan) -> None:
+    for step in plan.steps:
+        if step.device == "reference" and step.operations and step.reason != "placement":
+            warnings.warn(
+                f"{name} runs {step.operations[0]} on the slow reference device, as no other device supports it",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+            return

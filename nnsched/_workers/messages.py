@@ -1,0 +1,184 @@
+"""What crosses a channel. Descriptors travel beside the messages that mention them."""
+
+from typing import Any, Self
+
+import msgspec
+
+from nnsched import _errors
+from nnsched._graph import Operation, Shape, ValueInfo
+from nnsched._memory.values import Handle
+from nnsched.driver import Description, Preference, PrepareOptions
+
+
+class Message(msgspec.Struct, frozen=True, tag=True, array_like=True):
+    pass
+
+
+class Failure(Message, frozen=True):
+    """An error by the name of its class. Nothing that a child sends is unpickled."""
+
+    kind: str
+    text: str
+
+    @classmethod
+    def of(cls, error: BaseException, default: type[_errors.Error], context: str = "") -> Self:
+        kind = type(error) if type(error).__module__ == _errors.__name__ else default
+        return cls(kind.__name__, context + _errors.describe(error))
+
+    def error(self) -> _errors.Error:
+        kind: type[_errors.Error] = getattr(_errors, self.kind)
+        return kind(self.text)
+
+
+class Ok(Message, frozen=True):
+    pass
+
+
+class Configure(Message, frozen=True):
+    """A device. One descriptor for each of `descriptor_options`. A worker answers `Described`, the helper `Ok`."""
+
+    name: str
+    driver: str
+    options: dict[str, Any]
+    descriptor_options: tuple[str, ...] = ()
+    cores: tuple[int, ...] | None = None
+
+
+class Described(Message, frozen=True):
+    description: Description
+
+
+# To the finder.
+
+
+class Discover(Message, frozen=True):
+    pass
+
+
+class Discovered(Message, frozen=True):
+    devices: list[Configure]
+
+
+# To the helper.
+
+
+class Load(Message, frozen=True):
+    """Descriptors: the model file to fill, then the model's bytes if there is no path."""
+
+    path: bytes | None
+
+
+class Loaded(Message, frozen=True):
+    operations: list[Operation]
+
+
+class Split(Message, frozen=True):
+    """Plan and cut the loaded model. `pins` maps operation indices to devices."""
+
+    devices: dict[str, Description]
+    pins: dict[int, str]
+    preference: Preference
+
+
+class StepCode(msgspec.Struct, frozen=True):
+    """Where in the model file a step's graph lies, and what it takes and gives."""
+
+    offset: int
+    length: int
+    inputs: tuple[ValueInfo, ...]
+    outputs: tuple[ValueInfo, ...]
+
+
+class PlannedStep(msgspec.Struct, frozen=True):
+    device: str
+    operations: tuple[Operation, ...]
+    reason: str
+    code: StepCode
+
+
+class Planned(Message, frozen=True):
+    steps: list[PlannedStep]
+    inputs: tuple[ValueInfo, ...]
+    outputs: tuple[ValueInfo, ...]
+    output_values: dict[str, str]
+    metadata: dict[str, str]
+
+
+# To a worker, on its control channel.
+
+
+class Prepare(Message, frozen=True):
+    """The steps of one model that this device runs, by their numbers in the plan. Descriptor: the model file."""
+
+    model: int
+    name: str
+    steps: dict[int, StepCode]
+    options: PrepareOptions
+
+
+class Release(Message, frozen=True):
+    model: int
+
+
+class Abort(Message, frozen=True):
+    job: int
+
+
+# To a worker, on its job channel.
+
+
+class Map(Message, frozen=True):
+    """Descriptor: the segment."""
+
+    segment: int
+    writable: bool
+
+
+class Unmap(Message, frozen=True):
+    segment: int
+
+
+class Slot(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """Room for an output of `least` to `most` bytes. `shape` is the one expected, if there is a good guess."""
+
+    segment: int
+    offset: int
+    least: int
+    most: int
+    shape: Shape | None = None
+
+
+class Run(Message, frozen=True):
+    job: int
+    model: int
+    step: int
+    deadline: float
+    inputs: list[Handle]
+    slots: list[Slot | None]
+
+
+class Ran(Message, frozen=True):
+    """`unplaced` gives the sizes of the outputs that fitted no slot. The worker keeps those until `Store`."""
+
+    job: int
+    start: float
+    end: float
+    outputs: list[tuple[str, Shape]]
+    unplaced: dict[int, int]
+
+
+class Store(Message, frozen=True):
+    """Room for the unplaced outputs, or none to drop them. Answered by `Ran` again."""
+
+    slots: dict[int, Slot]
+
+
+class RunFailed(Message, frozen=True):
+    job: int
+    failure: Failure
+
+
+Request = Configure | Discover | Load | Split | Prepare | Release | Abort
+Reply = Ok | Failure | Described | Discovered | Loaded | Planned
+JobRequest = Map | Unmap | Run | Store
+JobReply = Ran | RunFailed

@@ -1,0 +1,176 @@
+"""A worker process. The main thread runs jobs; other threads prepare steps and abort, so that neither waits."""
+
+import mmap
+import os
+import queue
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from nnsched._errors import DeviceLostError, ExecutionError
+from nnsched._graph import ValueInfo
+from nnsched._memory import values
+from nnsched._memory.conform import converted
+from nnsched._wire import dtype_name
+from nnsched._workers import messages
+from nnsched._workers.adapter import AdaptedDriver, AdaptedStep
+from nnsched._workers.channel import ChildEnd
+from nnsched.driver import StepModel
+
+_ABORT_INTERVAL = 0.002
+
+
+def _map(fd: int, *, writable: bool) -> mmap.mmap:
+    try:
+        return mmap.mmap(fd, 0, access=mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ)
+    finally:
+        os.close(fd)
+
+
+class Worker:
+    def __init__(self, control: ChildEnd, jobs: ChildEnd, guard: Callable[[Callable[[], None]], None]) -> None:
+        """`guard` runs a thread's loop, and ends the process with it."""
+        self._control, self._jobs, self._guard = control, jobs, guard
+        self._segments: dict[int, mmap.mmap] = {}
+        self._models: dict[int, tuple[str, dict[int, AdaptedStep]]] = {}
+        self._to_prepare: queue.SimpleQueue[tuple[messages.Prepare, mmap.mmap]] = queue.SimpleQueue()
+        self._lock = threading.Lock()  # keeps an abort from reaching the next job
+        self._running: tuple[int, AdaptedStep] | None = None
+        self._aborted = -1
+        self._unplaced: tuple[messages.Ran, dict[int, NDArray[Any]]] | None = None
+
+    def serve(self) -> None:
+        requests = iter(self._control)
+        config = next(requests)
+        self._name = config.name
+        try:
+            # For every thread so far. Those that the engine starts inherit it.
+            for thread in os.listdir("/proc/self/task") if config.cores else ():
+                os.sched_setaffinity(int(thread), config.cores)
+            self._driver = AdaptedDriver(
+                config, [self._control.descriptors.popleft() for _ in config.descriptor_options]
+            )
+            self._control.send(messages.Described(self._driver.description))
+        except Exception as error:
+            self._control.send(messages.Failure.of(error, DeviceLostError, f"device {self._name!r} cannot start: "))
+
+        def serve_control() -> None:
+            for request in requests:
+                self._handle_control(request)
+
+        for loop in serve_control, self._serve_prepares:
+            threading.Thread(target=self._guard, args=(loop,), daemon=True).start()
+        self._serve_jobs()
+
+    def _handle_control(self, request: messages.Request) -> None:
+        match request:
+            case messages.Prepare():
+                self._models[request.model] = request.name, {}
+                self._to_prepare.put((request, _map(self._control.descriptors.popleft(), writable=False)))
+            case messages.Release():
+                self._models.pop(request.model, None)
+            case messages.Abort():
+                self._aborted = request.job
+                threading.Thread(target=self._abort, args=(request.job,), daemon=True).start()
+
+    def _serve_prepares(self) -> None:
+        while True:
+            self._control.send(self._prepare(*self._to_prepare.get()))
+
+    def _prepare(self, request: messages.Prepare, file: mmap.mmap) -> messages.Reply:
+        for number, code in request.steps.items():
+            if (model := self._models.get(request.model)) is None:  # the compile was given up
+                break
+            graph = file[code.offset : code.offset + code.length]
+            step = StepModel(graph=graph, weights=memoryview(file), inputs=code.inputs, outputs=code.outputs)
+            try:
+                model[1][number] = self._driver.prepare(step, request.options)
+            except Exception as error:
+                context = f"device {self._name!r} cannot prepare step {number} of {request.name}: "
+                return messages.Failure.of(error, DeviceLostError, context)
+        return messages.Ok()
+
+    def _abort(self, job: int) -> None:
+        # Again and again, because the first call may come just before the engine starts.
+        while True:
+            with self._lock:
+                if self._running is None or self._running[0] != job or not self._running[1].can_abort:
+                    return
+                self._running[1].abort()
+            time.sleep(_ABORT_INTERVAL)
+
+    def _serve_jobs(self) -> None:
+        for request in self._jobs:
+            match request:
+                case messages.Run():
+                    self._jobs.send(self._run(request))
+                case messages.Store():
+                    self._jobs.send(self._store(request))
+                case messages.Map():
+                    self._segments[request.segment] = _map(self._jobs.descriptors.popleft(), writable=request.writable)
+                case messages.Unmap():
+                    del self._segments[request.segment]
+
+    def _run(self, job: messages.Run) -> messages.JobReply:
+        name, steps = self._models.get(job.model, ("a closed model", {}))
+        try:
+            if (step := steps.get(job.step)) is None:
+                raise DeviceLostError("the step is not prepared")
+            inputs = [self._input(handle, info) for handle, info in zip(job.inputs, step.inputs, strict=True)]
+            offers = [
+                None if slot is None or slot.shape is None else self._view(slot, slot.shape, info.dtype)
+                for slot, info in zip(job.slots, step.outputs, strict=True)
+            ]
+            step.aborted = False
+            self._running = job.job, step
+            try:
+                start = time.monotonic()
+                if start >= job.deadline or self._aborted == job.job:
+                    raise ExecutionError("the request had ended before the step could start")
+                results = step.execute(inputs, offers)
+            finally:
+                with self._lock:
+                    self._running = None
+            return self._place(job, start, step, results, offers)
+        except Exception as error:
+            context = f"step {job.step} of {name} failed on {self._name!r}: "
+            return messages.RunFailed(job.job, messages.Failure.of(error, ExecutionError, context))
+
+    def _input(self, handle: values.Handle, info: ValueInfo) -> Any:
+        value = handle.read(self._segments[handle.segment])
+        if info.is_numeric and (handle.strides or value.dtype != info.dtype or not value.flags.aligned):
+            return converted(value, info.dtype, f"input {info.name!r}")
+        return value
+
+    def _view(self, slot: messages.Slot, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+        return np.ndarray(shape, dtype, self._segments[slot.segment], slot.offset)
+
+    def _place(
+        self, job: messages.Run, start: float, step: AdaptedStep, results: list[Any], offers: list[NDArray[Any] | None]
+    ) -> messages.Ran:
+        described, unplaced = [], {}
+        for index, (info, result, slot) in enumerate(zip(step.outputs, results, job.slots, strict=True)):
+            array = result if info.is_numeric else values.pack(result)
+            described.append((dtype_name(array.dtype) if info.is_numeric else values.PACKED, array.shape))
+            if array is offers[index]:
+                continue
+            if slot is not None and slot.least <= array.nbytes <= slot.most:
+                self._view(slot, array.shape, array.dtype)[...] = array
+            else:
+                unplaced[index] = array
+        sizes = {index: array.nbytes for index, array in unplaced.items()}
+        reply = messages.Ran(job.job, start, time.monotonic(), described, sizes)
+        self._unplaced = (reply, unplaced) if unplaced else None
+        return reply
+
+    def _store(self, request: messages.Store) -> messages.Ran:
+        assert self._unplaced is not None
+        (reply, arrays), self._unplaced = self._unplaced, None
+        for index, slot in request.slots.items():
+            self._view(slot, arrays[index].shape, arrays[index].dtype)[...] = arrays[index]
+        return msgspec.structs.replace(reply, unplaced={})

@@ -1,0 +1,215 @@
+"""The contract that a driver implements.
+
+A driver is a subclass of `Driver`, named in the entry-point group `nnsched.drivers`. The runtime builds it, with the
+device's options as keyword arguments, in processes of its own: in a helper that asks what it supports, and in each
+worker that runs its steps. Those processes print to no terminal.
+
+Required: `Driver.describe`, `Driver.supported_operations`, `Driver.prepare` and `PreparedStep.execute`.
+The rest is optional.
+"""
+
+import abc
+import importlib.metadata
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, Literal, Protocol
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from nnsched._errors import DeviceLostError, InvalidRequestError, UnsupportedError
+from nnsched._graph import Operation, ValueInfo
+from nnsched._options import Level, Preference, Priority
+
+__all__ = [
+    "Buffer",
+    "CacheFiles",
+    "Capabilities",
+    "Description",
+    "DeviceLostError",
+    "Driver",
+    "InvalidRequestError",
+    "Level",
+    "Model",
+    "Operation",
+    "Preference",
+    "PrepareOptions",
+    "PreparedStep",
+    "Priority",
+    "StepModel",
+    "UnsupportedError",
+    "ValueInfo",
+    "find_driver",
+    "installed_drivers",
+]
+
+_GROUP = "nnsched.drivers"
+
+
+class Capabilities(msgspec.Struct, frozen=True, kw_only=True):
+    """The time and the power that a device takes, where ONNX Runtime on the CPU takes 1. Lower is better."""
+
+    time: float = 1.0
+    power: float = 1.0
+
+
+class Description(msgspec.Struct, frozen=True, kw_only=True):
+    """What a device says of itself. `extensions` names the other operation domains that it knows."""
+
+    version: str
+    type: Literal["cpu", "gpu", "accelerator", "other"] = "cpu"
+    level: Level = Level.L1
+    capabilities: Capabilities = Capabilities()
+    extensions: tuple[str, ...] = ()
+
+
+class PrepareOptions(msgspec.Struct, frozen=True, kw_only=True):
+    """How to compile a step. `threads` is the most that the engine should use."""
+
+    threads: int = 1
+    preference: Preference = Preference.LATENCY
+    priority: Priority = Priority.MEDIUM
+    reduced_precision: bool = False
+
+
+class StepModel(msgspec.Struct, frozen=True, kw_only=True):
+    """A piece of a model, complete in itself.
+
+    `graph` is a serialised ONNX model with no local functions. Its large initializers are external data at the
+    location `WEIGHTS`, whose bytes are `weights`: a read-only mapping that all workers share. An engine may point
+    into it for as long as the driver keeps a reference.
+    """
+
+    WEIGHTS: ClassVar[str] = "weights"
+
+    graph: bytes
+    weights: memoryview
+    inputs: tuple[ValueInfo, ...]
+    outputs: tuple[ValueInfo, ...]
+
+
+class Model(Protocol):
+    """The operations that a device is asked about, and two ways to put the question to an engine."""
+
+    @property
+    def operations(self) -> Sequence[Operation]:
+        """The operations, producers first."""
+
+    def whole(self) -> StepModel | None:
+        """All the operations as one step, or None if the type of a value that enters or leaves it is unknown."""
+
+    def probe(self, accepts: Callable[[StepModel], bool]) -> list[bool]:
+        """Ask `accepts` about each operation as a step of its own, once for all those that are alike.
+
+        An operation with a value of unknown type cannot be made a step, and counts as declined.
+        """
+
+
+class PreparedStep(abc.ABC):
+    """A step compiled for one device. It runs one request at a time."""
+
+    @abc.abstractmethod
+    def execute(self, inputs: Sequence[Any], outputs: Sequence[NDArray[Any] | None]) -> Sequence[Any]:
+        """Run once, and return a value for each output, in the step's order.
+
+        Tensors in `inputs` are contiguous, of the declared type, and must not be written. Sequences are lists, maps
+        are dicts, and an empty optional is None.
+
+        `outputs` offers shared memory, in the shape that each output is expected to have, or None. Fill an offer and
+        return that same array to save a copy, or return any other array. For an output without a fixed shape the
+        offer is a guess, so use it only if the engine checks it: after an exception the step runs again with none.
+
+        Raise `DeviceLostError` if the device is at fault. Any other exception blames the request's data.
+        """
+
+    def abort(self) -> None:  # noqa: B027
+        """Optional, from L4: make a running `execute` end soon.
+
+        Called from another thread, repeatedly, from just before `execute` starts until just after it ends. The next
+        `execute` must not be affected.
+        """
+
+
+class CacheFiles(msgspec.Struct, frozen=True, kw_only=True):
+    """Open descriptors of the files that hold one compiled step: its code in `model`, its constants in `data`."""
+
+    model: tuple[int, ...] = ()
+    data: tuple[int, ...] = ()
+
+
+class Buffer(Protocol):
+    """A tensor in a device's own memory."""
+
+    def read(self) -> NDArray[Any]:
+        """Copy the tensor out."""
+
+    def write(self, array: NDArray[Any]) -> None:
+        """Copy a tensor in."""
+
+
+class Driver(abc.ABC):
+    """Code that runs steps on one kind of device. Raise `InvalidRequestError` from `__init__` for a bad option."""
+
+    @classmethod
+    def discover(cls) -> Mapping[str, Mapping[str, Any]]:
+        """The real devices to use by default, as name → options. With none, a user must ask for the driver."""
+        return {}
+
+    @abc.abstractmethod
+    def describe(self) -> Description:
+        """Say what this device is. The answer must not change."""
+
+    @abc.abstractmethod
+    def supported_operations(self, model: Model) -> Sequence[bool]:
+        """Say, for each of `model.operations`, whether `prepare` would take it."""
+
+    @abc.abstractmethod
+    def prepare(self, model: StepModel, options: PrepareOptions) -> PreparedStep:
+        """Compile one step. If this raises, the device holds nothing for it.
+
+        It may be called while another thread is in `execute` of another step.
+        """
+
+    def infer_types(self, model: StepModel) -> Sequence[np.dtype[Any]] | None:
+        """Optional, from L3: the element types of the results of one operation that ONNX does not define.
+
+        The outputs of `model.graph` have no types, and `model.outputs` is empty. None means "unknown".
+        """
+        return None
+
+    def cache_files_needed(self) -> tuple[int, int]:
+        """Optional, from L3: how many model files and data files hold one compiled step."""
+        return 0, 0
+
+    def prepare_to_cache(self, model: StepModel, options: PrepareOptions, files: CacheFiles) -> PreparedStep:
+        """Optional, from L3: `prepare`, and also fill the empty `files`."""
+        return self.prepare(model, options)
+
+    def prepare_from_cache(self, files: CacheFiles, options: PrepareOptions) -> PreparedStep | None:
+        """Optional, from L3: the step that was saved in `files`, or None if they cannot be used."""
+        return None
+
+    def allocate(self, value: ValueInfo) -> Buffer | None:
+        """Optional, from L4: device memory for `value`, or None to leave it in shared memory."""
+        return None
+
+
+def installed_drivers() -> list[str]:
+    """The names of the installed drivers, whether or not their engines are."""
+    return sorted(importlib.metadata.entry_points(group=_GROUP).names)
+
+
+def find_driver(name: str) -> type[Driver]:
+    """Import a driver, and with it its engine. Raises `UnsupportedError` if either is not installed."""
+    entries = importlib.metadata.entry_points(group=_GROUP)
+    if name not in entries.names:
+        raise UnsupportedError(f"no driver is named {name!r}; installed: {', '.join(installed_drivers())}")
+    entry = entries[name]
+    try:
+        driver: type[Driver] = entry.load()
+    except ImportError as error:
+        advice = ""
+        if entry.dist and name in entry.dist.metadata.get_all("Provides-Extra", []):
+            advice = f"; install the extra {name!r} of {entry.dist.name}"
+        raise UnsupportedError(f"driver {name!r} cannot load its engine ({error}){advice}") from error
+    return driver
