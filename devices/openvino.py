@@ -121,8 +121,7 @@ class _Step(driver.PreparedStep):
         @functools.lru_cache(maxsize=8)
         def variant(ranks: tuple[int, ...]) -> tuple[Any, list[tuple[int, ...] | None]]:
             compiled = compile_for(ranks)
-            shapes = [tuple(port.shape) if port.partial_shape.is_static else None for port in compiled.outputs]
-            return compiled.create_infer_request(), shapes
+            return compiled.create_infer_request(), [_shape_to_bind(port) for port in compiled.outputs]
 
         self._variant = variant
         shapes = [value.shape for value in model.inputs if value.shape is not None]
@@ -136,9 +135,8 @@ class _Step(driver.PreparedStep):
             request.set_input_tensor(index, _tensor(np.require(_narrowed(array, info.name), requirements="W")))
         results: list[NDArray[Any] | None] = []
         for index, (shape, offer, info) in enumerate(zip(shapes, outputs, self._model.outputs, strict=True)):
-            # It does not check the size of an output that it is given, so only a fixed shape is safe to bind. The
-            # binding lasts, so such an output is bound every time.
-            if shape and all(shape):
+            # A binding lasts, so an output is bound every time or never.
+            if shape:
                 target = offer if offer is not None and offer.shape == shape else np.empty(shape, info.dtype)
                 request.set_output_tensor(index, _tensor(target))
                 results.append(target)
@@ -152,6 +150,15 @@ class _Step(driver.PreparedStep):
     def abort(self) -> None:
         if self._request is not None:
             self._request.cancel()
+
+
+def _shape_to_bind(port: Any) -> tuple[int, ...] | None:
+    """The shape of an output, if it is safe to have the engine write it in place."""
+    # It does not check the size of an output that it is given. And where it has dropped an operation that does
+    # nothing, one tensor has two names: binding the output would then replace an input.
+    if not port.partial_shape.is_static or len(port.names) > 1 or not all(port.shape):
+        return None
+    return tuple(port.shape)
 
 
 def _tensor(array: NDArray[Any]) -> Any:

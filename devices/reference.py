@@ -12,6 +12,7 @@ from nnsched import driver
 
 # It lacks the oldest revisions of some operations, DequantizeLinear for one. From here on it has them all.
 _COMPLETE_OPSET = 19
+_TRUE = "nnsched#true"
 
 
 class ReferenceDriver(driver.Driver):
@@ -51,10 +52,23 @@ def _evaluator(step: driver.StepModel) -> Any:
             tensor.raw_data = bytes(step.weights[int(entries["offset"]) :][: int(entries["length"])])
             tensor.ClearField("data_location")
             tensor.ClearField("external_data")
+    if _fill_loop_conditions(proto.graph):
+        proto.graph.initializer.append(onnx.numpy_helper.from_array(np.array(True), _TRUE))
     try:
         return ReferenceEvaluator(proto)
     except (NotImplementedError, RuntimeError):
         return ReferenceEvaluator(onnx.version_converter.convert_version(proto, _COMPLETE_OPSET))
+
+
+def _fill_loop_conditions(graph: Any) -> bool:
+    """It takes a Loop's omitted condition for false, and never runs the body. Returns whether there was one."""
+    filled = False
+    for node in graph.node:
+        if node.op_type == "Loop" and not node.input[1]:
+            node.input[1], filled = _TRUE, True
+        for attribute in node.attribute:
+            filled |= attribute.HasField("g") and _fill_loop_conditions(attribute.g)
+    return filled
 
 
 class _Step(driver.PreparedStep):

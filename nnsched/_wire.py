@@ -21,7 +21,8 @@ def dtype_named(name: str) -> np.dtype[Any]:
         # Only now, for bfloat16 and the other narrow types, because the import takes most of a second.
         import ml_dtypes
 
-        return np.dtype(getattr(ml_dtypes, name))
+        narrow: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
+        return narrow
 
 
 def _encode(value: object) -> object:

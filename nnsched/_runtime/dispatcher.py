@@ -128,6 +128,8 @@ class Dispatcher:
                             self._start(command)
                         case events.EndExecution():
                             self._end(command, now)
+                        case events.KillWorker():
+                            self._workers[command.worker].process.kill()
                         case events.AbortJob() if command.job in self._jobs:
                             self._workers[command.worker].process.control.send(messages.Abort(command.job))
         finally:

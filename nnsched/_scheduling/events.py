@@ -106,6 +106,12 @@ class AbortJob(msgspec.Struct, frozen=True):
     worker: int
 
 
+class KillWorker(msgspec.Struct, frozen=True):
+    """Its aborted job will not stop. The worker stays busy until `WorkerLost`."""
+
+    worker: int
+
+
 class EndExecution(msgspec.Struct, frozen=True):
     """Given exactly once for each execution. `fenced` is how long it waited for fences and producers."""
 
@@ -115,4 +121,4 @@ class EndExecution(msgspec.Struct, frozen=True):
 
 
 Event = Submitted | FenceSignalled | Stopped | Closed | JobEnded | WorkerReady | WorkerLost | DeviceOffline | TimePassed
-Command = StartJob | AbortJob | EndExecution
+Command = StartJob | AbortJob | KillWorker | EndExecution

@@ -24,6 +24,8 @@ from nnsched._scheduling.heap import Heap
 
 # The negated priority, then the deadline: the lowest goes first.
 _Urgency = tuple[int, float]
+# How long an aborted job may run on. A new worker takes about as long to start and prepare.
+GRACE = 2.0
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -49,6 +51,7 @@ class _Job:
     worker: int
     execution: _Execution
     step: int
+    killed: bool = False
     # Steps of other executions that write the same memory, and so wait for this job.
     blocked: list[tuple[_Execution, int]] = dataclasses.field(default_factory=list)
 
@@ -59,6 +62,7 @@ class Scheduler:
         self._jobs: dict[int, _Job] = {}
         self._queues: defaultdict[str, Heap[tuple[int, int]]] = defaultdict(Heap)
         self._deadlines: Heap[int] = Heap()
+        self._aborted: Heap[int] = Heap()  # jobs, by the end of their grace
         self._idle: dict[str, list[int]] = {}
         self._offline: dict[str, str] = {}
         self._numbers = itertools.count()
@@ -68,8 +72,7 @@ class Scheduler:
     @property
     def next_deadline(self) -> float:
         """When to send `TimePassed`, if nothing else happens first."""
-        deadline: float = self._deadlines.first()[0] if self._deadlines else math.inf
-        return deadline
+        return min(_earliest(self._deadlines), _earliest(self._aborted))
 
     def handle(self, event: events.Event, now: float) -> list[events.Command]:
         """Commands are to be performed in order."""
@@ -88,7 +91,8 @@ class Scheduler:
                 self._submit(event)
             case events.JobEnded():
                 job = self._jobs[event.job]
-                self._idle[job.execution.request.route.devices[job.step]].append(job.worker)
+                if not job.killed:
+                    self._idle[job.execution.request.route.devices[job.step]].append(job.worker)
                 self._end_job(event.job, event.error)
             case events.FenceSignalled():
                 if execution := self._executions.get(event.execution):
@@ -233,6 +237,7 @@ class Scheduler:
 
     def _end_job(self, number: int, error: Error | None) -> None:
         job = self._jobs.pop(number)
+        self._aborted.discard(number)
         for waiting, step in job.blocked:
             if self._is_live(waiting):
                 self._enqueue(waiting, step)
@@ -250,7 +255,11 @@ class Scheduler:
                 self._enqueue(execution, step)
 
     def _expire(self) -> None:
-        while self.next_deadline <= self._now:
+        while _earliest(self._aborted) <= self._now:
+            self._aborted.discard(number := self._aborted.first()[1])
+            self._jobs[number].killed = True
+            self._commands.append(events.KillWorker(self._jobs[number].worker))
+        while _earliest(self._deadlines) <= self._now:
             execution = self._executions[self._deadlines.first()[1]]
             phase: Phase = "fenced" if execution.released is None else "running" if execution.jobs else "queued"
             # A wait for fences used up time unless the deadline was counted from them.
@@ -295,7 +304,13 @@ class Scheduler:
             self._queues[execution.request.route.devices[step]].discard((number, step))
         for job in execution.jobs:
             self._commands.append(events.AbortJob(job, self._jobs[job].worker))
+            self._aborted.put(job, self._now + GRACE)
         if execution.producers:
             for producer in execution.producers:
                 self._executions[producer].consumers.remove(number)
             self._take_back(execution)
+
+
+def _earliest(moments: Heap[int]) -> float:
+    moment: float = moments.first()[0] if moments else math.inf
+    return moment

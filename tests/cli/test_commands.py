@@ -1,0 +1,79 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+
+from tests.graphs import RELU, parse
+
+ORT = ["--device", "onnxruntime"]
+
+
+@pytest.fixture
+def cli(tmp_path):
+    onnx.save(RELU, tmp_path / "relu.onnx")
+    onnx.save(parse("(float[N] a, float[2] b) => (float[2] file) { file = Add(a, b) }"), tmp_path / "add.onnx")
+    np.save(tmp_path / "x.npy", [-1.0, 2.0])
+    np.savez(tmp_path / "both.npz", a=[1.0], b=[10.0, 20.0])
+
+    def run(*arguments):
+        return subprocess.run(
+            [sys.executable, "-m", "nnsched", *arguments], cwd=tmp_path, capture_output=True, text=True
+        )
+
+    return run
+
+
+def test_devices(cli):
+    devices = {device["name"]: device for device in json.loads(cli("devices", "--json").stdout)["devices"]}
+    assert devices["onnxruntime"]["status"] == "available"
+    assert ["reference", "cpu", "L5", "available", onnx.__version__] in map(
+        str.split, cli("devices").stdout.splitlines()
+    )
+
+
+def test_plan(cli):
+    (step,) = json.loads(cli("plan", "relu.onnx", "--json", *ORT).stdout)["plan"]["steps"]
+    assert (step["device"], step["operations"][0]["type"]) == ("onnxruntime", "Relu")
+    assert "1 (Relu)" in cli("plan", "relu.onnx", *ORT).stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        (["relu.onnx", "--input", "x.npy"], {"y": [0, 2]}),
+        (["add.onnx", "--input", "both.npz"], {"file": [11, 21]}),
+        (["add.onnx", "--input", "a=x.npy", "--input", "b=x.npy"], {"file": [-2, 4]}),
+    ],
+)
+def test_run_from_files(cli, tmp_path, arguments, expected):
+    finished = cli("run", *arguments, "--output", "out.npz", *ORT)
+    assert "step 0 on onnxruntime" in finished.stdout
+    with np.load(tmp_path / "out.npz") as outputs:
+        assert {name: array.tolist() for name, array in outputs.items()} == expected
+
+
+def test_run_on_random_inputs(cli):
+    report = json.loads(cli("run", "relu.onnx", "--shape", "x=7", "--json", *ORT).stdout)
+    assert report["outputs"] == {"y": {"dtype": "float32", "shape": [7]}}
+    assert report["timing"]["total"] >= report["timing"]["on_device"] > 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["missing.onnx"], "missing.onnx: cannot read it"),
+        (["relu.onnx"], "as in --shape x=1"),
+        (["relu.onnx", "--shape", "x=big"], "expected NAME=1x3x320x320"),
+        (["relu.onnx", "--input", "relu.onnx"], "not a whole .npy or .npz file"),
+        (["add.onnx", "--input", "x.npy"], "--input NAME=x.npy"),
+        (["relu.onnx", "--input", "x.npy", "--output", "no/out.npz"], "cannot write no/out.npz"),
+    ],
+)
+def test_a_mistake_gets_one_line(cli, arguments, message):
+    finished = cli("run", *arguments, *ORT)
+    (line,) = finished.stderr.splitlines()
+    assert finished.returncode == 1
+    assert message in line

@@ -1,0 +1,22 @@
+import os
+
+import nnsched
+
+
+class Gate:
+    """A `hold` for simulated devices that can be shut again: a pipe, which is open while it has a byte in it."""
+
+    def __init__(self):
+        self._read, self._write = os.pipe()
+        self.fence = nnsched.Fence.from_fd(self._read)
+        self._is_open = False
+
+    def open(self):
+        if not self._is_open:
+            os.write(self._write, b"x")
+        self._is_open = True
+
+    def shut(self):
+        if self._is_open:
+            os.read(self._read, 1)
+        self._is_open = False

@@ -1,0 +1,174 @@
+import asyncio
+import copy
+import gc
+import os
+import select
+import signal
+import subprocess
+import sys
+import threading
+
+import pytest
+
+import nnsched
+from nnsched import ClosedError, DeadlineMissedError, Device, Fence, InvalidRequestError, UnsupportedError
+from tests.graphs import RELU, RELU_OF_X, X, layout, parse
+
+
+def children():
+    return {pid for task in os.listdir("/proc/self/task") for pid in read(f"/proc/self/task/{task}/children").split()}
+
+
+def read(path):
+    try:
+        with open(path) as file:
+            return file.read()
+    except (FileNotFoundError, ProcessLookupError):  # a thread that has just ended
+        return ""
+
+
+def python(program, **options):
+    return subprocess.run([sys.executable, "-W", "error", "-c", program], capture_output=True, text=True, **options)
+
+
+async def test_cells_of_a_notebook_and_what_is_left_afterwards():
+    gc.collect()
+    processes, descriptors = children(), set(os.listdir("/proc/self/fd"))
+    runtime = nnsched.Runtime(["onnxruntime"])
+    with pytest.raises(ClosedError, match="has not been started"):
+        await runtime.compile(RELU)
+    await asyncio.create_task(runtime.start())
+    model = await asyncio.create_task(runtime.compile(RELU))
+    result = await asyncio.create_task(model.run(X))
+    await asyncio.create_task(runtime.aclose())
+    await runtime.aclose()
+    assert children() == processes
+    assert runtime.devices["onnxruntime"].status == "offline"
+    assert result["y"].tolist() == RELU_OF_X
+    del result
+    assert set(os.listdir("/proc/self/fd")) <= descriptors
+    for call in lambda: model.submit(X), lambda: runtime.empty(1, "uint8"):
+        with pytest.raises(ClosedError):
+            call()
+
+
+async def test_a_cancelled_start_leaves_no_process():
+    processes = children()
+    with pytest.raises(TimeoutError):
+        async with asyncio.timeout(0.05), nnsched.Runtime():
+            await asyncio.Event().wait()
+    assert children() == processes
+
+
+async def test_the_default_devices_and_the_warning_for_reference():
+    async with nnsched.Runtime() as runtime:
+        assert {"onnxruntime", "openvino", "reference"} <= runtime.devices.keys()
+        assert "simulated" not in runtime.devices
+        assert layout(await runtime.compile(RELU)) == [("onnxruntime", ["Relu"])]
+        narrow = parse("(float[4] x) => (bfloat16[4] y) { a = Relu(x)  y = Cast<to = 16>(a) }")
+        with pytest.warns(RuntimeWarning, match="runs Cast .* on the slow reference device"):
+            model = await runtime.compile(narrow)
+        assert layout(model) == [("onnxruntime", ["Relu"]), ("reference", ["Cast"])]
+        assert "not supported by onnxruntime" in str(model.plan)
+        assert (await model.run(X))["y"].tolist() == RELU_OF_X
+
+
+@pytest.mark.parametrize(
+    ("devices", "error", "message"),
+    [
+        (["onnxrutime"], UnsupportedError, "no driver is named 'onnxrutime'; installed: .*onnxruntime"),
+        (["engineless"], UnsupportedError, "No module named 'no_such_engine'.*install the extra 'engineless'"),
+        ([Device("onnxruntime", provider="CUDA")], UnsupportedError, "no provider 'CUDA'"),
+        ([Device("simulated", dealy=1)], InvalidRequestError, "'dealy'; the options of driver 'simulated': .*delay"),
+        ([Device("simulated", fail="often")], InvalidRequestError, "option fail is 'often'"),
+        ([Device("simulated", delay=print)], InvalidRequestError, "option delay of device 'simulated'"),
+        (["simulated", "simulated"], InvalidRequestError, "each with its own name"),
+        ([], InvalidRequestError, "at least one"),
+    ],
+)
+async def test_bad_devices(devices, error, message):
+    processes = children()
+    with pytest.raises(error, match=message):
+        await nnsched.Runtime(devices).start()
+    assert children() == processes
+
+
+async def test_the_async_classes_refuse_other_threads(runtime):
+    model = await runtime.compile(RELU)
+    for call in lambda: model.submit(X), model.submit(X).cancel, lambda: asyncio.run(runtime.compile(RELU)):
+        with pytest.raises(nnsched.Error, match="BlockingRuntime"):
+            await asyncio.to_thread(call)
+
+
+def test_blocking_runtime_from_many_threads():
+    results = {}
+    with nnsched.BlockingRuntime(["onnxruntime"]) as runtime:
+        model = runtime.compile(RELU)
+
+        def capture(number):
+            frame, filled = runtime.empty(4, "float32"), Fence()
+            first = model.submit({"x": frame}, wait_for=[filled])
+            second = model.submit({"x": first["y"]})
+            frame[:] = number
+            filled.signal()
+            results[number] = model.run({"x": second.result()["y"]})["y"].tolist()
+
+        threads = [threading.Thread(target=capture, args=(number,)) for number in range(16)]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+        with pytest.raises(DeadlineMissedError):
+            model.run(X, wait_for=[Fence()], timeout=0.01)
+        cancelled, left_over = (model.submit(X, wait_for=[Fence()]) for _ in range(2))
+        cancelled.cancel()
+        with pytest.raises(nnsched.ExecutionCancelledError):
+            cancelled.result()
+    assert results == {number: [number] * 4 for number in range(16)}
+    for call in left_over.result, lambda: model.run(X):
+        with pytest.raises(ClosedError):
+            call()
+
+
+SCRIPT = f"""
+import asyncio, sys, nnsched
+async def main():
+    runtime = await nnsched.Runtime().start()
+    model = await runtime.compile({RELU.SerializeToString()!r})
+    model.submit({{"x": [1]}}, wait_for=[nnsched.Fence()])
+    global result
+    result = await model.run({{"x": [1]}})
+    print(*(pid for device in runtime.devices.values() for pid in device.pids), flush=True)
+    await asyncio.to_thread(sys.stdin.read)
+asyncio.run(main())
+print(result["y"], [name for name in ("onnx", "onnxruntime", "openvino", "nnsched_devices") if name in sys.modules])
+"""
+
+
+def test_a_script_that_never_closes_ends_quietly_and_imports_no_engine():
+    finished = python(SCRIPT, input="")
+    assert (finished.stdout.splitlines()[1:], finished.stderr) == (["[1.] []"], "")
+
+
+def test_workers_die_with_a_killed_caller():
+    with subprocess.Popen([sys.executable, "-c", SCRIPT], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as caller:
+        pids = [int(pid) for pid in caller.stdout.readline().split()]
+        pidfds = [os.pidfd_open(pid) for pid in pids]
+        os.kill(pids[0], signal.SIGSTOP)  # so that it cannot notice its channel closing
+        caller.kill()
+    assert len(pidfds) >= 3
+    for pidfd in pidfds:
+        assert select.select([pidfd], [], [], 60)[0]
+        os.close(pidfd)
+
+
+def test_another_system_gets_one_clear_message():
+    finished = python("import sys; sys.platform = 'darwin'; import nnsched")
+    assert finished.stderr.splitlines()[-1].startswith("ImportError: nnsched runs only on Linux")
+
+
+@pytest.mark.parametrize("name", [name for name in nnsched.__all__ if name.endswith("Error")])
+def test_a_users_test_can_build_every_error(name):
+    error = copy.copy(getattr(nnsched, name)("as a test would"))
+    assert isinstance(error, nnsched.Error)
+    assert str(error) == "as a test would"

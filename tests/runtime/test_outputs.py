@@ -1,0 +1,152 @@
+"""Where results go, and how long their memory lives."""
+
+import asyncio
+import gc
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import nnsched
+from nnsched import Device, Fence, InvalidRequestError, MemoryPool, OutputTooSmallError, ResourceExhaustedError
+from tests.graphs import CHAIN, NEG, RELU, X, alternating, parse
+
+TWO = parse("(float[2, 3] x) => (float[2, 3] y, float[2, 3] z) { y = Neg(x)  z = Abs(x) }")
+NONZERO = parse("(float[N] x) => (int64[1, K] y) { y = NonZero(x) }")
+MATRIX = np.arange(6, dtype=np.float32).reshape(2, 3)
+CUSTOM = parse("(float[4] x) => (float[4] y) { y = com.example.Double(x) }", domains=', "com.example": 1')
+DYNAMIC_CUSTOM = parse("(float[N] x) => (float[N] y) { y = com.example.Double(x) }", domains=', "com.example": 1')
+
+
+@pytest.mark.parametrize("engine", ["onnxruntime", "openvino", "reference"])
+async def test_every_kind_of_target_is_filled(runtime, engine):
+    model = await runtime.compile(TWO, devices=[engine])
+    for empty in np.empty, runtime.empty, lambda shape, dtype: MemoryPool(4096).array(shape, dtype, 64):
+        for target in empty((2, 3), "float32"), empty((3, 2), "float32").T, empty((2, 3), ">f4"):
+            result = await model.run({"x": MATRIX}, into={"y": target})
+            np.testing.assert_array_equal(target, -MATRIX)
+            assert np.shares_memory(result["y"], target)
+            np.testing.assert_array_equal(result["z"], MATRIX)
+
+
+@pytest.mark.parametrize("memory", ["ordinary", "pool"])
+async def test_a_target_may_have_room_to_spare_but_not_too_little(runtime, memory):
+    model = await runtime.compile(NONZERO)
+    (target := (runtime.empty if memory == "pool" else np.empty)((1, 4), "int64"))[...] = -1
+    result = await model.run({"x": [0, 5, 5]}, into={"y": target[:, :3]})
+    assert (result["y"].tolist(), target.tolist()) == ([[1, 2]], [[1, 2, -1, -1]])
+    with pytest.raises(OutputTooSmallError, match=r"'y' .* has shape \(1, 4\)") as caught:
+        await model.run({"x": [5, 5, 5, 5]}, into={"y": target[:, :3]})
+    assert caught.value.shapes == {"y": (1, 4)}
+    assert target[0, 3] == -1
+
+
+async def test_bad_targets_are_refused(runtime):
+    model = await runtime.compile(TWO)
+    pool = MemoryPool(4096)
+    x, other = pool.array((2, 3), "float32"), pool.array((2, 3), "float32", 64)
+    for into, message in [
+        ({"w": other}, "no output 'w'; it has 'y', 'z'"),
+        ({"y": np.empty((2, 3))}, "has dtype float64; expected float32"),
+        ({"y": other.T}, r"has shape \(3, 2\); expected \(2, 3\)"),
+        ({"y": other.ravel()}, r"has shape \(6,\)"),
+        ({"y": [0] * 6}, "is a list"),
+        ({"y": np.broadcast_to(np.float32(0), (2, 3))}, "read-only"),
+        ({"y": other, "z": pool.array((2, 3), "float32", 84)}, "'y' and 'z' .* overlap"),
+        ({"y": x}, "overlaps input 'x'"),
+        ({"y": MemoryPool.from_fd(pool.fileno()).array((2, 3), "float32")}, "overlaps input 'x'"),
+    ]:
+        with pytest.raises(InvalidRequestError, match=message):
+            model.submit({"x": x}, into=into)
+
+
+@pytest.mark.parametrize("engine", ["onnxruntime", "openvino"])
+async def test_sizes_that_depend_on_the_data_defeat_no_guess(runtime, engine):
+    model = await runtime.compile(NONZERO, devices=[engine])
+    for count in 20000, 20000, 20000, 19999, 50000, 0, 1, 20000:
+        result = await model.run({"x": np.float32(np.arange(50000) < count)})
+        np.testing.assert_array_equal(result["y"], [np.arange(count)])
+
+
+async def test_a_guess_of_the_right_size_but_the_wrong_shape(runtime):
+    model = await runtime.compile(parse("(float[N] x, int64[2] s) => (float[?, ?] y) { a = Neg(x) y = Reshape(a, s) }"))
+    for shape in (100, 400), (100, 400), (100, 400), (400, 100):
+        assert (await model.run({"x": np.ones(40000), "s": shape}))["y"].shape == shape
+
+
+async def test_a_repeated_shape_is_offered_to_the_driver():
+    async with nnsched.Runtime([Device("scripted", act="tell if offered")]) as runtime:
+        fixed, dynamic = await runtime.compile(CUSTOM), await runtime.compile(DYNAMIC_CUSTOM)
+        assert (await fixed.run(X))["y"].all()
+        assert [(await dynamic.run(X))["y"].all() for _ in range(4)] == [False, False, True, True]
+
+
+async def test_results_never_change(runtime):
+    model = await runtime.compile(CHAIN, placement=alternating("openvino", "onnxruntime"))
+    kept = [(await model.run({"x": np.full(30000, float(number))}))["y"][5:] for number in range(50)]
+    assert [(array.min(), array.max()) for array in kept] == [(-number, -number) for number in range(50)]
+
+
+async def test_space_between_steps_is_reused_without_the_garbage_collector():
+    text = " ".join(f"v{index + 1} = Neg(v{index})" for index in range(20))
+    megabyte = np.ones(1 << 18, np.float32)
+    async with nnsched.Runtime(["onnxruntime", Device("onnxruntime", name="b")], memory_limit=3 << 20) as runtime:
+        proto = parse(f"(float[N] v0) => (float[N] v20) {{ {text} }}")
+        model = await runtime.compile(proto, placement=alternating("onnxruntime", "b"))
+        gc.disable()
+        try:
+            for _ in range(10):
+                assert (await model.run({"v0": megabyte}))["v20"].sum() == megabyte.size
+        finally:
+            gc.enable()
+        with pytest.raises(ResourceExhaustedError, match="memory_limit"):
+            await model.run({"v0": np.ones(1 << 19, np.float32)})
+        assert (await model.run({"v0": megabyte}))["v20"].sum() == megabyte.size
+
+
+async def test_memory_that_a_cancelled_job_may_still_write_is_not_reused():
+    started, hold = Fence(), Fence()
+    async with nnsched.Runtime([Device("scripted", act="stall, then write", started=started, hold=hold)]) as runtime:
+        model = await runtime.compile(CUSTOM)
+        execution = model.submit(X)
+        await started.wait()
+        execution.cancel()
+        del execution
+        gc.collect()
+        mine = [runtime.empty(4, "float32") for _ in range(8)]
+        for array in mine:
+            array[:] = 7
+        hold.signal()
+        await model.run(X)
+        assert (np.array(mine) == 7).all()
+
+
+async def test_a_later_execution_waits_for_the_old_writer_of_its_target():
+    started, hold = Fence(), Fence()
+    late_writer = Device("scripted", act="stall, then write", started=started, hold=hold)
+    async with nnsched.Runtime([late_writer, "onnxruntime"]) as runtime:
+        slow, fast = await runtime.compile(CUSTOM), await runtime.compile(NEG)
+        target = runtime.empty(4, "float32")
+        old = slow.submit(X, into={"y": target})
+        await started.wait()
+        old.cancel()
+        new = fast.submit(X, into={"y": target})
+        await fast.run(X)  # overtakes it on the same device
+        hold.signal()
+        await new
+        await slow.run(X)
+        assert target.tolist() == [1, -2, 3, -4]
+
+
+async def test_a_pool_is_mapped_once_and_unmapped_when_it_goes(runtime, tmp_path):
+    model = await runtime.compile(RELU)
+    maps = Path(f"/proc/{runtime.devices['onnxruntime'].pids[0]}/maps")
+    X["x"].tofile(path := tmp_path / "frames")
+    pool = MemoryPool.from_file(path)
+    for _ in range(3):
+        await model.run({"x": pool.array(4, "float32")})
+    assert maps.read_text().count(str(path)) == 1
+    del pool
+    await asyncio.sleep(0)
+    await model.run(X)
+    assert str(path) not in maps.read_text()
