@@ -8,7 +8,6 @@ import asyncio
 import statistics
 import time
 
-import numpy as np
 import onnx.parser
 import tokenizers
 
