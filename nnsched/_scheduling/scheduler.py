@@ -82,6 +82,7 @@ class Scheduler:
         self._expire()
         self._apply(event)
         self._expire()
+        self._kill_overdue()
         self._dispatch()
         return self._commands
 
@@ -254,11 +255,13 @@ class Scheduler:
             if not execution.waits[step]:
                 self._enqueue(execution, step)
 
-    def _expire(self) -> None:
+    def _kill_overdue(self) -> None:
         while _earliest(self._aborted) <= self._now:
             self._aborted.discard(number := self._aborted.first()[1])
             self._jobs[number].killed = True
             self._commands.append(events.KillWorker(self._jobs[number].worker))
+
+    def _expire(self) -> None:
         while _earliest(self._deadlines) <= self._now:
             execution = self._executions[self._deadlines.first()[1]]
             phase: Phase = "fenced" if execution.released is None else "running" if execution.jobs else "queued"

@@ -114,7 +114,7 @@ class World:
                     assert all(
                         job.execution in self.ended for job in self.jobs.values() if job.worker == command.worker
                     )
-                    self.doomed |= {command.worker} & self.workers.keys()
+                    self.doomed.add(command.worker)
                 case e.StartJob():
                     self.check_start(command)
         busy = self.doomed | {job.worker for job in self.jobs.values()}
