@@ -95,6 +95,12 @@ class Allocator:
         elif os is not None and os.getpid() == self._pid:
             _release_pages(segment, offset, size)
 
+    def usage(self) -> dict[str, int]:
+        """In bytes."""
+        with self._lock:
+            self._collect()
+            return {"in_use": self._in_use, "peak": self._peak, "limit": self._limit}
+
     def close(self) -> None:
         """Blocks in use stay valid, and pin no pages but their own."""
         with self._lock:

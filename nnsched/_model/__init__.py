@@ -5,5 +5,6 @@ from nnsched._model.file import ModelFile
 from nnsched._model.levels import required_levels
 from nnsched._model.load import OnnxModel, load
 from nnsched._model.query import Query, learn_types
+from nnsched._model.rows import values_by_rows
 
-__all__ = ["Cutter", "ModelFile", "OnnxModel", "Query", "learn_types", "load", "required_levels"]
+__all__ = ["Cutter", "ModelFile", "OnnxModel", "Query", "learn_types", "load", "required_levels", "values_by_rows"]

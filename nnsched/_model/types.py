@@ -64,12 +64,8 @@ def infer(
     Exporters and editing tools leave stale shapes behind, which an engine shrugs off inside a model but enforces at
     a step's edge. So a `declared` shape counts only where ONNX does not define the operation.
     """
-    model = ModelProto(ir_version=onnx.IR_VERSION)
-    model.opset_import.extend(helper.make_opsetid(domain, version) for domain, version in opsets.items())
+    model = _assemble(nodes, inputs, weights, opsets)
     graph = model.graph
-    graph.node.extend(nodes)
-    graph.input.extend(inputs)
-    graph.initializer.extend(weights.values())
     for node in graph.node:
         for name in node.output:
             if name in declared:
@@ -92,6 +88,35 @@ def infer(
     types.update({name: helper.make_tensor_type_proto(t.data_type, t.dims) for name, t in weights.items()})
     types.update({value.name: value.type for value in graph.input})
     return types
+
+
+def named_shapes(
+    nodes: Iterable[NodeProto],
+    inputs: Iterable[ValueInfoProto],
+    weights: Mapping[str, TensorProto],
+    opsets: Mapping[str, int],
+) -> dict[str, tuple[int | str | None, ...]]:
+    """The shapes that can be inferred, with one name for sizes that are known to be equal."""
+    model = _assemble(nodes, inputs, weights, opsets)
+    if opsets[""] < _PROPAGATING_OPSET:
+        with contextlib.suppress(RuntimeError, onnx.version_converter.ConvertError):
+            model = onnx.version_converter.convert_version(model, _PROPAGATING_OPSET)
+    values = [*_inferred(model), *((value.name, value.type) for value in model.graph.input)]
+    return {name: shape for name, value in values if (shape := value_info(name, value).shape) is not None}
+
+
+def _assemble(
+    nodes: Iterable[NodeProto],
+    inputs: Iterable[ValueInfoProto],
+    weights: Mapping[str, TensorProto],
+    opsets: Mapping[str, int],
+) -> ModelProto:
+    model = ModelProto(ir_version=onnx.IR_VERSION)
+    model.opset_import.extend(helper.make_opsetid(domain, version) for domain, version in opsets.items())
+    model.graph.node.extend(nodes)
+    model.graph.input.extend(inputs)
+    model.graph.initializer.extend(weights.values())
+    return model
 
 
 def _inferred(model: ModelProto) -> Iterator[tuple[str, TypeProto]]:

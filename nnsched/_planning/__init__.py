@@ -2,5 +2,6 @@
 
 from nnsched._planning.placement import Candidate, Placement, place
 from nnsched._planning.steps import Cut, form_steps
+from nnsched._planning.threads import count_threads
 
-__all__ = ["Candidate", "Cut", "Placement", "form_steps", "place"]
+__all__ = ["Candidate", "Cut", "Placement", "count_threads", "form_steps", "place"]

@@ -3,8 +3,9 @@
 import concurrent.futures
 import contextlib
 import functools
+import os
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self
 
 from anyio.from_thread import BlockingPortal, start_blocking_portal
@@ -63,6 +64,26 @@ class BlockingRuntime:
     def compile(self, model: Source, **options: Any) -> "BlockingModel":
         """As `Runtime.compile`. `placement` is called on the runtime's thread."""
         return BlockingModel(self, self._call(self._runtime.compile, model, **options))
+
+    def stats(self) -> dict[str, Any]:
+        """As `Runtime.stats`."""
+        try:
+            stats: dict[str, Any] = self._call(self._runtime.stats)
+        except ClosedError:
+            return self._runtime.stats()
+        return stats
+
+    @contextlib.contextmanager
+    def trace(self, path: str | os.PathLike[str]) -> Iterator[None]:
+        """As `Runtime.trace`."""
+        recording = contextlib.ExitStack()
+        self._call(lambda: recording.enter_context(self._runtime.trace(path)))
+        with recording:  # if the loop has ended
+            try:
+                yield
+            finally:
+                with contextlib.suppress(ClosedError):
+                    self._call(recording.close)
 
     def _call(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         # Under the lock, so that no call is sent to a loop that is ending.

@@ -18,10 +18,11 @@ from nnsched._errors import (
     ResourceExhaustedError,
 )
 from nnsched._graph import Operation
+from nnsched._runtime.program import Program
 from nnsched._workers import messages
 from nnsched._workers.host import Host
 from nnsched._workers.process import Expected, Process, Spawner
-from nnsched.driver import Preference, PrepareOptions
+from nnsched.driver import PrepareOptions
 
 Placement = Callable[[Operation], str | None]
 Source = str | os.PathLike[str] | bytes | bytearray | memoryview | Any  # or an onnx.ModelProto, which is not imported
@@ -82,7 +83,7 @@ class HelperLink:
         return self._process
 
     async def plan(
-        self, source: Source, file: IO[bytes], hosts: list[Host], placement: Placement | None, preference: Preference
+        self, source: Source, file: IO[bytes], hosts: list[Host], placement: Placement | None, split: messages.Split
     ) -> messages.Planned:
         """Load, place and cut a model. Its weights and steps are in `file` afterwards."""
         with contextlib.ExitStack() as stack:
@@ -98,16 +99,15 @@ class HelperLink:
                     if host.config.name not in self._configured:
                         process.call(host.config, host.files)
                         self._configured.add(host.config.name)
-                devices = {host.config.name: host.description for host in hosts}
                 with _blaming(source):
                     loaded = await self._ask(process, messages.Load(path), files, messages.Loaded)
                 try:
-                    pins = await _pins(loaded.operations, placement, devices) if placement else {}
+                    pins = await _pins(loaded.operations, placement, split.devices) if placement else {}
                 except BaseException:
                     process.call(messages.Release(0))
                     raise
                 with _blaming(source):
-                    return await self._ask(process, messages.Split(devices, pins, preference), [], messages.Planned)
+                    return await self._ask(process, msgspec.structs.replace(split, pins=pins), [], messages.Planned)
 
     async def _ask(
         self, process: Process, request: messages.Request, files: list[IO[bytes]], expected: type[Expected]
@@ -159,16 +159,25 @@ async def _pins(operations: list[Operation], placement: Placement, devices: Mapp
     return pins
 
 
-async def prepare(
-    number: int, name: str, planned: messages.Planned, file: IO[bytes], hosts: list[Host], options: PrepareOptions
-) -> None:
-    """On all the plan's devices at once."""
-    started = []
-    for host in hosts:
-        steps = {index: step.code for index, step in enumerate(planned.steps) if step.device == host.config.name}
-        if steps:
-            request = messages.Prepare(number, name, steps, msgspec.structs.replace(options, threads=host.threads))
-            started.append((host, request, await host.start_preparing(request, file)))
-    for host, request, call in started:
-        await call.result(messages.Ok)
-        host.keep(request, file, call)
+async def prepare(program: Program, file: IO[bytes], hosts: list[Host], options: PrepareOptions) -> None:
+    """On all the plan's devices at once, and in every lane that a step may run in."""
+    failures: list[Error] = []
+
+    async def prepare_on(host: Host) -> None:
+        stages = {step: stage for step, stage in enumerate(program.route.stages) if stage.device == host.config.name}
+        lanes = sorted({lane for stage in stages.values() for usable in stage.lanes for lane in usable})
+        request = messages.Prepare(
+            program.number, program.name, {step: program.steps[step] for step in stages}, options
+        )
+        try:
+            await host.prepare(request, file, lanes)
+        except Error as error:
+            failures.append(error)
+            tasks.cancel_scope.cancel()
+
+    async with anyio.create_task_group() as tasks:
+        for host in hosts:
+            if any(stage.device == host.config.name for stage in program.route.stages):
+                tasks.start_soon(prepare_on, host)
+    if failures:
+        raise failures[0]

@@ -76,10 +76,10 @@ async def discover(spawner: Spawner) -> list[messages.Configure]:
 
 
 def inspect(host: Host) -> DeviceInfo:
-    worker = host.worker
+    pids = tuple(worker.process.pid for worker in host.workers)
     return DeviceInfo(
         driver=host.config.driver,
-        status="available" if worker else "offline" if host.failure else "restarting",
-        pids=(worker.process.pid,) if worker else (),
+        status="offline" if host.failure else "available" if pids else "restarting",
+        pids=pids,
         **msgspec.structs.asdict(host.description),
     )

@@ -4,25 +4,26 @@ import collections
 import functools
 import math
 import time
-from typing import Any
 
 import anyio
 
 from nnsched._errors import DeviceLostError, Error, dependency_error
 from nnsched._memory.allocator import Allocator
 from nnsched._runtime.fence import Fence
-from nnsched._runtime.flight import Flight, Job
+from nnsched._runtime.flight import Flight
+from nnsched._runtime.job import Job
 from nnsched._runtime.loop import Loop
 from nnsched._runtime.program import Program
+from nnsched._runtime.stats import Monitor
 from nnsched._scheduling import events
 from nnsched._scheduling.scheduler import Scheduler
 from nnsched._workers import messages
-from nnsched._workers.host import WorkerLink
+from nnsched._workers.link import WorkerLink
 
 
 class Dispatcher:
-    def __init__(self, loop: Loop, allocator: Allocator, log: Any) -> None:
-        self.loop, self.allocator, self._log = loop, allocator, log
+    def __init__(self, loop: Loop, allocator: Allocator, monitor: Monitor) -> None:
+        self.loop, self.allocator, self.monitor = loop, allocator, monitor
         self._scheduler = Scheduler()
         self._flights: dict[int, Flight] = {}
         self._jobs: dict[int, Job] = {}
@@ -40,6 +41,7 @@ class Dispatcher:
     def launch(self, flight: Flight, request: events.Submitted, fences: list[Fence]) -> None:
         number = request.execution
         self._flights[number] = flight
+        self.monitor.count(flight.program, "submitted")
         self._tell(request)
         for fence in fences:
             if number in self._flights:
@@ -65,17 +67,19 @@ class Dispatcher:
 
     def worker_ready(self, worker: WorkerLink) -> None:
         self._workers[worker.process.id] = worker
-        self._tell(events.WorkerReady(worker.process.id, worker.device))
+        self._tell(events.WorkerReady(worker.process.id, worker.device, worker.lane))
 
     def worker_lost(self, worker: WorkerLink) -> None:
         process = worker.process
-        self._log.warning("worker_lost", device=worker.device, reason=process.obituary)
-        self._jobs = {number: job for number, job in self._jobs.items() if job.command.worker != process.id}
+        self.monitor.worker_lost(worker)
+        for number in [number for number, job in self._jobs.items() if job.command.worker == process.id]:
+            del self._jobs[number]
+            self.monitor.job_ended(number, time.monotonic())
         self._tell(events.WorkerLost(process.id, DeviceLostError(process.obituary)))
         del self._workers[process.id]
 
     def device_offline(self, device: str, reason: str) -> None:
-        self._log.warning("device_offline", device=device, reason=reason)
+        self.monitor.log.warning("device_offline", device=device, reason=reason)
         self._tell(events.DeviceOffline(device, reason))
 
     def job_replied(self, reply: messages.JobReply) -> None:
@@ -84,27 +88,30 @@ class Dispatcher:
             self._tell(ended)
 
     def _take_reply(self, reply: messages.JobReply) -> events.JobEnded | None:
-        job = self._jobs.pop(reply.job)
-        if isinstance(reply, messages.RunFailed):
-            return events.JobEnded(reply.job, reply.failure.error())
-        flight = self._flights.get(job.command.execution)
-        if reply.unplaced:
-            self._jobs[reply.job] = job
+        job = self._jobs[reply.job]
+        if isinstance(reply, messages.Ran) and reply.unplaced:
             self._workers[job.command.worker].send(self._make_room(job, reply.unplaced), job.segments())
             return None
-        try:
-            if flight:
-                flight.record(job.command.step, job.outputs(reply), reply)
-        except Error as error:
-            return events.JobEnded(reply.job, error.with_traceback(None))
+        del self._jobs[reply.job]
+        self.monitor.job_ended(reply.job, time.monotonic())
+        if isinstance(reply, messages.RunFailed):
+            return events.JobEnded(reply.job, reply.failure.error())
+        if job.failure:
+            return events.JobEnded(reply.job, job.failure)
+        for member, number in enumerate(job.command.executions):
+            try:
+                if flight := self._flights.get(number):
+                    flight.record(job.command.step, job.outputs(member, reply), reply)
+            except Error as error:
+                self.stop(number, error.with_traceback(None))
         return events.JobEnded(reply.job)
 
     def _make_room(self, job: Job, sizes: dict[int, int]) -> messages.Store:
-        if job.command.execution in self._flights:
+        if any(number in self._flights for number in job.command.executions):
             try:
                 return job.make_room(sizes)
             except Error as error:
-                self.stop(job.command.execution, error.with_traceback(None))
+                job.failure = error.with_traceback(None)
         return messages.Store({})
 
     def _fence_settled(self, number: int, fence: Fence) -> None:
@@ -125,9 +132,12 @@ class Dispatcher:
                 for command in self._scheduler.handle(self._events.popleft(), now):
                     match command:
                         case events.StartJob():
-                            self._start(command)
+                            self._start(command, now)
                         case events.EndExecution():
                             self._end(command, now)
+                        case events.PauseJob() | events.ResumeJob():
+                            self._workers[command.worker].set_paused(paused := isinstance(command, events.PauseJob))
+                            self.monitor.job_paused(command.job, paused, now)
                         case events.KillWorker():
                             self._workers[command.worker].process.kill()
                         case events.AbortJob() if command.job in self._jobs:
@@ -142,22 +152,27 @@ class Dispatcher:
         self._alarm_time = self._scheduler.next_deadline
         self._alarm.deadline = self.loop.time() + (self._alarm_time - time.monotonic())
 
-    def _start(self, command: events.StartJob) -> None:
-        flight = self._flights[command.execution]
+    def _start(self, command: events.StartJob, now: float) -> None:
+        flights = [self._flights[number] for number in command.executions]
         try:
-            job = self._jobs[command.job] = Job(command, flight, self.allocator)
+            job = self._jobs[command.job] = Job(command, flights, self.allocator)
         except Error as error:
             self._tell(events.JobEnded(command.job, error.with_traceback(None)))
         else:
-            self._workers[command.worker].send(job.request, job.segments())
-        flight.leave_queue()
+            worker = self._workers[command.worker]
+            worker.send(job.request, job.segments())
+            self.monitor.job_started(command, flights[0].program, worker, now)
+        for flight in flights:
+            flight.leave_queue()
 
     def _end(self, command: events.EndExecution, now: float) -> None:
         flight = self._flights.pop(command.execution)
         flight.leave_queue()
         for unsubscribe in flight.subscriptions:
             unsubscribe()
+        self.monitor.request_ended(flight.program, command.error, flight.submitted, now)
         if command.error is None:
             flight.finish(now, command.fenced)
         else:
-            flight.execution._end(command.error, {})
+            flight.execution._values = {}
+            flight.execution._end(command.error)

@@ -21,9 +21,12 @@ _numbers = itertools.count()
 class Execution:
     """A request on its way. Await it for the `Result`; cancelling the task that does so cancels it."""
 
-    def __init__(self, program: Program, loop: Loop, stop: Callable[[int, Error], None]) -> None:
+    def __init__(
+        self, program: Program, loop: Loop, stop: Callable[[int, Error], None], into: dict[str, Value]
+    ) -> None:
+        """`into` has the caller's memory that workers will write, by the name of the value."""
         self._number = next(_numbers)
-        self._program, self._loop, self._stop = program, loop, stop
+        self._program, self._loop, self._stop, self._into = program, loop, stop, into
         self._outcome: Result | Error | None = None
         self._values: dict[str, Value] = {}
         self._ended: anyio.Event | None = None
@@ -72,8 +75,8 @@ class Execution:
         assert self._outcome is not None
         return self._outcome
 
-    def _end(self, outcome: Result | Error, values: dict[str, Value]) -> None:
-        self._outcome, self._values = outcome, values
+    def _end(self, outcome: Result | Error) -> None:
+        self._outcome = outcome
         if self._ended is not None:
             self._ended.set()
         self._fence._settle(outcome if isinstance(outcome, Error) else None)
@@ -85,6 +88,10 @@ class PendingOutput:
 
     execution: Execution
     info: ValueInfo
+
+    def target(self) -> Value | None:
+        """The caller's memory that it will be read from, if any."""
+        return self.execution._into.get(self.execution._program.output_values[self.info.name])
 
 
 def no_such_output(program: Program, name: object) -> InvalidRequestError:

@@ -48,6 +48,7 @@ class CompiledModel:
         self._rooms = {priority: Room(max_queued) for priority in Priority}
         self._unstarted: dict[Hashable, tuple[int, Priority]] = {}  # by `supersede` key
         self._closed: str | None = None
+        dispatcher.monitor.add_model(program)
 
     def submit(
         self,
@@ -70,6 +71,8 @@ class CompiledModel:
         """
         now, due, priority = self._admit(priority, timeout, deadline, supersede)
         if not self._take_place(priority, supersede):
+            for what in "submitted", "queue_full":
+                self._dispatcher.monitor.count(self._program, what)
             raise ResourceExhaustedError(
                 f"{self._program.name} has {self._rooms[priority].size} requests waiting at priority {priority.name}; "
                 "raise max_queued, or use run(), which waits for room"
@@ -95,7 +98,10 @@ class CompiledModel:
                 await self._rooms[priority].wait_and_take()
             if waiting.cancelled_caught:
                 message = f"a request to {self._program.name} missed its deadline while waiting for room in the queue"
-                raise DeadlineMissedError(message, phase="queued")
+                error = DeadlineMissedError(message, phase="queued")
+                self._dispatcher.monitor.count(self._program, "submitted")
+                self._dispatcher.monitor.request_ended(self._program, error, now, time.monotonic())
+                raise error
         return await self._launch(now, due, priority, inputs, into, wait_for, timeout_after_fence, supersede)._wait()
 
     async def aclose(self) -> None:
@@ -110,6 +116,7 @@ class CompiledModel:
     def _close(self, reason: str) -> None:
         self._closed = reason
         self._dispatcher.close(self._program, reason)
+        self._dispatcher.monitor.remove_model(self._program)
         self._release()
 
     def _admit(
@@ -119,8 +126,10 @@ class CompiledModel:
         if self._closed:
             raise ClosedError(self._closed)
         self._dispatcher.loop.check()
-        if key is not None and not isinstance(key, Hashable):
-            raise InvalidRequestError(f"supersede is a {type(key).__name__}; expected a hashable key")
+        try:
+            hash(key)
+        except TypeError:
+            raise InvalidRequestError(f"supersede is a {type(key).__name__}; expected a hashable key") from None
         priority = self._priority if priority is None else arguments.choice("priority", priority, Priority)
         return now, arguments.moment(now, timeout, deadline), priority
 
@@ -146,7 +155,7 @@ class CompiledModel:
                 raise ClosedError(self._closed)
             after_fence = arguments.duration("timeout_after_fence", timeout_after_fence)
             values, pending = bind_inputs(program, inputs, dispatcher.allocator)
-            targets = {} if into is None else bind_targets(program, into, values)
+            targets = {} if into is None else bind_targets(program, into, values, pending)
             awaited: list[object] = list(wait_for) if hasattr(wait_for, "__iter__") else [wait_for]
             awaited += [output.execution.fence for output in pending.values()]
             producers, fences = dispatcher.sort_fences(leaves(awaited, "wait_for")) if awaited else ((), [])
@@ -154,24 +163,26 @@ class CompiledModel:
             room.give_back()
             raise
 
-        execution = Execution(program, dispatcher.loop, dispatcher.stop)
+        direct = {program.output_values[name]: each.direct for name, each in targets.items() if each.direct}
+        execution = Execution(program, dispatcher.loop, dispatcher.stop, direct)
         number = execution._number
         flight = Flight(program, execution, now, values, pending, targets)
         replaced = self._unstarted.get(key)
-        # A request that is refused on arrival takes nobody's place.
-        if key is not None and due > time.monotonic():
-            self._unstarted[key] = number, priority
 
         def leave_queue() -> None:
             if self._unstarted.get(key) == (number, priority):
                 del self._unstarted[key]
             room.give_back()
 
-        flight.on_start = leave_queue
+        flight.on_leaving_queue = leave_queue
         writes = flight.writes() if targets else {}
         replaces = replaced[0] if replaced else None
+        shapes = flight.shapes if (pending or program.counts) and (producers or fences) else flight.shapes()
         request = events.Submitted(
-            number, program.route, priority, due, after_fence, producers, len(fences), writes, replaces
+            number, program.route, priority, due, after_fence, producers, len(fences), writes, replaces, shapes
         )
         dispatcher.launch(flight, request, fences)
+        # A request that was refused on arrival has taken nobody's place.
+        if key is not None and flight.on_leaving_queue is not None:
+            self._unstarted[key] = number, priority
         return execution

@@ -1,14 +1,17 @@
 """A plan in the form that requests run from."""
 
 import collections
+from collections.abc import Callable
 
 from nnsched._graph import Shape, ValueInfo
-from nnsched._scheduling.events import Route
+from nnsched._scheduling.route import Route, Stage
 from nnsched._workers import messages
 
 _REMEMBERED_SHAPES = 256
 
 InputShapes = tuple[Shape, ...]
+# From a step, the count of those that it waits for, and those that wait for it.
+StageMaker = Callable[[messages.PlannedStep, int, tuple[int, ...]], Stage]
 
 
 class Forecast:
@@ -44,10 +47,11 @@ class Forecast:
 
 
 class Program:
-    def __init__(self, number: int, name: str, planned: messages.Planned) -> None:
+    def __init__(self, number: int, name: str, planned: messages.Planned, stage: StageMaker) -> None:
         self.number, self.name = number, name
         self.inputs = {info.name: info for info in planned.inputs}
         self.outputs = {info.name: info for info in planned.outputs}
+        self.counts = [info.name for info in planned.inputs if info.dtype.kind in "iu" and info.shape in ((), (1,))]
         self.output_values = planned.output_values
         self.steps = [step.code for step in planned.steps]
         self.forecasts = [Forecast(step.outputs) for step in self.steps]
@@ -64,5 +68,4 @@ class Program:
         for step, earlier_steps in enumerate(self.after):
             for earlier in earlier_steps:
                 successors[earlier].append(step)
-        devices = tuple(step.device for step in planned.steps)
-        self.route = Route(name, devices, tuple(map(len, self.after)), tuple(map(tuple, successors)))
+        self.route = Route(name, tuple(map(stage, planned.steps, map(len, self.after), map(tuple, successors))))

@@ -1,11 +1,14 @@
 """The runtime: owns the processes, the memory and the models."""
 
+import functools
 import itertools
 import logging
 import math
 import os
+import time
 import warnings
 from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any, Self
 
 import anyio
@@ -20,14 +23,19 @@ from nnsched._runtime import arguments, compiler
 from nnsched._runtime.device import Device, DeviceInfo, configure, discover, inspect
 from nnsched._runtime.dispatcher import Dispatcher
 from nnsched._runtime.loop import Loop
+from nnsched._runtime.machine import Machine
 from nnsched._runtime.model import CompiledModel
-from nnsched._runtime.plan import Plan, Step
+from nnsched._runtime.plan import Plan, describe_plan
 from nnsched._runtime.program import Program
+from nnsched._runtime.stats import Monitor
+from nnsched._runtime.trace import recording
+from nnsched._workers import messages
 from nnsched._workers.host import Host
 from nnsched._workers.process import Spawner
 from nnsched.driver import PrepareOptions
 
 _CLOSED = "the runtime is closed"
+_NOT_STARTED = "the runtime has not been started; use `async with`, or `await runtime.start()`"
 logging.getLogger("nnsched").addHandler(logging.NullHandler())
 
 
@@ -112,6 +120,7 @@ class Runtime:
         preference: Preference = Preference.LATENCY,
         reduced_precision: bool = False,
         placement: compiler.Placement | None = None,
+        max_batch: int = 1,
         max_queued: int = 1024,
         timeout: float | None = None,
     ) -> CompiledModel:
@@ -119,13 +128,14 @@ class Runtime:
 
         `devices` limits it to some of the runtime's. `placement` is asked about each operation, and gives a device's
         name, or None to leave it to the planner. `priority` is the default for its requests, and `max_queued` bounds
-        those that wait, for each priority apart. `timeout` bounds this call.
+        those that wait, for each priority apart. With `max_batch`, waiting requests are joined up to that many rows; a
+        model whose results that could change is refused. `timeout` bounds this call.
         """
         self._check_open()
         name, hosts = compiler.model_name(model), self._choose(devices)
         if placement is not None and not callable(placement):
             raise InvalidRequestError(f"placement is a {type(placement).__name__}; expected a function of an operation")
-        max_queued = arguments.count("max_queued", max_queued)
+        max_batch, max_queued = arguments.count("max_batch", max_batch), arguments.count("max_queued", max_queued)
         options = PrepareOptions(
             priority=arguments.choice("priority", priority, Priority),
             preference=arguments.choice("preference", preference, Preference),
@@ -143,14 +153,14 @@ class Runtime:
         self._compiles.add(scope)
         try:
             with scope:
-                planned = await self._helper.plan(model, file, hosts, placement, options.preference)
-                await compiler.prepare(number, name, planned, file, hosts, options)
+                split = messages.Split(self._machine.facts(hosts), {}, options, max_batch > 1)
+                planned = await self._helper.plan(model, file, hosts, placement, split)
+                program = Program(number, name, planned, functools.partial(self._machine.stage, options, max_batch))
+                await compiler.prepare(program, file, hosts, options)
             self._check_open()
             if scope.cancelled_caught:
                 raise DeadlineMissedError(f"compiling {name} took longer than {timeout} s", phase="compile")
-            program = Program(number, name, planned)
-            steps = zip(planned.steps, program.after, strict=True)
-            plan = Plan(tuple(Step(step.device, step.operations, after, step.reason) for step, after in steps))
+            plan = describe_plan(planned, program)
             if self._configs is None and devices is None:
                 _warn_of_reference(name, plan)
         except BaseException:
@@ -164,9 +174,30 @@ class Runtime:
         self._models[number] = compiled
         return compiled
 
+    def stats(self) -> dict[str, Any]:
+        """Counters and latency percentiles as plain data: `requests` in all, and by `models`; `devices`; `memory`."""
+        monitor, now = self._monitor(), time.monotonic()
+        return {
+            "requests": monitor.requests(),
+            "models": monitor.models(),
+            "devices": {name: monitor.device(name, now) for name in self._hosts},
+            "memory": self._allocator.usage(),
+        }
+
+    def trace(self, path: str | os.PathLike[str]) -> AbstractContextManager[None]:
+        """Record requests and jobs for Perfetto: as Chrome's JSON if `path` ends in .json, else as its protobuf."""
+        return recording(self._monitor(), path)
+
+    def _monitor(self) -> Monitor:
+        if not self._hosts:
+            raise ClosedError(_NOT_STARTED)
+        if self._open:
+            self._dispatcher.loop.check()
+        return self._dispatcher.monitor
+
     def _check_open(self) -> None:
         if self._loop is None:
-            raise ClosedError("the runtime has not been started; use `async with`, or `await runtime.start()`")
+            raise ClosedError(_NOT_STARTED)
         if self._failure is not None:
             raise self._failure
         if not self._open:
@@ -211,12 +242,12 @@ class Runtime:
         self._helper = compiler.HelperLink()
         tasks.start_soon(self._helper.serve, spawner)
         log = await anyio.to_thread.run_sync(_default_logger) if self._log is None else self._log
-        self._dispatcher = Dispatcher(self._loop, self._allocator, log)
+        self._dispatcher = Dispatcher(self._loop, self._allocator, Monitor(log))
         tasks.start_soon(self._dispatcher.keep_time)
         configs = self._configs or [(config, []) for config in await discover(spawner)]
-        hosts = [Host(config, files, self._dispatcher, self._loop.call_soon) for config, files in configs]
-        for host in hosts:
-            tasks.start_soon(host.serve, spawner)
+        hosts = [
+            Host(config, files, self._dispatcher, self._loop.call_soon, spawner, tasks) for config, files in configs
+        ]
         for host in hosts:
             try:
                 await host.ready()
@@ -224,6 +255,7 @@ class Runtime:
             except Error:
                 if self._configs:  # a default device that fails is logged, and left out
                     raise
+        self._machine = Machine(self._hosts.values())
 
     def _refuse_work(self) -> None:
         if self._open:
@@ -250,9 +282,8 @@ def _default_logger() -> Any:
 
     if structlog.is_configured():
         return structlog.get_logger("nnsched")
-    return structlog.wrap_logger(
-        logging.getLogger("nnsched"), [structlog.processors.KeyValueRenderer(key_order=["event"])]
-    )
+    render = structlog.processors.KeyValueRenderer(key_order=["event"])
+    return structlog.wrap_logger(logging.getLogger("nnsched"), [structlog.stdlib.filter_by_level, render]).bind()
 
 
 def _warn_of_reference(name: str, plan: Plan) -> None:

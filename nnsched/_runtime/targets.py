@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from nnsched._errors import InvalidRequestError
 from nnsched._graph import Shape, ValueInfo, format_shape
 from nnsched._memory.values import Value, locate
-from nnsched._runtime.execution import no_such_output
+from nnsched._runtime.execution import PendingOutput, no_such_output
 from nnsched._runtime.program import Program
 from nnsched._scheduling.events import Region
 
@@ -36,7 +36,9 @@ class Target:
         return array[tuple(map(slice, shape))] if fits else None
 
 
-def bind_targets(program: Program, into: Mapping[str, Any], inputs: Mapping[str, Value]) -> dict[str, Target]:
+def bind_targets(
+    program: Program, into: Mapping[str, Any], inputs: Mapping[str, Value], pending: Mapping[str, PendingOutput]
+) -> dict[str, Target]:
     """By output name."""
     if not isinstance(into, Mapping):
         raise InvalidRequestError(f"into is a {type(into).__name__}; expected a mapping from output names to arrays")
@@ -49,8 +51,9 @@ def bind_targets(program: Program, into: Mapping[str, Any], inputs: Mapping[str,
     for (first, one), (second, other) in itertools.combinations(targets.items(), 2):
         if _overlap(one.array, other.array):
             raise InvalidRequestError(f"the targets for outputs {first!r} and {second!r} of {program.name} overlap")
-    for (output, target), (name, value) in itertools.product(targets.items(), inputs.items()):
-        if isinstance(value.owner, np.ndarray) and _overlap(target.array, value.owner):
+    read = [*inputs.items(), *((name, each.target()) for name, each in pending.items())]
+    for (output, target), (name, value) in itertools.product(targets.items(), read):
+        if value and isinstance(value.owner, np.ndarray) and _overlap(target.array, value.owner):
             raise InvalidRequestError(
                 f"the target for output {output!r} of {program.name} overlaps input {name!r}, which is read in place"
             )

@@ -1,21 +1,14 @@
 """What the scheduler is told, and what it answers. Executions, jobs and workers are numbers here."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import msgspec
 
 from nnsched._errors import Error
 from nnsched._options import Priority
-
-
-class Route(msgspec.Struct, frozen=True):
-    """A plan as the scheduler sees it. Each tuple has an entry for each step."""
-
-    model: str
-    devices: tuple[str, ...]
-    waits: tuple[int, ...]  # for how many other steps
-    successors: tuple[tuple[int, ...], ...]
+from nnsched._scheduling.estimates import Shapes
+from nnsched._scheduling.route import Route
 
 
 class Region(msgspec.Struct, frozen=True):
@@ -41,6 +34,7 @@ class Submitted(msgspec.Struct, frozen=True):
     fences: int = 0
     writes: Mapping[int, list[Region]] = {}  # by step
     replaces: int | None = None  # an execution that has not started
+    shapes: Shapes | Callable[[], Shapes] = ()  # of its inputs, or what gives them once its producers have succeeded
 
 
 class FenceSignalled(msgspec.Struct, frozen=True):
@@ -71,6 +65,7 @@ class JobEnded(msgspec.Struct, frozen=True):
 class WorkerReady(msgspec.Struct, frozen=True):
     worker: int
     device: str
+    lane: int = 0
 
 
 class WorkerLost(msgspec.Struct, frozen=True):
@@ -92,11 +87,26 @@ class TimePassed(msgspec.Struct, frozen=True):
 
 
 class StartJob(msgspec.Struct, frozen=True):
+    """With several executions, it is a batch, and `rows` has a count for each."""
+
     job: int
     worker: int
-    execution: int
+    executions: list[int]
     step: int
     deadline: float
+    rows: list[int] | None = None
+
+
+class PauseJob(msgspec.Struct, frozen=True):
+    job: int
+    worker: int
+
+
+class ResumeJob(msgspec.Struct, frozen=True):
+    """Also given for a job that ended as it was paused, so that its worker can take the next."""
+
+    job: int
+    worker: int
 
 
 class AbortJob(msgspec.Struct, frozen=True):
@@ -121,4 +131,4 @@ class EndExecution(msgspec.Struct, frozen=True):
 
 
 Event = Submitted | FenceSignalled | Stopped | Closed | JobEnded | WorkerReady | WorkerLost | DeviceOffline | TimePassed
-Command = StartJob | AbortJob | KillWorker | EndExecution
+Command = StartJob | PauseJob | ResumeJob | AbortJob | KillWorker | EndExecution

@@ -1,6 +1,7 @@
 """A priority queue whose items can be moved and removed."""
 
 import heapq
+import itertools
 from collections.abc import Hashable, Iterator
 from typing import Any, Generic, TypeVar
 
@@ -8,32 +9,46 @@ Item = TypeVar("Item", bound=Hashable)
 
 
 class Heap(Generic[Item]):
-    """Lowest rank first. Ranks, and items among equal ranks, must be comparable."""
+    """Lowest rank first. `items` is for reading only."""
 
     def __init__(self) -> None:
-        self._entries: list[tuple[Any, Item]] = []
-        self._current: dict[Item, tuple[Any, Item]] = {}
-
-    def __len__(self) -> int:
-        return len(self._current)
-
-    def __iter__(self) -> Iterator[Item]:
-        return iter(self._current)
+        self.items: dict[Item, tuple[Any, int, Item]] = {}
+        self._entries: list[tuple[Any, int, Item]] = []
+        self._serials = itertools.count()
 
     def put(self, item: Item, rank: Any) -> None:
         """Add the item, or give it a new rank."""
-        self.discard(item)
-        entry = self._current[item] = rank, item
+        if item in self.items:
+            self.discard(item)
+        entry = self.items[item] = rank, next(self._serials), item
         heapq.heappush(self._entries, entry)
 
     def discard(self, item: Item) -> None:
         # The entry stays behind until it reaches the top, or until such entries are the majority.
-        if self._current.pop(item, None) is not None and len(self._entries) > 2 * len(self._current) + 32:
-            self._entries = list(self._current.values())
-            heapq.heapify(self._entries)
+        items, entries = self.items, self._entries
+        if items.pop(item, None) is None:
+            return
+        if len(entries) > 2 * len(items) + 32:
+            entries[:] = items.values()
+            heapq.heapify(entries)
+        while entries and items.get(entries[0][2]) is not entries[0]:
+            heapq.heappop(entries)
 
-    def first(self) -> tuple[Any, Item]:
-        """The rank and the item."""
-        while self._current.get(self._entries[0][1]) is not self._entries[0]:
-            heapq.heappop(self._entries)
-        return self._entries[0]
+    def first(self) -> Item:
+        return self._entries[0][2]
+
+    def lowest(self, default: float) -> float:
+        """The first item's rank."""
+        rank: float = self._entries[0][0] if self._entries else default
+        return rank
+
+    def __iter__(self) -> Iterator[Item]:
+        """In order, at a cost that grows with the items taken. The heap must not change meanwhile."""
+        entries = self._entries
+        frontier = [(entry, 0) for entry in entries[:1]]
+        while frontier:
+            entry, index = heapq.heappop(frontier)
+            if self.items.get(entry[2]) is entry:
+                yield entry[2]
+            for child in range(2 * index + 1, min(2 * index + 3, len(entries))):
+                heapq.heappush(frontier, (entries[child], child))

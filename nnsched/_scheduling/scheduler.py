@@ -1,13 +1,11 @@
-"""The state machine.
+"""The state machine: the life of each execution, from its arrival to its end.
 
 An execution is *fenced* until all that it waits for has been signalled. Then each step whose values are ready is
-*queued* at its device, and *runs* as a job when it is the most urgent there and a worker is idle.
+*queued* at its device, until the `Board` *runs* it as a job.
 """
 
-import dataclasses
 import itertools
 import math
-from collections import defaultdict
 from typing import assert_never
 
 from nnsched._errors import (
@@ -19,86 +17,58 @@ from nnsched._errors import (
     SupersededError,
     dependency_error,
 )
-from nnsched._scheduling import events
+from nnsched._scheduling import admission, events, lending
+from nnsched._scheduling.board import Board
 from nnsched._scheduling.heap import Heap
-
-# The negated priority, then the deadline: the lowest goes first.
-_Urgency = tuple[int, float]
-# How long an aborted job may run on. A new worker takes about as long to start and prepare.
-GRACE = 2.0
-
-
-@dataclasses.dataclass(slots=True, eq=False)
-class _Execution:
-    request: events.Submitted
-    submitted: float
-    arrival: int
-    deadline: float
-    urgency: _Urgency  # its own, or that of its most urgent consumer
-    fences: int
-    waits: list[int]  # for each step
-    unfinished: int
-    alone: bool  # nothing else has been under way since it arrived
-    released: float | None = None
-    producers: set[int] = dataclasses.field(default_factory=set)
-    consumers: set[int] = dataclasses.field(default_factory=set)
-    queued: set[int] = dataclasses.field(default_factory=set)
-    jobs: set[int] = dataclasses.field(default_factory=set)
-
-
-@dataclasses.dataclass(slots=True)
-class _Job:
-    worker: int
-    execution: _Execution
-    step: int
-    killed: bool = False
-    # Steps of other executions that write the same memory, and so wait for this job.
-    blocked: list[tuple[_Execution, int]] = dataclasses.field(default_factory=list)
+from nnsched._scheduling.state import Execution, Job, Ready
 
 
 class Scheduler:
     def __init__(self) -> None:
-        self._executions: dict[int, _Execution] = {}
-        self._jobs: dict[int, _Job] = {}
-        self._queues: defaultdict[str, Heap[tuple[int, int]]] = defaultdict(Heap)
-        self._deadlines: Heap[int] = Heap()
-        self._aborted: Heap[int] = Heap()  # jobs, by the end of their grace
-        self._idle: dict[str, list[int]] = {}
+        self._executions: dict[int, Execution] = {}
+        self._deadlines: Heap[Execution] = Heap()
         self._offline: dict[str, str] = {}
-        self._numbers = itertools.count()
+        self._arrivals = itertools.count()
         self._commands: list[events.Command] = []
+        self._board = Board(self._commands, self._drop_if_late)
         self._now = 0.0
 
     @property
     def next_deadline(self) -> float:
         """When to send `TimePassed`, if nothing else happens first."""
-        return min(_earliest(self._deadlines), _earliest(self._aborted))
+        return min(self._deadlines.lowest(math.inf), self._board.aborted.lowest(math.inf))
 
     def handle(self, event: events.Event, now: float) -> list[events.Command]:
         """Commands are to be performed in order."""
         self._now = now
-        self._commands = []
         # Before the event, so that a result that arrives late is a miss.
-        self._expire()
+        if self._deadlines.items:
+            self._expire()
         self._apply(event)
-        self._expire()
-        self._kill_overdue()
-        self._dispatch()
-        return self._commands
+        if self._deadlines.items:
+            self._expire()
+        if self._offline:
+            self._fail_offline()
+        board = self._board
+        if board.aborted.items:
+            board.kill_overdue(now)
+        if board.jobs or any(board.waiting):
+            board.assign(now)
+        commands = self._commands.copy()
+        self._commands.clear()
+        return commands
 
     def _apply(self, event: events.Event) -> None:
         match event:
             case events.Submitted():
                 self._submit(event)
             case events.JobEnded():
-                job = self._jobs[event.job]
-                if not job.killed:
-                    self._idle[job.execution.request.route.devices[job.step]].append(job.worker)
-                self._end_job(event.job, event.error)
+                self._end_job(self._board.jobs[event.job], event.error)
             case events.FenceSignalled():
                 if execution := self._executions.get(event.execution):
                     execution.fences -= 1
-                    self._release_if_free(execution)
+                    if refusal := self._release_if_free(execution):
+                        self._end(execution, refusal)
             case events.Stopped():
                 if execution := self._executions.get(event.execution):
                     self._end(execution, event.error)
@@ -108,212 +78,183 @@ class Scheduler:
                     if execution := self._executions.get(number):
                         self._end(execution, ClosedError(event.reason))
             case events.WorkerReady():
-                self._idle.setdefault(event.device, []).append(event.worker)
+                self._board.add_worker(event.worker, event.device, event.lane)
             case events.WorkerLost():
-                for workers in self._idle.values():
-                    workers[:] = [worker for worker in workers if worker != event.worker]
-                for number in [number for number, job in self._jobs.items() if job.worker == event.worker]:
-                    self._end_job(number, event.error)
+                if job := self._board.remove_worker(event.worker):
+                    self._end_job(job, event.error)
             case events.DeviceOffline():
                 self._offline[event.device] = event.reason
-                self._idle.setdefault(event.device, [])
             case events.TimePassed():
                 pass
             case _:
                 assert_never(event)
 
     def _submit(self, request: events.Submitted) -> None:
-        alone = not self._executions and not self._jobs
+        alone = not self._executions and not self._board.jobs
         if len(self._executions) == 1:
             next(iter(self._executions.values())).alone = False
-        execution = self._executions[request.execution] = _Execution(
-            request,
-            self._now,
-            next(self._numbers),
-            request.deadline,
-            (-request.priority, request.deadline),
-            request.fences,
-            list(request.route.waits),
-            len(request.route.waits),
-            alone,
-        )
-        if request.deadline <= self._now:
-            self._end(execution, self._missed(execution, "refused", transient=False))
+        execution = Execution(request, self._now, next(self._arrivals), alone=alone)
+        self._executions[request.execution] = execution
+        if isinstance(request.shapes, tuple):
+            execution.size = request.route.estimates.size(request.shapes)
+        replaced = None if request.replaces is None else self._executions.get(request.replaces)
+        if error := self._link(execution) or self._judge(execution, replaced):
+            self._end(execution, error)
             return
         if request.deadline < math.inf:
-            self._deadlines.put(request.execution, request.deadline)
-        for number in request.producers:
+            self._deadlines.put(execution, execution.deadline)
+        if replaced:
+            execution.arrival = replaced.arrival
+            self._end(replaced, SupersededError(f"a newer request to {request.route.model} took this one's place"))
+        if not execution.live:
+            return
+        if execution.producers:
+            self._board.rerank(lending.lend(execution))
+        elif not execution.fences:
+            self._release(execution)
+
+    def _link(self, execution: Execution) -> Error | None:
+        for number in execution.request.producers:
             producer = self._executions.get(number)
             if producer is None:
                 # It was live when the event was sent, so it has expired in this very call.
                 ends = (command for command in self._commands if isinstance(command, events.EndExecution))
                 cause = next(end.error for end in ends if end.execution == number)
-                self._end(execution, dependency_error(request.route.model, cause))
-                return
-            producer.consumers.add(request.execution)
-            execution.producers.add(number)
-        if request.replaces is not None and (old := self._executions.get(request.replaces)):
-            execution.arrival = old.arrival
-            self._end(old, SupersededError(f"a newer request to {request.route.model} took this one's place"))
-        if self._is_live(execution):
-            self._lend(execution)
-            self._release_if_free(execution)
-
-    def _is_live(self, execution: _Execution) -> bool:
-        return execution.request.execution in self._executions
-
-    def _release_if_free(self, execution: _Execution) -> None:
-        if execution.fences or execution.producers:
-            return
-        execution.released = self._now
-        request = execution.request
-        if (deadline := self._now + request.after_fence) < execution.deadline:
-            execution.deadline = deadline
-            execution.urgency = min(execution.urgency, (-request.priority, deadline))
-            self._deadlines.put(request.execution, deadline)
-        for step, waits in enumerate(execution.waits):
-            if not waits:
-                self._enqueue(execution, step)
-
-    def _enqueue(self, execution: _Execution, step: int) -> None:
-        execution.queued.add(step)
-        queue = self._queues[execution.request.route.devices[step]]
-        queue.put((execution.request.execution, step), (*execution.urgency, execution.arrival))
-
-    def _set_urgency(self, execution: _Execution, urgency: _Urgency) -> None:
-        execution.urgency = urgency
-        for step in execution.queued:
-            self._enqueue(execution, step)
-
-    def _lend(self, lender: _Execution) -> None:
-        pending = list(lender.producers)
-        while pending:
-            producer = self._executions[pending.pop()]
-            if lender.urgency < producer.urgency:
-                self._set_urgency(producer, lender.urgency)
-                pending += producer.producers
-
-    def _take_back(self, lender: _Execution) -> None:
-        """The lender has ended. Those that ran on its urgency fall back to the next best claim."""
-        lent = lender.urgency
-        pending = list(lender.producers)
-        while pending:
-            producer = self._executions.get(pending.pop())
-            if producer is None or producer.urgency != lent:
-                continue
-            best = -producer.request.priority, producer.deadline
-            for number in producer.consumers:
-                if best == lent:
-                    break
-                best = min(best, self._executions[number].urgency)
-            if best != lent:
-                self._set_urgency(producer, best)
-                pending += producer.producers
-
-    def _dispatch(self) -> None:
-        for device, reason in self._offline.items():
-            while queue := self._queues[device]:
-                self._end(self._executions[queue.first()[1][0]], DeviceLostError(reason))
-        for device, idle in self._idle.items():
-            while idle and (queue := self._queues[device]):
-                number, step = queue.first()[1]
-                queue.discard((number, step))
-                execution = self._executions[number]
-                execution.queued.remove(step)
-                if execution.request.writes and (writer := self._other_writer(execution, step)):
-                    writer.blocked.append((execution, step))
-                    continue
-                job, worker = next(self._numbers), idle.pop()
-                self._jobs[job] = _Job(worker, execution, step)
-                execution.jobs.add(job)
-                self._commands.append(events.StartJob(job, worker, number, step, execution.deadline))
-
-    def _other_writer(self, execution: _Execution, step: int) -> _Job | None:
-        wanted = execution.request.writes.get(step, ())
-        for job in self._jobs.values():
-            taken = () if job.execution is execution else job.execution.request.writes.get(job.step, ())
-            if any(region.overlaps(other) for region in wanted for other in taken):
-                return job
+                return dependency_error(execution.request.route.model, cause)
+            producer.consumers[execution] = None
+            execution.producers.add(producer)
         return None
 
-    def _end_job(self, number: int, error: Error | None) -> None:
-        job = self._jobs.pop(number)
-        self._aborted.discard(number)
-        for waiting, step in job.blocked:
-            if self._is_live(waiting):
-                self._enqueue(waiting, step)
-        execution = job.execution
-        execution.jobs.remove(number)
-        if not self._is_live(execution):
-            return
-        execution.unfinished -= 1
-        if error or not execution.unfinished:
-            self._end(execution, error)
-            return
-        for step in execution.request.route.successors[job.step]:
-            execution.waits[step] -= 1
-            if not execution.waits[step]:
-                self._enqueue(execution, step)
+    def _judge(self, execution: Execution, replaced: Execution | None = None) -> Error | None:
+        """A refusal, if it cannot make its deadline. A fenced one is judged again at its release."""
+        request, board, now = execution.request, self._board, self._now
+        free = not execution.fences and not execution.producers
+        if free and (deadline := now + request.after_fence) < execution.deadline:
+            execution.deadline = deadline
+            execution.urgency = min(execution.urgency, (-request.priority, deadline))
+            self._deadlines.put(execution, deadline)
+        left = min(execution.deadline - now, request.after_fence)
+        if request.deadline <= now:
+            return self._refusal(execution, "its deadline had passed already", transient=False)
+        if left == math.inf or execution.on_trial:
+            return None
+        needed = admission.time_alone(execution)
+        if needed <= left and free and (board.jobs or any(board.waiting)):
+            needed = admission.time_in_company(execution, replaced, board.queues.values(), board.jobs.values(), now)
+        return self._refuse_unless_on_trial(execution, needed, left) if needed > left else None
 
-    def _kill_overdue(self) -> None:
-        while _earliest(self._aborted) <= self._now:
-            self._aborted.discard(number := self._aborted.first()[1])
-            self._jobs[number].killed = True
-            self._commands.append(events.KillWorker(self._jobs[number].worker))
+    def _drop_if_late(self, ready: Ready, contested: bool) -> bool:
+        """A long shot is worth a try, but not while it would turn the next request into one."""
+        execution = ready.execution
+        least, safe = admission.tails(execution)[ready.step]
+        needed, left = safe if contested else least, execution.deadline - self._now
+        if (
+            needed > left
+            and not execution.on_trial
+            and (error := self._refuse_unless_on_trial(execution, needed, left))
+        ):
+            self._end(execution, error)
+        return not execution.live
+
+    def _refuse_unless_on_trial(self, execution: Execution, needed: float, left: float) -> Error | None:
+        if admission.is_due_a_trial(execution, self._now):
+            execution.on_trial = True
+            return None
+        assert execution.size is not None
+        execution.size.profile.refused_at = self._now
+        alone = admission.time_alone(execution)
+        if alone > execution.allowance():
+            why = f"it takes at least {alone * 1000:.1f} ms, and was allowed {execution.allowance() * 1000:.1f}"
+            return self._refusal(execution, why, transient=False)
+        why = f"it would take about {needed * 1000:.1f} ms more, and had {left * 1000:.1f} left"
+        return self._refusal(execution, why, transient=True)
+
+    def _refusal(self, execution: Execution, why: str, *, transient: bool) -> Error:
+        message = f"a request to {execution.request.route.model} was refused: {why}"
+        return DeadlineMissedError(message, phase="refused", transient=transient)
+
+    def _release_if_free(self, execution: Execution) -> Error | None:
+        if execution.fences or execution.producers:
+            return None
+        if callable(shapes := execution.request.shapes):
+            execution.size = execution.request.route.estimates.size(shapes())
+        execution.tails = None  # it may have waited long
+        if refusal := self._judge(execution):
+            return refusal
+        self._release(execution)
+        return None
+
+    def _release(self, execution: Execution) -> None:
+        execution.released = self._now
+        for step in execution.request.route.entries:
+            self._board.enqueue(execution, step)
+
+    def _end_job(self, job: Job, error: Error | None) -> None:
+        self._board.end_job(job)
+        job.learn(self._now, finished=error is None)
+        for member in job.members:
+            execution = member.execution
+            if not execution.live:
+                continue
+            if error and len(job.members) > 1:
+                # One of them may be to blame. Each runs again by itself, so that it fails alone.
+                self._board.enqueue(execution, job.step, solo=True)
+                continue
+            execution.unfinished -= 1
+            if error or not execution.unfinished:
+                if not error:
+                    member.size.profile.refusing_since = None
+                self._end(execution, error)
+                continue
+            for step in job.stage.successors:
+                execution.waits[step] -= 1
+                if not execution.waits[step]:
+                    self._board.enqueue(execution, step)
+
+    def _fail_offline(self) -> None:
+        for device, reason in self._offline.items():
+            for line in self._board.queues[device].lines if device in self._board.queues else ():
+                while line.items:
+                    self._end(line.first().execution, DeviceLostError(reason))
 
     def _expire(self) -> None:
-        while _earliest(self._deadlines) <= self._now:
-            execution = self._executions[self._deadlines.first()[1]]
+        while self._deadlines.lowest(math.inf) <= self._now:
+            execution = self._deadlines.first()
+            request = execution.request
             phase: Phase = "fenced" if execution.released is None else "running" if execution.jobs else "queued"
             # A wait for fences used up time unless the deadline was counted from them.
-            late_start = execution.released != execution.submitted and execution.deadline == execution.request.deadline
-            hopeless = phase == "running" and execution.alone and not late_start
-            self._end(execution, self._missed(execution, phase, transient=not hopeless))
+            late_start = execution.released != execution.submitted and execution.deadline == request.deadline
+            usually_fits = 0 < admission.time_alone(execution) <= execution.allowance()
+            hopeless = phase == "running" and execution.alone and not late_start and not usually_fits
+            steps = [job.step for job in execution.jobs] or execution.queued
+            devices = ", ".join(sorted({request.route.stages[step].device for step in steps}))
+            message = (
+                f"a request to {request.route.model} missed its deadline of "
+                f"{(execution.deadline - execution.submitted) * 1000:.1f} ms while {phase}"
+                f"{f' on {devices}' if devices else ''}"
+            )
+            self._end(execution, DeadlineMissedError(message, phase=phase, transient=not hopeless))
 
-    def _missed(self, execution: _Execution, phase: Phase, *, transient: bool) -> DeadlineMissedError:
-        route = execution.request.route
-        if phase == "refused":
-            what = "was refused: its deadline had passed already"
-        else:
-            steps = [self._jobs[job].step for job in execution.jobs] or execution.queued
-            devices = ", ".join(sorted({route.devices[step] for step in steps}))
-            allowed = (execution.deadline - execution.submitted) * 1000
-            what = f"missed its deadline of {allowed:.1f} ms while {phase}{f' on {devices}' if devices else ''}"
-        return DeadlineMissedError(f"a request to {route.model} {what}", phase=phase, transient=transient)
-
-    def _end(self, first: _Execution, error: Error | None) -> None:
+    def _end(self, first: Execution, error: Error | None) -> None:
         """End an execution, and release or fail all that wait for it."""
         ending = [(first, error)]
         while ending:
             execution, error = ending.pop()
-            if not self._is_live(execution):
+            if not execution.live:
                 continue
-            self._remove(execution)
+            execution.live = False
+            del self._executions[execution.request.execution]
+            if execution.deadline < math.inf:
+                self._deadlines.discard(execution)
+            if error:
+                self._board.withdraw(execution, self._now)
+            if execution.producers:
+                self._board.rerank(lending.take_back(execution))
             fenced = (self._now if execution.released is None else execution.released) - execution.submitted
             self._commands.append(events.EndExecution(execution.request.execution, error, fenced))
-            for number in execution.consumers:
-                consumer = self._executions[number]
-                consumer.producers.remove(execution.request.execution)
+            for consumer in execution.consumers:
+                consumer.producers.remove(execution)
                 if error:
                     ending.append((consumer, dependency_error(consumer.request.route.model, error)))
-                else:
-                    self._release_if_free(consumer)
-
-    def _remove(self, execution: _Execution) -> None:
-        number = execution.request.execution
-        del self._executions[number]
-        self._deadlines.discard(number)
-        for step in execution.queued:
-            self._queues[execution.request.route.devices[step]].discard((number, step))
-        for job in execution.jobs:
-            self._commands.append(events.AbortJob(job, self._jobs[job].worker))
-            self._aborted.put(job, self._now + GRACE)
-        if execution.producers:
-            for producer in execution.producers:
-                self._executions[producer].consumers.remove(number)
-            self._take_back(execution)
-
-
-def _earliest(moments: Heap[int]) -> float:
-    moment: float = moments.first()[0] if moments else math.inf
-    return moment
+                elif refusal := self._release_if_free(consumer):
+                    ending.append((consumer, refusal))

@@ -15,6 +15,7 @@ from nnsched import _wire
 _LENGTH = struct.Struct("<I")
 _READ_SIZE = 1 << 16
 _DESCRIPTOR_SPACE = socket.CMSG_SPACE(4 * 64)
+_TRUNCATED = int(socket.MSG_CTRUNC)  # arithmetic on the enumeration is slow
 
 
 class HasDescriptor(Protocol):
@@ -65,9 +66,6 @@ class ChildEnd:
 
     def send(self, message: object) -> None:
         self._socket.sendall(frame(message))
-
-
-_TRUNCATED = int(socket.MSG_CTRUNC)  # arithmetic on the enumeration is slow
 
 
 class CallerEnd:

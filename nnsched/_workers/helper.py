@@ -65,15 +65,16 @@ class Helper:
     def _split(self, request: messages.Split) -> messages.Planned:
         assert self._loaded is not None
         model, file = self._loaded
-        nodes = model.graph.nodes
+        nodes, options = model.graph.nodes, request.options
+        devices = {name: facts.description for name, facts in request.devices.items()}
         cutter = _model.Cutter(model, file.view())
         levels = functools.cache(lambda: _model.required_levels(model))
 
         def typing_drivers() -> Iterator[Driver]:
-            return (self._driver(name).driver for name, device in request.devices.items() if device.level >= Level.L3)
+            return (self._driver(name).driver for name, device in devices.items() if device.level >= Level.L3)
 
         def support(name: str) -> list[bool]:
-            level = request.devices[name].level
+            level = devices[name].level
             shown = [position for position in range(len(nodes)) if level == Level.L5 or levels()[position] <= level]
             try:
                 answers = self._driver(name).supported_operations(_model.Query(cutter, shown)) if shown else []
@@ -83,18 +84,23 @@ class Helper:
             return [supported.get(position, False) for position in range(len(nodes))]
 
         _model.learn_types(cutter, typing_drivers)
-        frugal = request.preference is Preference.LOW_POWER
+        by_rows = _model.values_by_rows(model, reduced_precision=options.reduced_precision) if request.batched else None
+        frugal = options.preference is Preference.LOW_POWER
         candidates = [
             _planning.Candidate(name, able.power if frugal else able.time, functools.partial(support, name))
-            for name, able in ((name, device.capabilities) for name, device in request.devices.items())
+            for name, able in ((name, device.capabilities) for name, device in devices.items())
         ]
         position_of = {node.operation.index: position for position, node in enumerate(nodes)}
         pins = {position_of[index]: device for index, device in request.pins.items()}
 
         steps = []
-        for cut in _planning.form_steps(model.graph, _planning.place(model.graph, candidates, pins)):
+        cuts = _planning.form_steps(model.graph, _planning.place(model.graph, candidates, pins))
+        cores = {name: facts.cores for name, facts in request.devices.items()}
+        rivals = {name: facts.rivals for name, facts in request.devices.items()}
+        for cut, threads in zip(cuts, _planning.count_threads(cuts, cores, rivals, options.preference), strict=True):
             step = cutter.cut(cut.positions, cut.inputs, cut.outputs)
-            code = messages.StepCode(*file.append([step.graph]), step.inputs, step.outputs)
+            code = messages.StepCode(*file.append([step.graph]), step.inputs, step.outputs, threads)
             operations = tuple(nodes[position].operation for position in cut.positions if not nodes[position].implicit)
-            steps.append(messages.PlannedStep(cut.device, operations, cut.reason, code))
+            batches = by_rows is not None and bool(cut.inputs) and by_rows.issuperset((*cut.inputs, *cut.outputs))
+            steps.append(messages.PlannedStep(cut.device, operations, cut.reason, code, batches))
         return messages.Planned(steps, model.inputs(), model.outputs(), dict(model.graph.outputs), model.metadata)

@@ -7,7 +7,7 @@ import msgspec
 from nnsched import _errors
 from nnsched._graph import Operation, Shape, ValueInfo
 from nnsched._memory.values import Handle
-from nnsched.driver import Description, Preference, PrepareOptions
+from nnsched.driver import Description, PrepareOptions
 
 
 class Message(msgspec.Struct, frozen=True, tag=True, array_like=True):
@@ -72,12 +72,21 @@ class Loaded(Message, frozen=True):
     operations: list[Operation]
 
 
+class DeviceFacts(msgspec.Struct, frozen=True):
+    """`cores` is how many it may use at once, and `rivals` are the other devices that share them."""
+
+    description: Description
+    cores: int
+    rivals: list[str]
+
+
 class Split(Message, frozen=True):
     """Plan and cut the loaded model. `pins` maps operation indices to devices."""
 
-    devices: dict[str, Description]
+    devices: dict[str, DeviceFacts]
     pins: dict[int, str]
-    preference: Preference
+    options: PrepareOptions
+    batched: bool
 
 
 class StepCode(msgspec.Struct, frozen=True):
@@ -87,6 +96,7 @@ class StepCode(msgspec.Struct, frozen=True):
     length: int
     inputs: tuple[ValueInfo, ...]
     outputs: tuple[ValueInfo, ...]
+    threads: int
 
 
 class PlannedStep(msgspec.Struct, frozen=True):
@@ -94,6 +104,7 @@ class PlannedStep(msgspec.Struct, frozen=True):
     operations: tuple[Operation, ...]
     reason: str
     code: StepCode
+    batches: bool  # all its values have the batch as their first axis
 
 
 class Planned(Message, frozen=True):
@@ -149,12 +160,15 @@ class Slot(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
 
 class Run(Message, frozen=True):
+    """In a batch, `rows` has a count for each request, whose inputs and slots follow those of the one before."""
+
     job: int
     model: int
     step: int
     deadline: float
     inputs: list[Handle]
     slots: list[Slot | None]
+    rows: list[int] | None = None
 
 
 class Ran(Message, frozen=True):

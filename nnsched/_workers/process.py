@@ -147,6 +147,11 @@ class Process:
         # Not SIGTERM: a child holds nothing worth saving, and a stopped one would not act on it.
         self._child.kill()
 
+    def send_signal(self, number: signal.Signals) -> None:
+        if not self.gone.is_set():
+            with contextlib.suppress(ProcessLookupError):
+                signal.pidfd_send_signal(self._pidfd, number)
+
     async def serve(self, on_job_reply: Callable[[Any], None]) -> None:
         try:
             async with anyio.create_task_group() as tasks:

@@ -1,5 +1,6 @@
 """A worker process. The main thread runs jobs; other threads prepare steps and abort, so that neither waits."""
 
+import itertools
 import mmap
 import os
 import queue
@@ -17,7 +18,7 @@ from nnsched._graph import ValueInfo
 from nnsched._memory import values
 from nnsched._memory.conform import converted
 from nnsched._wire import dtype_name
-from nnsched._workers import messages
+from nnsched._workers import batch, messages
 from nnsched._workers.adapter import AdaptedDriver, AdaptedStep
 from nnsched._workers.channel import ChildEnd
 from nnsched.driver import StepModel
@@ -89,7 +90,9 @@ class Worker:
             graph = file[code.offset : code.offset + code.length]
             step = StepModel(graph=graph, weights=memoryview(file), inputs=code.inputs, outputs=code.outputs)
             try:
-                model[1][number] = self._driver.prepare(step, request.options)
+                model[1][number] = self._driver.prepare(
+                    step, msgspec.structs.replace(request.options, threads=code.threads)
+                )
             except Exception as error:
                 context = f"device {self._name!r} cannot prepare step {number} of {request.name}: "
                 return messages.Failure.of(error, DeviceLostError, context)
@@ -121,11 +124,14 @@ class Worker:
         try:
             if (step := steps.get(job.step)) is None:
                 raise DeviceLostError("the step is not prepared")
-            inputs = [self._input(handle, info) for handle, info in zip(job.inputs, step.inputs, strict=True)]
-            offers = [
-                None if slot is None or slot.shape is None else self._view(slot, slot.shape, info.dtype)
-                for slot, info in zip(job.slots, step.outputs, strict=True)
-            ]
+            inputs = list(map(self._input, job.inputs, itertools.cycle(step.inputs)))
+            offers: list[NDArray[Any] | None] = [None] * len(step.outputs)
+            if job.rows:
+                inputs = batch.join(inputs, len(step.inputs))
+            else:
+                for index, slot in enumerate(job.slots):
+                    if slot is not None and slot.shape is not None:
+                        offers[index] = self._view(slot, slot.shape, step.outputs[index].dtype)
             step.aborted = False
             self._running = job.job, step
             try:
@@ -136,7 +142,7 @@ class Worker:
             finally:
                 with self._lock:
                     self._running = None
-            return self._place(job, start, step, results, offers)
+            return self._place(job, start, step, batch.part(results, job.rows) if job.rows else results, offers)
         except Exception as error:
             context = f"step {job.step} of {name} failed on {self._name!r}: "
             return messages.RunFailed(job.job, messages.Failure.of(error, ExecutionError, context))
@@ -154,10 +160,10 @@ class Worker:
         self, job: messages.Run, start: float, step: AdaptedStep, results: list[Any], offers: list[NDArray[Any] | None]
     ) -> messages.Ran:
         described, unplaced = [], {}
-        for index, (info, result, slot) in enumerate(zip(step.outputs, results, job.slots, strict=True)):
+        for index, (info, result, slot) in enumerate(zip(itertools.cycle(step.outputs), results, job.slots)):
             array = result if info.is_numeric else values.pack(result)
             described.append((dtype_name(array.dtype) if info.is_numeric else values.PACKED, array.shape))
-            if array is offers[index]:
+            if not job.rows and array is offers[index]:
                 continue
             if slot is not None and slot.least <= array.nbytes <= slot.most:
                 self._view(slot, array.shape, array.dtype)[...] = array

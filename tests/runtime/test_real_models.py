@@ -11,6 +11,7 @@ import onnx
 import pytest
 
 import real_models
+from nnsched import Preference
 from tests.graphs import assert_matches, plain_run, plain_session
 
 ENGINES = ["onnxruntime", "openvino"]
@@ -89,9 +90,10 @@ async def test_matches_onnx_runtime(runtime, name, seed):
 
 
 async def test_two_engines_work_at_the_same_time(runtime):
-    model = await runtime.compile(real_models.minilm(), placement=lambda op: ENGINES[op.index > 330])
+    options = {"placement": lambda op: ENGINES[op.index > 330], "preference": Preference.THROUGHPUT}
+    model = await runtime.compile(real_models.minilm(), **options)
     inputs = minilm_inputs(np.random.default_rng(0), rows=4, length=128)
-    results = await asyncio.gather(*(model.submit(inputs) for _ in range(6)))
+    results = await asyncio.gather(*(model.submit(inputs) for _ in range(12)))
     first, second = zip(*(result.timing.steps for result in results), strict=True)
     assert {step.device for step in first} == {"onnxruntime"}
     assert {step.device for step in second} == {"openvino"}

@@ -40,7 +40,10 @@ async def test_a_crash_fails_one_request_and_the_worker_is_replaced(faulty):
     assert (await bystander.run(X))["y"][0] == 1
     assert (await before)["y"].tolist() == (await after)["y"].tolist() == RELU_OF_X
     assert runtime.devices["crash"].pids != old
-    assert [(call.args, call.kwargs["device"]) for call in log.calls] == [(("worker_lost",), "crash")]
+    assert [(*call.args, call.kwargs.get("device")) for call in log.calls] == [
+        ("worker_lost", "crash"),
+        ("request_failed", None),
+    ]
 
 
 async def test_a_fault_that_the_driver_reports(faulty):
@@ -72,7 +75,7 @@ async def test_a_stopped_worker_blocks_no_large_send(faulty):
     runtime, _ = faulty
     names = [f"x{index:0200}" for index in range(3000)]
     proto = parse(f"({', '.join(f'float {name}' for name in names)}) => (float y) {{ y = Sum({', '.join(names)}) }}")
-    (pid,) = runtime.devices["onnxruntime"].pids
+    pid = runtime.devices["onnxruntime"].pids[0]
     os.kill(pid, signal.SIGSTOP)
     try:
         with pytest.raises(nnsched.DeadlineMissedError):

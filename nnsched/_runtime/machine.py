@@ -1,0 +1,49 @@
+"""The devices as things to be shared: their cores, and the lanes and threads that a step takes on them."""
+
+import os
+from collections.abc import Collection, Iterable
+
+from nnsched._options import Preference
+from nnsched._runtime import cores
+from nnsched._scheduling.route import Stage, lanes_for
+from nnsched._workers import messages
+from nnsched._workers.host import Host
+from nnsched.driver import PrepareOptions
+
+
+class Machine:
+    def __init__(self, hosts: Collection[Host]) -> None:
+        self._cores = {
+            host.config.name: frozenset(host.config.cores or os.sched_getaffinity(0))
+            for host in hosts
+            if host.description.type == "cpu"
+        }
+        every = {host.config.name: self._cores.get(host.config.name) for host in hosts}
+        self._budgets = cores.budgets(every, cores.usable_cores())
+
+    def facts(self, hosts: Iterable[Host]) -> dict[str, messages.DeviceFacts]:
+        """What the planner needs to know."""
+        facts = {}
+        for host in hosts:
+            name = host.config.name
+            rivals = [
+                other for other, its in self._cores.items() if other != name and its & self._cores.get(name, set())
+            ]
+            facts[name] = messages.DeviceFacts(host.description, self._budgets[name][0].size, rivals)
+        return facts
+
+    def stage(
+        self,
+        options: PrepareOptions,
+        max_batch: int,
+        step: messages.PlannedStep,
+        waits: int,
+        successors: tuple[int, ...],
+    ) -> Stage:
+        budgets, threads, rows = self._budgets[step.device], step.code.threads, max_batch if step.batches else 1
+        # Stopping a process would not stop its work on other hardware.
+        if step.device not in self._cores:
+            return Stage(step.device, budgets, waits, successors, max_rows=rows)
+        width = budgets[0].size // threads if options.preference is Preference.THROUGHPUT else 1
+        lanes = lanes_for(width, options.priority)
+        return Stage(step.device, budgets, waits, successors, threads, lanes, pausable=True, max_rows=rows)

@@ -1,0 +1,58 @@
+"""Which waiting steps to run as one job. Nothing ever waits for a batch to fill."""
+
+import itertools
+import math
+from collections.abc import Callable, Collection
+
+from nnsched._scheduling import admission
+from nnsched._scheduling.queue import HORIZON, Queue
+from nnsched._scheduling.state import Ready
+
+
+def gather(
+    head: Ready, queue: Queue, queues: Collection[Queue], can_start: Callable[[Ready], bool], now: float
+) -> list[Ready]:
+    """`head`, and as many of its kind as can join it at no cost to a deadline."""
+    members, rows = [head], head.size.rows
+    for ready in queue.like(head):
+        rows += ready.size.rows
+        if rows > head.stage.max_rows or not can_start(ready):
+            break
+        members.append(ready)
+    if len(members) == 1 or all(_latest_end(member) == math.inf for member in members):
+        return members
+
+    passed = _passed_over(members, [other for other in queues if head.stage.budgets[-1] in other.budgets])
+    best, rows, per_row, limit = 1, 0, math.inf, math.inf
+    for count, member in enumerate(members, start=1):
+        rows += member.size.rows
+        limit = min(limit, _latest_end(member), *(start for other, start in passed if other.rank < member.rank))
+        # A size that has not been timed takes no longer for each row than a smaller one.
+        if safe := head.size.bucket.profile(rows).steps[head.step].safe:
+            per_row = safe / rows
+        if now + per_row * rows <= limit:
+            best = count
+    return members[:best]
+
+
+def _latest_end(ready: Ready) -> float:
+    """For this step, if the later ones are to be safe. A deadline that was lent to it counts too."""
+    deadline = min(ready.deadline, ready.execution.deadline)
+    if deadline == math.inf:
+        return deadline
+    tails = admission.tails(ready.execution)
+    return deadline - max((tails[later][1] for later in ready.stage.successors), default=0.0)
+
+
+def _passed_over(members: list[Ready], queues: list[Queue]) -> list[tuple[Ready, float]]:
+    """The others with a deadline that the batch would overtake, each with the latest moment for the batch to end."""
+    last, others = members[-1], []
+    for queue in queues:
+        line = itertools.islice(queue.lines[last.priority], len(members) + HORIZON)
+        earlier = itertools.takewhile(lambda ready: ready.rank < last.rank and ready.deadline < math.inf, line)
+        others += [ready for ready in earlier if ready not in members]
+    passed, before = [], 0.0
+    for ready in sorted(others, key=lambda ready: ready.rank):
+        passed.append((ready, ready.deadline - before - admission.tails(ready.execution)[ready.step][1]))
+        before += ready.work / ready.stage.budgets[0].size
+    return passed

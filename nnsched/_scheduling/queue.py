@@ -1,0 +1,70 @@
+"""The steps that wait for one device."""
+
+import itertools
+import math
+from collections.abc import Hashable, Iterator
+
+from nnsched._options import Priority
+from nnsched._scheduling.heap import Heap
+from nnsched._scheduling.route import Budget
+from nnsched._scheduling.state import Ready
+
+# How far into a line anyone looks, so that the cost of a request does not grow with the queue.
+HORIZON = 32
+
+
+class Line(Heap[Ready]):
+    """Those of one priority, with running totals of their work. The `timed` ones have a deadline."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.timed = 0
+        self.work = self.timed_work = 0.0
+        self.latest = -math.inf  # no deadline here is later
+
+    def work_due_by(self, deadline: float) -> float:
+        """It may understate."""
+        if deadline >= self.latest:
+            return self.timed_work
+        due = itertools.takewhile(lambda ready: ready.deadline <= deadline, itertools.islice(self, HORIZON))
+        return sum(ready.work for ready in due)
+
+
+class Queue:
+    def __init__(self, budgets: tuple[Budget, ...]) -> None:
+        self.budgets = budgets
+        self.lines = [Line() for _ in Priority]
+        self._groups: dict[Hashable, Heap[Ready]] = {}
+
+    def add(self, ready: Ready) -> None:
+        line = self.lines[ready.priority]
+        line.put(ready, ready.rank)
+        line.work += ready.work
+        if ready.deadline < math.inf:
+            line.timed += 1
+            line.timed_work += ready.work
+            line.latest = max(line.latest, ready.deadline)
+        if ready.group is not None:
+            if ready.group not in self._groups:
+                self._groups[ready.group] = Heap()
+            self._groups[ready.group].put(ready, ready.rank)
+
+    def remove(self, ready: Ready) -> None:
+        # An empty line starts its totals again, so that rounding errors do not pile up.
+        line = self.lines[ready.priority]
+        line.discard(ready)
+        line.work = line.work - ready.work if line.items else 0.0
+        if ready.deadline < math.inf:
+            line.timed -= 1
+            line.timed_work -= ready.work
+            if not line.timed:
+                line.timed_work, line.latest = 0.0, -math.inf
+        if ready.group is not None:
+            group = self._groups[ready.group]
+            group.discard(ready)
+            if not group.items:
+                del self._groups[ready.group]
+
+    def like(self, ready: Ready) -> Iterator[Ready]:
+        """The others that could share a job with it, most urgent first."""
+        return (other for other in self._groups[ready.group] if other is not ready)

@@ -1,0 +1,55 @@
+"""A plan as the scheduler sees it."""
+
+import dataclasses
+
+from nnsched._options import Priority
+from nnsched._scheduling.estimates import Estimates
+
+# By priority. A device's first worker is in lane 0.
+_OWN_LANES = 2, 0, 1
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Budget:
+    """Cores that jobs compete for. Hardware of its own has a budget of one."""
+
+    size: int
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Stage:
+    """One step.
+
+    While it runs it takes `threads` from each of `budgets`: its device's own, then every one that includes that.
+    A *lane* is a place for one of the device's workers. `lanes` gives those that the step may use at each priority,
+    best first.
+    """
+
+    device: str
+    budgets: tuple[Budget, ...]
+    waits: int = 0  # for how many other steps
+    successors: tuple[int, ...] = ()
+    threads: int = 1
+    lanes: tuple[tuple[int, ...], ...] = ((0,), (0,), (0,))
+    pausable: bool = False
+    max_rows: int = 1
+
+
+class Route:
+    """The stages, each after those that it waits for, and what has been learnt of their times."""
+
+    def __init__(self, model: str, stages: tuple[Stage, ...]) -> None:
+        self.model, self.stages = model, stages
+        self.waits = [stage.waits for stage in stages]
+        self.entries = [step for step, stage in enumerate(stages) if not stage.waits]
+        self.estimates = Estimates(by_rows=any(stage.max_rows > 1 for stage in stages))
+
+
+def lanes_for(width: int, usual: Priority) -> tuple[tuple[int, ...], ...]:
+    """`Stage.lanes` on a device whose jobs can be paused, for `width` jobs side by side.
+
+    A paused job keeps its worker. So each priority has a lane that no lower one may take. Staying
+    there keeps an engine's caches warm. The further lanes are shared among the models of one `usual` priority.
+    """
+    further = range(len(Priority) + usual, len(Priority) * width, len(Priority))
+    return tuple((_OWN_LANES[priority], *further, *_OWN_LANES[:priority]) for priority in Priority)

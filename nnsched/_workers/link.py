@@ -1,0 +1,65 @@
+"""One worker as the event loop sees it."""
+
+import contextlib
+import signal
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+
+from nnsched._memory.pool import Segment
+from nnsched._workers import messages
+from nnsched._workers.process import Process
+
+
+class WorkerLink:
+    """Sends a worker its jobs, and each segment once, and pauses it."""
+
+    def __init__(
+        self, device: str, lane: int, process: Process, call_soon: Callable[[Callable[[], None]], None]
+    ) -> None:
+        self.device, self.lane = device, lane
+        self.process = process
+        self._call_soon = call_soon
+        self._mapped: dict[int, weakref.finalize[..., Segment]] = {}
+        self._paused = self._stopped = False
+        self._needed = 0
+
+    def set_paused(self, paused: bool) -> None:
+        self._paused = paused
+        self._apply_pause()
+
+    @contextlib.contextmanager
+    def kept_awake(self) -> Iterator[None]:
+        """For a compile, which would otherwise wait for as long as the worker's job is starved."""
+        self._needed += 1
+        self._apply_pause()
+        try:
+            yield
+        finally:
+            self._needed -= 1
+            self._apply_pause()
+
+    def _apply_pause(self) -> None:
+        # By signal, because a nice value cannot be taken back without privileges.
+        if (stop := self._paused and not self._needed) != self._stopped:
+            self._stopped = stop
+            self.process.send_signal(signal.SIGSTOP if stop else signal.SIGCONT)
+
+    def send(self, request: messages.Run | messages.Store, segments: Iterable[Segment]) -> None:
+        for segment in segments:
+            if segment.id not in self._mapped:
+                self._map(segment)
+        self.process.jobs.send(request)
+
+    def _map(self, segment: Segment) -> None:
+        number = segment.id
+        self.process.jobs.send(messages.Map(number, segment.writable), [segment])
+        self._mapped[number] = weakref.finalize(segment, self._call_soon, lambda: self._unmap(number))
+        self._mapped[number].atexit = False
+
+    def _unmap(self, number: int) -> None:
+        if self._mapped.pop(number, None):
+            self.process.jobs.send(messages.Unmap(number))
+
+    def forget_segments(self) -> None:
+        while self._mapped:
+            self._mapped.popitem()[1].detach()

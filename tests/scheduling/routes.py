@@ -1,0 +1,80 @@
+"""Plans for tests of the scheduler, and a bench that plays the workers' part."""
+
+import itertools
+
+from nnsched import Priority
+from nnsched._scheduling import events as e
+from nnsched._scheduling.route import Budget, Route, Stage, lanes_for
+from nnsched._scheduling.scheduler import Scheduler
+
+OWN = {"a": (Budget(1),), "b": (Budget(1),), "c": (Budget(1),)}
+CORES = (Budget(2),)
+
+
+def stage(device, waits=0, successors=(), *, threads=2, max_rows=1):
+    """`a`, `b` and `c` are hardware of their own. Every other device shares two cores."""
+    if device in OWN:
+        return Stage(device, OWN[device], waits, successors, max_rows=max_rows)
+    lanes = lanes_for(2 // threads, Priority.MEDIUM)
+    return Stage(device, CORES, waits, successors, threads, lanes, pausable=True, max_rows=max_rows)
+
+
+def chain(*devices, **options):
+    last = len(devices) - 1
+    stages = (stage(name, int(n > 0), (n + 1,) * (n < last), **options) for n, name in enumerate(devices))
+    return Route("m", tuple(stages))
+
+
+def lanes_of(device):
+    return [0] if device in OWN else [0, 1, 2, 4]
+
+
+class Bench:
+    """Executions go by name here."""
+
+    def __init__(self):
+        self.scheduler, self.now = Scheduler(), 0.0
+        self.jobs, self.paused, self.ends, self.started, self.log = {}, set(), {}, [], []
+        places = [(device, lane) for device in ("a", "b", "cpu", "other") for lane in lanes_of(device)]
+        for worker, place in enumerate(places):
+            self.send(e.WorkerReady(worker, *place))
+        self._fresh = (f"#{number}" for number in itertools.count())
+
+    def send(self, event):
+        commands = self.scheduler.handle(event, self.now)
+        self.log += commands
+        for command in commands:
+            match command:
+                case e.StartJob():
+                    self.jobs[command.job] = command
+                    self.started.append(command.executions)
+                case e.PauseJob():
+                    self.paused.add(command.job)
+                case e.ResumeJob():
+                    self.paused.remove(command.job)
+                case e.EndExecution():
+                    self.ends[command.execution] = command.error
+        return commands
+
+    def submit(self, name, route, priority=Priority.MEDIUM, *, timeout=float("inf"), **options):
+        return self.send(e.Submitted(name, route, priority, self.now + timeout, **options))
+
+    def wait(self, seconds):
+        self.now += seconds
+        return self.send(e.TimePassed())
+
+    def finish(self, name, after=0.0, error=None):
+        self.now += after
+        (job,) = (job for job in self.jobs.values() if name in job.executions)
+        return self.send(e.JobEnded(self.jobs.pop(job.job).job, error))
+
+    def teach(self, route, *times, **options):
+        """Run one request for each of these times, which every step takes."""
+        for seconds in times:
+            self.submit(name := next(self._fresh), route, **options)
+            while name not in self.ends:
+                self.finish(name, seconds)
+
+    @property
+    def running(self):
+        return {name for job in self.jobs.values() if job.job not in self.paused for name in job.executions}

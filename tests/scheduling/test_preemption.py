@@ -1,0 +1,128 @@
+import pytest
+
+from nnsched import ExecutionCancelledError
+from nnsched import Priority as P
+from nnsched._scheduling import events as e
+from nnsched._scheduling.state import GRACE
+from tests.scheduling.routes import Bench, chain
+
+CANCELLED = ExecutionCancelledError()
+
+
+@pytest.mark.parametrize("device", ["cpu", "other"])
+def test_each_priority_pushes_the_lower_ones_aside_and_they_go_on_afterwards(device):
+    bench = Bench()
+    bench.submit("low", chain("cpu"), P.LOW)
+    assert [type(c) for c in bench.submit("medium", chain(device))] == [e.PauseJob, e.StartJob]
+    bench.submit("high", chain("cpu"), P.HIGH)
+    for name in "high", "medium", "low":
+        assert bench.running == {name}
+        bench.finish(name)
+    assert bench.started == [["low"], ["medium"], ["high"]]
+
+
+def test_an_earlier_deadline_does_not_push_its_equal_aside():
+    bench = Bench()
+    bench.submit("first", chain("cpu"))
+    assert bench.submit("sooner", chain("other"), timeout=1) == []
+
+
+def test_hardware_of_its_own_is_neither_paused_nor_a_reason_to_pause():
+    bench = Bench()
+    bench.submit("low on a", chain("a"), P.LOW)
+    bench.submit("low", chain("cpu"), P.LOW)
+    bench.submit("high on a", chain("a"), P.HIGH)
+    bench.submit("high on b", chain("b"), P.HIGH)
+    assert bench.running == {"low on a", "low", "high on b"}
+
+
+def test_only_as_many_jobs_are_paused_as_the_cores_require():
+    bench, narrow = Bench(), chain("cpu", threads=1)
+    for name in "one", "two", "three":
+        bench.submit(name, narrow, P.LOW)
+    assert bench.running == {"one", "two"}
+    bench.submit("high", narrow, P.HIGH)
+    assert bench.running == {"one", "high"}
+    bench.finish("one")
+    assert bench.running == {"two", "high"}
+
+
+def test_narrow_jobs_do_not_starve_a_wide_one_but_lower_ones_fill_the_gap():
+    bench, narrow = Bench(), chain("cpu", threads=1)
+    bench.submit("narrow", narrow)
+    bench.submit("wide", chain("other"))
+    bench.submit("later", narrow)
+    bench.submit("low", narrow, P.LOW)
+    assert bench.running == {"narrow", "low"}
+    bench.finish("narrow")
+    assert bench.running == {"wide"}
+
+
+def test_nothing_is_resumed_between_the_steps_of_an_urgent_request():
+    bench = Bench()
+    bench.submit("low", chain("cpu"), P.LOW)
+    bench.submit("high", chain("cpu", "other"), P.HIGH)
+    assert [type(command) for command in bench.finish("high")] == [e.StartJob]
+
+
+@pytest.mark.parametrize("consumer_stays", [True, False])
+def test_a_paused_producer_runs_for_an_urgent_consumer_under_saturating_load(consumer_stays):
+    bench = Bench()
+    bench.submit("producer", chain("cpu"), P.LOW)
+    for number in range(5):
+        bench.submit(number, chain("cpu"))
+    bench.submit("consumer", chain("other"), P.HIGH, producers=("producer",))
+    assert bench.running == {"producer"}
+    if consumer_stays:
+        bench.finish("producer")
+        assert bench.running == {"consumer"}
+        bench.finish("consumer")
+    else:
+        bench.send(e.Stopped("consumer", CANCELLED))
+    assert bench.running == {0}
+
+
+def test_a_paused_job_that_holds_the_only_worker_runs_for_the_one_that_needs_it():
+    bench = Bench()
+    bench.submit("low", chain("cpu"), P.LOW)
+    bench.submit("medium", chain("cpu"))
+    # A loan puts a second LOW job in the last worker, and ends.
+    bench.submit("guest", chain("cpu"), P.LOW)
+    bench.submit("lender", chain("a"), P.HIGH, producers=("guest",))
+    bench.send(e.Stopped("lender", CANCELLED))
+    bench.submit("hog", chain("other"), P.HIGH)
+    bench.submit("high", chain("cpu"), P.HIGH)
+    bench.submit("second hog", chain("other"), P.HIGH)
+    bench.finish("hog")
+    assert bench.running == {"medium"}
+    bench.finish("medium")
+    assert bench.running == {"high"}
+
+
+def test_a_paused_job_that_may_write_a_target_runs_for_the_one_that_names_it():
+    bench, writes = Bench(), {0: [e.Region((1, 1), 0, 64)]}
+    bench.submit("old", chain("cpu"), P.LOW, writes=writes)
+    bench.submit("medium", chain("cpu"))
+    bench.send(e.Stopped("old", CANCELLED))
+    bench.submit("new", chain("cpu"), P.HIGH, writes=writes)
+    assert bench.running == {"old"}
+    bench.finish("old", error=CANCELLED)
+    assert bench.running == {"new"}
+
+
+def test_a_worker_that_answered_as_it_was_paused_is_woken():
+    bench = Bench()
+    bench.submit("low", chain("cpu"), P.LOW)
+    bench.submit("high", chain("cpu"), P.HIGH)
+    assert [type(command) for command in bench.finish("low")] == [e.ResumeJob, e.EndExecution]
+
+
+def test_the_grace_of_an_aborted_job_counts_only_while_it_runs():
+    bench = Bench()
+    bench.submit("hung", chain("cpu"), P.LOW)
+    bench.send(e.Stopped("hung", CANCELLED))
+    bench.wait(GRACE / 2)
+    bench.submit("high", chain("cpu"), P.HIGH)
+    assert bench.wait(100) == []
+    bench.finish("high")
+    assert [type(command) for command in bench.wait(GRACE / 2)] == [e.KillWorker]
