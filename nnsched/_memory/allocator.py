@@ -5,6 +5,7 @@ segments are few, large and sparse, and a freed block waits, pages and all, for 
 """
 
 import collections
+import functools
 import mmap
 import os
 import threading
@@ -70,7 +71,8 @@ class Allocator:
         with self._lock:
             if self._closed:
                 raise ClosedError("the runtime is closed")
-            self._collect()
+            if self._returned:
+                self._collect()
             if self._in_use + size > self._limit:
                 raise ResourceExhaustedError(
                     f"{size} more bytes of shared memory, on top of {self._in_use} in use, "
@@ -85,7 +87,8 @@ class Allocator:
                     self._cool()
                 place = self._cold[size].pop() if self._cold[size] else self._carve(size)
             self._in_use += size
-            self._peak = max(self._peak, self._in_use)
+            if self._in_use > self._peak:
+                self._peak = self._in_use
         return Block(self, *place, size)
 
     def take_back(self, segment: Segment, offset: int, size: int) -> None:
@@ -139,6 +142,7 @@ def _round_up(size: int, unit: int) -> int:
     return -(-size // unit) * unit
 
 
+@functools.lru_cache(1024)
 def _size_class(size: int) -> int:
     """Four classes to each doubling."""
     return _round_up(max(size, 1), max(_ALIGNMENT, 1 << size.bit_length() >> 3))

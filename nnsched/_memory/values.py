@@ -16,9 +16,10 @@ from nnsched._memory.pool import Segment, segment_at
 from nnsched._wire import dtype_name, dtype_named
 
 PACKED = "packed"
+_INLINE_BYTES = 4096
 
 
-class Handle(msgspec.Struct, frozen=True, array_like=True, gc=False):
+class Handle(msgspec.Struct, frozen=True, array_like=True, gc=False, tag=0):
     """`dtype` is a numpy name, or `PACKED` with the count of bytes as the shape."""
 
     segment: int
@@ -40,8 +41,19 @@ class Value(msgspec.Struct, frozen=True):
     handle: Handle
     segment: Segment
     owner: Block | NDArray[Any]
+    view: NDArray[Any] | None = None
+
+    def viewed(self) -> "Value":
+        """The same, with `read` done ahead of time."""
+        return Value(self.handle, self.segment, self.owner, self.read())
+
+    @property
+    def shape(self) -> Shape:
+        return self.handle.shape
 
     def read(self) -> Any:
+        if self.view is not None:
+            return self.view
         if self.handle.dtype == PACKED:
             return self.handle.read(self.segment)
         if isinstance(self.owner, Block):
@@ -49,8 +61,21 @@ class Value(msgspec.Struct, frozen=True):
         return np.ndarray(self.handle.shape, dtype_named(self.handle.dtype), self.owner)
 
 
+class Inline(msgspec.Struct, frozen=True, array_like=True, gc=False, tag=1):
+    """A small input that travels inside the message, which costs less than a block."""
+
+    data: bytes
+    dtype: str
+    shape: Shape
+
+    def read(self) -> NDArray[Any]:
+        return np.ndarray(self.shape, dtype_named(self.dtype), self.data)
+
+
 def locate(array: NDArray[Any]) -> Value | None:
     """The array where it lies, if that is in shared memory."""
+    if array.base is None:
+        return None
     address = array.ctypes.data
     segment = segment_at(address) if array.size else None
     if segment is None:
@@ -60,8 +85,10 @@ def locate(array: NDArray[Any]) -> Value | None:
     return Value(handle, segment, array)
 
 
-def copy_in(array: NDArray[Any], dtype: np.dtype[Any], allocator: Allocator) -> Value:
+def copy_in(array: NDArray[Any], dtype: np.dtype[Any], allocator: Allocator) -> Value | Inline:
     """Copy, reorder and convert in one pass."""
+    if array.nbytes <= _INLINE_BYTES:
+        return Inline(np.asarray(array, dtype).tobytes(), dtype_name(dtype), array.shape)
     block = allocator.allocate(array.size * dtype.itemsize)
     np.copyto(np.ndarray(array.shape, dtype, block.segment, block.offset), array, casting="unsafe")
     return Value(Handle(block.segment.id, block.offset, dtype_name(dtype), array.shape), block.segment, block)

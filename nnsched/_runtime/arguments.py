@@ -12,7 +12,7 @@ Choice = TypeVar("Choice", bound=enum.Enum)
 
 
 def _number(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, float | numbers.Real) or math.isnan(value):
+    if isinstance(value, bool) or not isinstance(value, (float, int, numbers.Real)) or math.isnan(value):
         raise InvalidRequestError(f"{name} is {value!r}; expected a number of seconds")
     return float(value)
 
@@ -29,6 +29,8 @@ def duration(name: str, value: float | None) -> float:
 
 def moment(now: float, timeout: float | None, deadline: float | None) -> float:
     """The earlier of the two, on `time.monotonic()`."""
+    if timeout is None and deadline is None:
+        return math.inf
     fixed = math.inf if deadline is None else _number("deadline", deadline)
     if now + _YEAR < fixed < math.inf:
         raise InvalidRequestError(f"deadline {deadline!r} is over a year away; expected a moment on time.monotonic()")

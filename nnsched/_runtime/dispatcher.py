@@ -90,7 +90,7 @@ class Dispatcher:
     def _take_reply(self, reply: messages.JobReply) -> events.JobEnded | None:
         job = self._jobs[reply.job]
         if isinstance(reply, messages.Ran) and reply.unplaced:
-            self._workers[job.command.worker].send(self._make_room(job, reply.unplaced), job.segments())
+            self._workers[job.command.worker].send(self._make_room(job, reply.unplaced), job.segments)
             return None
         del self._jobs[reply.job]
         self.monitor.job_ended(reply.job, time.monotonic())
@@ -144,6 +144,10 @@ class Dispatcher:
                             self._workers[command.worker].process.control.send(messages.Abort(command.job))
         finally:
             self._busy = False
+        if self._flights or self._jobs:
+            self._check_alarm()
+
+    def _check_alarm(self) -> None:
         # An alarm that is too early only costs a wake-up, and moving it would cost something on every request.
         if self._scheduler.next_deadline < self._alarm_time:
             self._set_alarm()
@@ -160,8 +164,9 @@ class Dispatcher:
             self._tell(events.JobEnded(command.job, error.with_traceback(None)))
         else:
             worker = self._workers[command.worker]
-            worker.send(job.request, job.segments())
+            worker.send(job.request, job.segments)
             self.monitor.job_started(command, flights[0].program, worker, now)
+            job.reserve_ahead(self.allocator)
         for flight in flights:
             flight.leave_queue()
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import threading
 from collections.abc import Callable, Generator
 from typing import Any
 
@@ -16,6 +17,7 @@ from nnsched._runtime.program import Program
 from nnsched._runtime.result import Result
 
 _numbers = itertools.count()
+_making_fences = threading.Lock()
 
 
 class Execution:
@@ -29,13 +31,20 @@ class Execution:
         self._program, self._loop, self._stop, self._into = program, loop, stop, into
         self._outcome: Result | Error | None = None
         self._values: dict[str, Value] = {}
-        self._ended: anyio.Event | None = None
-        self._fence = Fence()
-        self._fence._signaller, self._fence._execution = "its execution", self._number
+        self._waiters: list[Callable[[], None]] = []
+        self._fence: Fence | None = None
 
     @property
     def fence(self) -> Fence:
         """Signalled when the execution succeeds. It fails if the execution does."""
+        # Made at need, perhaps on another thread while the execution ends. One side or the other settles it.
+        with _making_fences:
+            if self._fence is None:
+                fence = Fence()
+                fence._signaller, fence._execution = "its execution", self._number
+                self._fence = fence
+        if self._outcome is not None:
+            self._fence._settle(self._outcome if isinstance(self._outcome, Error) else None)
         return self._fence
 
     def __getitem__(self, name: str) -> "PendingOutput":
@@ -53,12 +62,14 @@ class Execution:
     def __await__(self) -> Generator[Any, None, Result]:
         return self._wait().__await__()
 
-    async def _wait(self) -> Result:
+    async def _wait(self, *, check_loop: bool = True) -> Result:
         if self._outcome is None:
-            self._loop.check()
-            self._ended = self._ended or anyio.Event()
+            if check_loop:
+                self._loop.check()
+            ended, wake = self._loop.waiter()
+            self._waiters.append(wake)
             try:
-                await self._ended.wait()
+                await ended
             except GeneratorExit:  # the garbage collector, on any thread
                 raise
             except BaseException:
@@ -77,9 +88,10 @@ class Execution:
 
     def _end(self, outcome: Result | Error) -> None:
         self._outcome = outcome
-        if self._ended is not None:
-            self._ended.set()
-        self._fence._settle(outcome if isinstance(outcome, Error) else None)
+        for wake in self._waiters:
+            wake()
+        if self._fence is not None:
+            self._fence._settle(outcome if isinstance(outcome, Error) else None)
 
 
 @dataclasses.dataclass(frozen=True)

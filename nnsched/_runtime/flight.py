@@ -7,7 +7,7 @@ from typing import Any
 from nnsched._errors import OutputTooSmallError
 from nnsched._graph import Shape
 from nnsched._memory.allocator import Block
-from nnsched._memory.values import Value
+from nnsched._memory.values import Inline, Value
 from nnsched._runtime import inputs
 from nnsched._runtime.execution import Execution, PendingOutput
 from nnsched._runtime.program import Program
@@ -23,7 +23,7 @@ class Flight:
         program: Program,
         execution: Execution,
         submitted: float,
-        values: dict[str, Value],
+        values: dict[str, Value | Inline],
         pending: dict[str, PendingOutput],
         targets: dict[str, Target],
     ) -> None:
@@ -32,7 +32,7 @@ class Flight:
         self.on_leaving_queue: Callable[[], None] | None = None  # called once, at its first job or at its end
         self.subscriptions: list[Callable[[], None]] = []  # each undoes one
         self.submitted, self._pending, self._targets = submitted, pending, targets
-        self._readers = program.readers.copy()
+        self._readers = program.readers.copy() if len(program.steps) > 1 else {}
         self._timings: dict[int, StepTiming] = {}
 
     def writes(self) -> dict[int, list[Region]]:
@@ -55,12 +55,12 @@ class Flight:
         values = self.values
         if self._pending:
             values = values | {name: each.execution._values[each.info.name] for name, each in self._pending.items()}
-        shapes = [values[name].handle.shape for name in self.program.inputs]
+        shapes = [values[name].shape for name in self.program.inputs]
         for name in self.program.counts:
-            shapes.append(tuple(values[name].read().ravel()[:1].tolist()))
+            shapes.append((int(count.item()),) if (count := values[name].read()).size == 1 else ())
         return tuple(shapes)
 
-    def inputs_of(self, step: int) -> list[Value]:
+    def inputs_of(self, step: int) -> list[Value | Inline]:
         if self._pending:
             self.values |= {name: inputs.resolve(self.program, name, each) for name, each in self._pending.items()}
             self._pending = {}
@@ -69,18 +69,19 @@ class Flight:
     def record(self, step: int, outputs: dict[str, Value], reply: messages.Ran) -> None:
         """Take a step's outputs, and let go of the inputs that no other step needs."""
         self.values.update(outputs)
-        for info in self.program.steps[step].inputs:
+        results = self.execution._values
+        for name, value in self.program.results[step]:
+            results[name] = outputs[value]
+        for info in self.program.steps[step].inputs if self._readers else ():
             self._readers[info.name] -= 1
             if not self._readers[info.name]:
                 del self.values[info.name]
         self._timings[step] = StepTiming(self.program.route.stages[step].device, reply.start, reply.end)
-        if len(self._timings) == len(self.program.steps):
-            if self._targets:
-                self._check_targets()
-            self.execution._values = {name: self.values[value] for name, value in self.program.output_values.items()}
+        if self._targets and len(self._timings) == len(self.program.steps):
+            self._check_targets()
 
     def _check_targets(self) -> None:
-        shapes = {name: self.values[self.program.output_values[name]].handle.shape for name in self._targets}
+        shapes = {name: self.values[self.program.output_values[name]].shape for name in self._targets}
         for name, target in self._targets.items():
             if target.part_for(shapes[name]) is None:
                 raise OutputTooSmallError(
@@ -90,14 +91,14 @@ class Flight:
                 )
 
     def finish(self, now: float, fenced: float) -> None:
-        outputs = {name: self._deliver(name, value) for name, value in self.execution._values.items()}
-        steps = tuple(self._timings[step] for step in range(len(self._timings)))
+        values, outputs = self.execution._values, {}
+        for name in self.program.outputs:
+            outputs[name] = self._deliver(name, values[name]) if name in self._targets else values[name].read()
+        steps = tuple(map(self._timings.__getitem__, range(len(self._timings))))
         self.execution._end(Result(outputs, Timing(now - self.submitted, fenced, steps)))
 
     def _deliver(self, name: str, value: Value) -> Any:
-        if (target := self._targets.get(name)) is None:
-            return value.read()
-        part = target.part_for(value.handle.shape)
+        part = self._targets[name].part_for(value.handle.shape)
         if part is not None and isinstance(value.owner, Block):
             part[...] = value.read()
         return part

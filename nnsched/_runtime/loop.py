@@ -1,14 +1,24 @@
-"""The two things that anyio leaves to its back ends: calls from other threads, and a task with no parent."""
+"""What anyio leaves to its back ends: calls from other threads, a task with no parent, and the cheapest wait."""
 
 import asyncio
 import contextlib
 import os
 import sys
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
 from nnsched._errors import WrongLoopError
+
+_forks = 0
+
+
+def _count_fork() -> None:
+    global _forks
+    _forks += 1
+
+
+os.register_at_fork(after_in_child=_count_fork)
 
 
 class Loop:
@@ -16,7 +26,7 @@ class Loop:
 
     def __init__(self) -> None:
         self._thread = threading.get_ident()
-        self._pid = os.getpid()
+        self._forks = _forks
         self._asyncio = asyncio._get_running_loop()
         trio = sys.modules.get("trio")
         self._trio: Any = trio if trio and trio.lowlevel.in_trio_task() else None
@@ -30,13 +40,21 @@ class Loop:
     def is_current(self) -> bool:
         # A notebook's synchronous cell may run on the loop's thread while the loop is paused.
         same_loop = asyncio._get_running_loop() in (self._asyncio, None)
-        return same_loop and threading.get_ident() == self._thread and os.getpid() == self._pid
+        return same_loop and threading.get_ident() == self._thread and _forks == self._forks
 
     def check(self) -> None:
         if not self.is_current():
             raise WrongLoopError(
                 "this Runtime belongs to another thread, event loop or process; BlockingRuntime serves any thread"
             )
+
+    def waiter(self) -> tuple[Awaitable[object], Callable[[], None]]:
+        """Something for one task to await, and what ends the wait."""
+        if self._trio:
+            event = self._trio.Event()
+            return event.wait(), event.set
+        future: asyncio.Future[None] = asyncio.Future()
+        return future, lambda: None if future.done() else future.set_result(None)
 
     def call_soon(self, function: Callable[[], None]) -> None:
         """From any thread or finaliser. Does nothing once the loop has ended."""

@@ -12,7 +12,7 @@ from nnsched._graph import ValueInfo
 from nnsched._options import Priority
 from nnsched._runtime import arguments
 from nnsched._runtime.dispatcher import Dispatcher
-from nnsched._runtime.execution import Execution
+from nnsched._runtime.execution import Execution, PendingOutput
 from nnsched._runtime.fence import Fence, leaves
 from nnsched._runtime.flight import Flight
 from nnsched._runtime.inputs import bind_inputs
@@ -22,6 +22,8 @@ from nnsched._runtime.result import Result
 from nnsched._runtime.room import Room
 from nnsched._runtime.targets import bind_targets
 from nnsched._scheduling import events
+
+_NONE = ()
 
 
 class CompiledModel:
@@ -58,7 +60,7 @@ class CompiledModel:
         priority: Priority | None = None,
         timeout: float | None = None,
         deadline: float | None = None,
-        wait_for: Iterable[Fence] = (),
+        wait_for: Iterable[Fence] = _NONE,
         timeout_after_fence: float | None = None,
         supersede: Hashable = None,
     ) -> Execution:
@@ -87,7 +89,7 @@ class CompiledModel:
         priority: Priority | None = None,
         timeout: float | None = None,
         deadline: float | None = None,
-        wait_for: Iterable[Fence] = (),
+        wait_for: Iterable[Fence] = _NONE,
         timeout_after_fence: float | None = None,
         supersede: Hashable = None,
     ) -> Result:
@@ -102,7 +104,9 @@ class CompiledModel:
                 self._dispatcher.monitor.count(self._program, "submitted")
                 self._dispatcher.monitor.request_ended(self._program, error, now, time.monotonic())
                 raise error
-        return await self._launch(now, due, priority, inputs, into, wait_for, timeout_after_fence, supersede)._wait()
+        return await self._launch(now, due, priority, inputs, into, wait_for, timeout_after_fence, supersede)._wait(
+            check_loop=False
+        )
 
     async def aclose(self) -> None:
         """End its executions with `ClosedError`, and free what the devices hold for it."""
@@ -137,6 +141,13 @@ class CompiledModel:
         replaced = self._unstarted.get(key)
         return self._rooms[priority].take(force=replaced is not None and replaced[1] is priority)
 
+    def _awaited(
+        self, wait_for: Iterable[Fence], pending: Mapping[str, PendingOutput]
+    ) -> tuple[tuple[int, ...], list[Fence]]:
+        awaited: list[object] = list(wait_for) if hasattr(wait_for, "__iter__") else [wait_for]
+        awaited += [output.execution.fence for output in pending.values()]
+        return self._dispatcher.sort_fences(leaves(awaited, "wait_for"))
+
     def _launch(
         self,
         now: float,
@@ -156,21 +167,21 @@ class CompiledModel:
             after_fence = arguments.duration("timeout_after_fence", timeout_after_fence)
             values, pending = bind_inputs(program, inputs, dispatcher.allocator)
             targets = {} if into is None else bind_targets(program, into, values, pending)
-            awaited: list[object] = list(wait_for) if hasattr(wait_for, "__iter__") else [wait_for]
-            awaited += [output.execution.fence for output in pending.values()]
-            producers, fences = dispatcher.sort_fences(leaves(awaited, "wait_for")) if awaited else ((), [])
+            producers, fences = self._awaited(wait_for, pending) if pending or wait_for is not _NONE else ((), [])
         except BaseException:
             room.give_back()
             raise
 
-        direct = {program.output_values[name]: each.direct for name, each in targets.items() if each.direct}
+        direct = (
+            {program.output_values[n]: each.direct for n, each in targets.items() if each.direct} if targets else {}
+        )
         execution = Execution(program, dispatcher.loop, dispatcher.stop, direct)
         number = execution._number
         flight = Flight(program, execution, now, values, pending, targets)
         replaced = self._unstarted.get(key)
 
         def leave_queue() -> None:
-            if self._unstarted.get(key) == (number, priority):
+            if key is not None and self._unstarted.get(key) == (number, priority):
                 del self._unstarted[key]
             room.give_back()
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from nnsched._errors import InvalidRequestError
 from nnsched._graph import Shape, ValueInfo, format_shape
-from nnsched._memory.values import Value, locate
+from nnsched._memory.values import Inline, Value, locate
 from nnsched._runtime.execution import PendingOutput, no_such_output
 from nnsched._runtime.program import Program
 from nnsched._scheduling.events import Region
@@ -37,7 +37,10 @@ class Target:
 
 
 def bind_targets(
-    program: Program, into: Mapping[str, Any], inputs: Mapping[str, Value], pending: Mapping[str, PendingOutput]
+    program: Program,
+    into: Mapping[str, Any],
+    inputs: Mapping[str, Value | Inline],
+    pending: Mapping[str, PendingOutput],
 ) -> dict[str, Target]:
     """By output name."""
     if not isinstance(into, Mapping):
@@ -53,7 +56,7 @@ def bind_targets(
             raise InvalidRequestError(f"the targets for outputs {first!r} and {second!r} of {program.name} overlap")
     read = [*inputs.items(), *((name, each.target()) for name, each in pending.items())]
     for (output, target), (name, value) in itertools.product(targets.items(), read):
-        if value and isinstance(value.owner, np.ndarray) and _overlap(target.array, value.owner):
+        if isinstance(value, Value) and isinstance(value.owner, np.ndarray) and _overlap(target.array, value.owner):
             raise InvalidRequestError(
                 f"the target for output {output!r} of {program.name} overlaps input {name!r}, which is read in place"
             )

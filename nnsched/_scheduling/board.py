@@ -123,6 +123,22 @@ class Board:
             job.killed = True
             self._commands.append(events.KillWorker(job.worker))
 
+    def start_alone(self, execution: Execution, now: float) -> bool:
+        """On an idle machine there is nothing to decide, and the queue is a good part of a small request's time."""
+        if len(entries := execution.request.route.entries) > 1:
+            return False
+        ready = Ready(execution, entries[0], solo=True)
+        if (ready.stage.device, lane := ready.stage.lanes[ready.priority][0]) not in self._idle:
+            return False
+        self._start([ready], lane, now)
+        return True
+
+    def is_contested(self) -> bool:
+        """Whether `assign` could change anything."""
+        if any(self.waiting) or len(self.jobs) > 1:
+            return True
+        return bool(self.jobs) and next(iter(self.jobs.values())).since is None
+
     def assign(self, now: float) -> None:
         first, earlier = len(self._commands), list(self.jobs)
         while (deal := self._deal(now)) is None:
@@ -175,7 +191,7 @@ class Board:
             else:
                 for lane in stage.lanes[priority]:
                     if (stage.device, lane) in self._idle:
-                        deal.grant(self._start(ready, lane, now))
+                        deal.grant(self._start_from_queue(ready, lane, now))
                         break
                 else:
                     self._hurry_a_holder(ready, deal)
@@ -200,19 +216,25 @@ class Board:
                     return job
         return None
 
-    def _start(self, head: Ready, lane: int, now: float) -> Job:
+    def _start_from_queue(self, head: Ready, lane: int, now: float) -> Job:
         members, queue = [head], self.queues[head.stage.device]
         if head.group is not None:
             members = batching.gather(head, queue, self.queues.values(), lambda each: not self._other_writer(each), now)
+        for member in members:
+            self.dequeue(member)
+        job = self._start(members, lane, now)
+        job.crowded = bool(queue.lines[head.priority].items)
+        return job
+
+    def _start(self, members: list[Ready], lane: int, now: float) -> Job:
+        head = members[0]
         job = Job(next(self._numbers), self._idle.pop((head.stage.device, lane)), lane, members, now)
         self.jobs[job.number] = job
         numbers, deadline = [], math.inf
         for member in members:
-            self.dequeue(member)
             member.execution.jobs.append(job)
             numbers.append(member.execution.request.execution)
             deadline = min(deadline, member.execution.deadline)
-        job.crowded = bool(queue.lines[head.priority].items)
         rows = [member.size.rows for member in members] if len(members) > 1 else None
         self._commands.append(events.StartJob(job.number, job.worker, numbers, head.step, deadline, rows))
         return job

@@ -5,8 +5,8 @@ import dataclasses
 from nnsched._options import Priority
 from nnsched._scheduling.estimates import Estimates
 
-# By priority. A device's first worker is in lane 0.
-_OWN_LANES = 2, 0, 1
+FIRST_LANE, URGENT_LANE = 0, 1
+_OWN_LANES = 2, FIRST_LANE, URGENT_LANE  # by priority
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -30,7 +30,7 @@ class Stage:
     waits: int = 0  # for how many other steps
     successors: tuple[int, ...] = ()
     threads: int = 1
-    lanes: tuple[tuple[int, ...], ...] = ((0,), (0,), (0,))
+    lanes: tuple[tuple[int, ...], ...] = ((FIRST_LANE,),) * len(Priority)
     pausable: bool = False
     max_rows: int = 1
 

@@ -52,7 +52,7 @@ class Scheduler:
         board = self._board
         if board.aborted.items:
             board.kill_overdue(now)
-        if board.jobs or any(board.waiting):
+        if board.is_contested():
             board.assign(now)
         commands = self._commands.copy()
         self._commands.clear()
@@ -111,7 +111,7 @@ class Scheduler:
         if execution.producers:
             self._board.rerank(lending.lend(execution))
         elif not execution.fences:
-            self._release(execution)
+            self._release(execution, at_once=alone and execution.deadline > self._now and not self._offline)
 
     def _link(self, execution: Execution) -> Error | None:
         for number in execution.request.producers:
@@ -184,8 +184,10 @@ class Scheduler:
         self._release(execution)
         return None
 
-    def _release(self, execution: Execution) -> None:
+    def _release(self, execution: Execution, *, at_once: bool = False) -> None:
         execution.released = self._now
+        if at_once and self._board.start_alone(execution, self._now):
+            return
         for step in execution.request.route.entries:
             self._board.enqueue(execution, step)
 

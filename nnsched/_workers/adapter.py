@@ -9,6 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nnsched._errors import DeviceLostError, InvalidRequestError
+from nnsched._memory.values import PACKED, pack
+from nnsched._wire import dtype_name
 from nnsched._workers.messages import Configure
 from nnsched.driver import Level, Model, PreparedStep, PrepareOptions, StepModel, find_driver
 
@@ -47,10 +49,12 @@ class AdaptedStep:
         self._weights = model.weights  # the engine may point into them
         self._dynamic = [output.fixed_shape is None for output in model.outputs]
         self.inputs, self.outputs = model.inputs, model.outputs
+        self.dtype_names = [dtype_name(info.dtype) if info.is_numeric else PACKED for info in model.outputs]
         self.can_abort = can_abort
         self.aborted = False
 
     def execute(self, inputs: Sequence[Any], offers: Sequence[NDArray[Any] | None]) -> list[Any]:
+        """An array for each output. Those that are not numeric come packed."""
         try:
             results = list(self._prepared.execute(inputs, offers))
         except DeviceLostError:
@@ -63,7 +67,9 @@ class AdaptedStep:
         if len(results) != len(self.outputs):
             raise DeviceLostError(f"its driver returned {len(results)} outputs; expected {len(self.outputs)}")
         for index, info in enumerate(self.outputs):
-            if info.is_numeric:
+            if self.dtype_names[index] == PACKED:
+                results[index] = pack(results[index])
+            else:
                 result = results[index] = np.asarray(results[index])
                 if result.dtype != info.dtype:
                     raise DeviceLostError(

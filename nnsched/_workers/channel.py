@@ -1,10 +1,14 @@
 """Messages and descriptors over a Unix stream socket: each message is a length, then MessagePack."""
 
 import array
+import asyncio
 import collections
 import contextlib
+import os
+import select
 import socket
 import struct
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
@@ -15,7 +19,9 @@ from nnsched import _wire
 _LENGTH = struct.Struct("<I")
 _READ_SIZE = 1 << 16
 _DESCRIPTOR_SPACE = socket.CMSG_SPACE(4 * 64)
-_TRUNCATED = int(socket.MSG_CTRUNC)  # arithmetic on the enumeration is slow
+# As plain numbers, because the enumeration is slow.
+_TRUNCATED, _CLOSE_ON_EXEC, _NO_SIGNAL = map(int, (socket.MSG_CTRUNC, socket.MSG_CMSG_CLOEXEC, socket.MSG_NOSIGNAL))
+_LINGER = 0.0005
 
 
 class HasDescriptor(Protocol):
@@ -36,6 +42,8 @@ class Framer:
 
     def feed(self, data: bytes) -> list[Any]:
         buffer = self._buffer
+        if not buffer and len(data) > _LENGTH.size and _LENGTH.unpack_from(data)[0] == len(data) - _LENGTH.size:
+            return [self._decode(data[_LENGTH.size :])]
         buffer += data
         messages = []
         while len(buffer) >= _LENGTH.size and len(buffer) >= (end := _LENGTH.size + _LENGTH.unpack_from(buffer)[0]):
@@ -54,8 +62,17 @@ class ChildEnd:
         self.descriptors: collections.deque[int] = collections.deque()
 
     def __iter__(self) -> Iterator[Any]:
+        incoming = select.poll()
+        incoming.register(self._socket, select.POLLIN)
+        brisk = False
         while True:
-            data, extras, flags, _ = self._socket.recvmsg(_READ_SIZE, _DESCRIPTOR_SPACE, socket.MSG_CMSG_CLOEXEC)
+            # A core that has gone idle is slow to wake, and slow for a while after. So while messages come close on
+            # each other's heels, look out for the next one a moment longer, giving way to anything that can run.
+            until = time.monotonic() + _LINGER
+            while brisk and not incoming.poll(0) and time.monotonic() < until:
+                os.sched_yield()
+            data, extras, flags, _ = self._socket.recvmsg(_READ_SIZE, _DESCRIPTOR_SPACE, _CLOSE_ON_EXEC)
+            brisk = time.monotonic() < until
             if not data:
                 return
             if flags & _TRUNCATED:
@@ -85,18 +102,39 @@ class CallerEnd:
 
     async def read(self, deliver: Callable[[Any], None]) -> None:
         """Returns when the child has gone."""
-        while True:
-            await anyio.wait_readable(self._socket)
+        if (
+            loop := asyncio._get_running_loop()
+        ) is None or anyio.get_cancelled_exc_class() is not asyncio.CancelledError:
+            while self._receive(deliver):
+                await anyio.wait_readable(self._socket)
+            return
+
+        # A standing callback saves two system calls and a turn of the loop for each message.
+        def on_readable() -> None:
             try:
-                data = self._socket.recv(_READ_SIZE)
-            except BlockingIOError:
-                continue
-            except ConnectionError:
-                return
-            if not data:
-                return
-            for message in self._framer.feed(data):
-                deliver(message)
+                if not ended.done() and not self._receive(deliver):
+                    ended.set_result(None)
+            except Exception as error:
+                ended.set_exception(error)
+
+        ended = loop.create_future()
+        loop.add_reader(fd := self._socket.fileno(), on_readable)
+        try:
+            await ended
+        finally:
+            loop.remove_reader(fd)
+
+    def _receive(self, deliver: Callable[[Any], None]) -> bool:
+        """Whether more may come."""
+        try:
+            data = self._socket.recv(_READ_SIZE)
+        except BlockingIOError:
+            return True
+        except ConnectionError:
+            return False
+        for message in self._framer.feed(data):
+            deliver(message)
+        return bool(data)
 
     async def write(self) -> None:
         while True:
@@ -117,7 +155,7 @@ class CallerEnd:
                 if files:
                     sent = socket.send_fds(self._socket, [data], [file.fileno() for file in files])
                 else:
-                    sent = self._socket.send(data, socket.MSG_NOSIGNAL)
+                    sent = self._socket.send(data, _NO_SIGNAL)
             except BlockingIOError:
                 return False
             except (OSError, ValueError):

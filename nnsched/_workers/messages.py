@@ -6,7 +6,7 @@ import msgspec
 
 from nnsched import _errors
 from nnsched._graph import Operation, Shape, ValueInfo
-from nnsched._memory.values import Handle
+from nnsched._memory.values import Handle, Inline
 from nnsched.driver import Description, PrepareOptions
 
 
@@ -42,6 +42,7 @@ class Configure(Message, frozen=True):
     options: dict[str, Any]
     descriptor_options: tuple[str, ...] = ()
     cores: tuple[int, ...] | None = None
+    urgent: bool = False  # the worker is the one kept for the highest priority
 
 
 class Described(Message, frozen=True):
@@ -166,7 +167,7 @@ class Run(Message, frozen=True):
     model: int
     step: int
     deadline: float
-    inputs: list[Handle]
+    inputs: list[Handle | Inline]
     slots: list[Slot | None]
     rows: list[int] | None = None
 

@@ -17,8 +17,7 @@ from nnsched._errors import DeviceLostError, ExecutionError
 from nnsched._graph import ValueInfo
 from nnsched._memory import values
 from nnsched._memory.conform import converted
-from nnsched._wire import dtype_name
-from nnsched._workers import batch, messages
+from nnsched._workers import batch, manners, messages
 from nnsched._workers.adapter import AdaptedDriver, AdaptedStep
 from nnsched._workers.channel import ChildEnd
 from nnsched.driver import StepModel
@@ -56,6 +55,8 @@ class Worker:
             self._driver = AdaptedDriver(
                 config, [self._control.descriptors.popleft() for _ in config.descriptor_options]
             )
+            if self._driver.description.type == "cpu":
+                manners.give_way(urgent=config.urgent)
             self._control.send(messages.Described(self._driver.description))
         except Exception as error:
             self._control.send(messages.Failure.of(error, DeviceLostError, f"device {self._name!r} cannot start: "))
@@ -147,7 +148,9 @@ class Worker:
             context = f"step {job.step} of {name} failed on {self._name!r}: "
             return messages.RunFailed(job.job, messages.Failure.of(error, ExecutionError, context))
 
-    def _input(self, handle: values.Handle, info: ValueInfo) -> Any:
+    def _input(self, handle: values.Handle | values.Inline, info: ValueInfo) -> Any:
+        if isinstance(handle, values.Inline):
+            return handle.read()
         value = handle.read(self._segments[handle.segment])
         if info.is_numeric and (handle.strides or value.dtype != info.dtype or not value.flags.aligned):
             return converted(value, info.dtype, f"input {info.name!r}")
@@ -160,16 +163,15 @@ class Worker:
         self, job: messages.Run, start: float, step: AdaptedStep, results: list[Any], offers: list[NDArray[Any] | None]
     ) -> messages.Ran:
         described, unplaced = [], {}
-        for index, (info, result, slot) in enumerate(zip(itertools.cycle(step.outputs), results, job.slots)):
-            array = result if info.is_numeric else values.pack(result)
-            described.append((dtype_name(array.dtype) if info.is_numeric else values.PACKED, array.shape))
-            if not job.rows and array is offers[index]:
-                continue
-            if slot is not None and slot.least <= array.nbytes <= slot.most:
-                self._view(slot, array.shape, array.dtype)[...] = array
-            else:
+        for index, (dtype, array, slot) in enumerate(zip(itertools.cycle(step.dtype_names), results, job.slots)):
+            described.append((dtype, array.shape))
+            if slot is None or not slot.least <= array.nbytes <= slot.most:
                 unplaced[index] = array
-        sizes = {index: array.nbytes for index, array in unplaced.items()}
+            elif job.rows or (offer := offers[index]) is None or offer.shape != array.shape:
+                self._view(slot, array.shape, array.dtype)[...] = array
+            elif array is not offer:
+                offer[...] = array
+        sizes = {index: array.nbytes for index, array in unplaced.items()} if unplaced else {}
         reply = messages.Ran(job.job, start, time.monotonic(), described, sizes)
         self._unplaced = (reply, unplaced) if unplaced else None
         return reply

@@ -1,20 +1,18 @@
-"""The speed targets, each a ratio of two things measured in turns in one run. Exits with 1 if any is missed."""
+"""What the runtime adds to one request, and what splitting a model gains."""
 
 import asyncio
 import concurrent.futures
-import inspect
 import multiprocessing
-import os
 import statistics
-import sys
 import time
 
 import numpy as np
 import onnx.parser
-import onnxruntime
 
 import nnsched
 import real_models
+from benchmarks import peers
+from benchmarks.harness import medians, report, tokens
 from nnsched import Device
 
 HEADER = '<ir_version: 8, opset_import: ["": 17]>'
@@ -29,44 +27,11 @@ SIMULATED = [
     Device("simulated", name="right", ops=["Neg"], delay=DELAY),
     "onnxruntime",
 ]
-missed = []
 
 
-def report(what, figure, detail, *, at_most=None, at_least=None, unit="x"):
-    met = figure <= at_most if at_least is None else figure >= at_least
-    target = f"<= {at_most}" if at_least is None else f">= {at_least}"
-    print(f"{'ok  ' if met else 'MISS'} {what}: {figure:.2f}{unit} (target {target}{unit}; {detail})", flush=True)
-    if not met:
-        missed.append(what)
-
-
-async def medians(calls, *, rounds, repeats):
-    """Median milliseconds for each call. They take turns, so that the machine's moods reach them all alike."""
-    times = {name: [] for name in calls}
-    for _ in range(rounds):
-        for name, call in calls.items():
-            # Lets the last one's threads stop spinning. The first three runs after it are not counted.
-            await asyncio.sleep(0.1)
-            for repeat in range(-3, repeats):
-                start = time.perf_counter()
-                if inspect.isawaitable(result := call()):
-                    await result
-                del result
-                if repeat >= 0:
-                    times[name].append((time.perf_counter() - start) * 1000)
-    return {name: statistics.median(values) for name, values in times.items()}
-
-
-def direct_session(model):
-    settings = onnxruntime.SessionOptions()
-    settings.intra_op_num_threads = len(os.sched_getaffinity(0))
-    return onnxruntime.InferenceSession(model, settings)
-
-
-async def minilm():
-    ids = np.random.default_rng(0).integers(1000, 20000, (1, 128))
-    inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
-    session = direct_session(real_models.minilm())
+async def minilm() -> None:
+    inputs = tokens(1, 128)
+    session = peers.session(real_models.minilm())
     async with nnsched.Runtime(["onnxruntime"]) as runtime:
         model = await runtime.compile(real_models.minilm())
         calls = {"ours": lambda: model.run(inputs), "direct": lambda: session.run(None, inputs)}
@@ -75,18 +40,18 @@ async def minilm():
     report("MiniLM 1x128 against a direct call", ms["ours"] / ms["direct"], detail, at_most=1.1)
 
 
-def start_pool_worker():
+def start_pool_worker() -> None:
     global pool_session
-    pool_session = direct_session(RELU)
+    pool_session = peers.session(RELU)
 
 
-def run_in_pool_worker(x):
+def run_in_pool_worker(x: np.ndarray) -> list[np.ndarray]:
     return pool_session.run(None, {"x": x})
 
 
-async def big_tensor():
+async def big_tensor() -> None:
     plain = np.random.default_rng(0).standard_normal(6_000_000, np.float32)
-    session = direct_session(RELU)
+    session = peers.session(RELU)
     with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), start_pool_worker) as pool:
         async with nnsched.Runtime(["onnxruntime"]) as runtime:
             model = await runtime.compile(RELU)
@@ -104,12 +69,12 @@ async def big_tensor():
     report("the same through ProcessPoolExecutor against ours", ms["pool"] / ms["ours"], detail, at_least=10)
 
 
-async def pipeline():
+async def pipeline() -> None:
     inputs, count = {"x": np.ones(4, np.float32)}, 40
     async with nnsched.Runtime(SIMULATED) as runtime:
         model = await runtime.compile(CHAIN)
 
-        async def in_turn():
+        async def in_turn() -> None:
             for _ in range(count):
                 await model.run(inputs)
 
@@ -119,7 +84,7 @@ async def pipeline():
     report("throughput of two steps on two simulated devices", ms["in turn"] / ms["together"], detail, at_least=1.8)
 
 
-async def branches():
+async def branches() -> None:
     async with nnsched.Runtime(SIMULATED) as runtime:
         model = await runtime.compile(BRANCHES)
         timings = [(await model.run({"x": np.ones(4, np.float32)})).timing for _ in range(50)]
@@ -129,7 +94,7 @@ async def branches():
     report("two branches on two simulated devices against their sum", whole / parts, detail, at_most=0.6)
 
 
-async def compile_lag():
+async def compile_lag() -> None:
     path, lags = real_models.piper(), []
     async with nnsched.Runtime() as runtime:
         for placement in None, lambda op: "onnxruntime" if op.index < 3000 else "openvino":
@@ -143,11 +108,4 @@ async def compile_lag():
     report("worst event-loop lag while Piper compiles, whole and split", max(lags), detail, at_most=20, unit=" ms")
 
 
-BENCHMARKS = {each.__name__: each for each in (minilm, big_tensor, pipeline, branches, compile_lag)}
-
-if __name__ == "__main__":
-    if unknown := set(sys.argv[1:]) - BENCHMARKS.keys():
-        sys.exit(f"no benchmark is named {', '.join(unknown)}; choose from {', '.join(BENCHMARKS)}")
-    for name in sys.argv[1:] or BENCHMARKS:
-        asyncio.run(BENCHMARKS[name]())
-    sys.exit(bool(missed))
+BENCHMARKS = minilm, big_tensor, pipeline, branches, compile_lag

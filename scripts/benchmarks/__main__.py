@@ -1,0 +1,15 @@
+"""Runs the benchmarks that are named, or all. Exits with 1 if a target is missed."""
+
+import asyncio
+import sys
+
+from benchmarks import harness, load, overhead
+
+BENCHMARKS = {each.__name__: each for each in (*overhead.BENCHMARKS, *load.BENCHMARKS)}
+
+if __name__ == "__main__":
+    if unknown := set(sys.argv[1:]) - BENCHMARKS.keys():
+        sys.exit(f"no benchmark is named {', '.join(unknown)}; choose from {', '.join(BENCHMARKS)}")
+    for name in sys.argv[1:] or BENCHMARKS:
+        asyncio.run(BENCHMARKS[name]())
+    sys.exit(bool(harness.missed))

@@ -1,0 +1,230 @@
+"""What happens to deadlines when the machine is busy."""
+
+import asyncio
+import collections
+import functools
+import os
+import statistics
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import nnsched
+import real_models
+from benchmarks import peers
+from benchmarks.harness import Call, closed_loop, medians, open_loop, p99_ms, remark, report, tokens
+from benchmarks.overhead import RELU
+from nnsched import Preference, Priority
+
+FPS = 30
+
+
+async def _frame_for_half_the_machine(detector: nnsched.CompiledModel) -> Any:
+    shares = {}
+    for height, width in ((side, side + extra) for side in range(96, 4096, 32) for extra in (0, 32)):
+        frame = np.random.default_rng(0).random((1, 3, height, width), np.float32)
+        latencies = await open_loop(lambda _, frame=frame: detector.run({"x": frame}), np.arange(12) / FPS)
+        shares[share := statistics.median(latencies[3:]) * FPS] = frame
+        if share > 0.5:
+            return shares[min(shares, key=lambda share: abs(share - 0.5))]
+
+
+async def _beside(detect: Call, embed: Call, callers: int, seconds: float) -> tuple[list[Any], float]:
+    """The camera's latencies, and the background's rate while the camera runs."""
+    ends: list[list[float]] = [[] for _ in range(callers)]
+    filming = asyncio.ensure_future(open_loop(lambda _: detect(), np.arange(seconds * FPS) / FPS))
+
+    async def caller(own: list[float]) -> None:
+        own.append(time.monotonic())
+        while not filming.done():
+            await embed()
+            own += [] if filming.done() else [time.monotonic()]
+
+    await asyncio.gather(*map(caller, ends))
+    return await filming, sum((len(own) - 1) / (own[-1] - own[0]) for own in ends if len(own) > 1)
+
+
+async def camera() -> None:
+    detection, minilm, text = real_models.ocr_detector(), real_models.minilm(), tokens(16, 128)
+    async with nnsched.Runtime(["onnxruntime"]) as runtime:
+        detector = await runtime.compile(detection, priority=Priority.HIGH)
+        embedder = await runtime.compile(minilm, priority=Priority.LOW)
+        image = {"x": await _frame_for_half_the_machine(detector)}
+        pairs = {
+            "nnsched": (detector.run, embedder.run),
+            "threads, spinning": (peers.in_threads(detection), peers.in_threads(minilm)),
+            "threads, not spinning": (peers.in_threads(detection, spin=False), peers.in_threads(minilm, spin=False)),
+            "threads, background on one": (peers.in_threads(detection, spin=False), peers.in_threads(minilm, 1)),
+            "AsyncInferQueue": (peers.infer_queue(detection, "LATENCY"), peers.infer_queue(minilm, "LATENCY")),
+        }
+        for name, pair in pairs.items():
+            detect, embed = functools.partial(pair[0], image), functools.partial(pair[1], text)
+            await detect(), await detect(), await embed()
+            alone, beside, capacity, rate = [], [], [], []
+            for _ in range(10 if name == "nnsched" else 3):
+                await asyncio.sleep(0.2)
+                alone += await open_loop(lambda _, detect=detect: detect(), np.arange(4 * FPS) / FPS)
+                capacity.append(await closed_loop(embed, 2, 2))
+                latencies, achieved = await _beside(detect, embed, 2, 4)
+                beside += latencies
+                rate.append(achieved)
+            used = statistics.mean(alone) * FPS
+            share = 100 * statistics.mean(rate) / (statistics.mean(capacity) * (1 - used))
+            late = sum(latency > 1 / FPS for latency in beside)
+            times = f"p99 {p99_ms(beside):.1f} ms against {p99_ms(alone):.1f}, {late} of {len(beside)} frames late"
+            rates = f"{statistics.mean(rate):.2f} batches a second against {statistics.mean(capacity):.2f} alone"
+            if name == "nnsched":
+                what = f"PP-OCR detection at {'x'.join(map(str, image['x'].shape[2:]))} beside MiniLM, against alone"
+                report(what, p99_ms(beside) / p99_ms(alone), times, at_most=1.25)
+                detail = f"{rates}; the camera uses {used:.0%}"
+                report("the background's part of what is left", share, detail, at_least=85, unit="%")
+            else:
+                remark(f"{name}: {times}; background {rates}")
+
+
+async def overload() -> None:
+    path, text, numbers = real_models.minilm(), tokens(1, 128), np.random.default_rng(0)
+
+    async def within(deadline: float, peer: peers.Peer) -> None:
+        async with asyncio.timeout_at(deadline):
+            await peer(text)
+
+    async with nnsched.Runtime(["onnxruntime"]) as runtime:
+        model = await runtime.compile(path)
+        timeout = 5 / await closed_loop(lambda: model.run(text), 1, 2)
+        for name, peer in {"nnsched": model.run, **peers.all_for(path)}.items():
+
+            def call(arrival: float, name: str = name, peer: peers.Peer = peer) -> Any:
+                deadline = arrival + timeout
+                return model.run(text, deadline=deadline) if name == "nnsched" else within(deadline, peer)
+
+            capacity, good, seconds = [], [], 4
+            for _ in range(6 if name == "nnsched" else 2):
+                capacity.append(await closed_loop(functools.partial(peer, text), 2 * peers.CORES, 2))
+                latencies = await open_loop(call, np.sort(numbers.uniform(0, seconds, int(2 * capacity[-1] * seconds))))
+                # The last deadline is a timeout after the last arrival, and that time counts too.
+                good.append(sum(each is not None and each <= timeout for each in latencies) / (seconds + timeout))
+            share = 100 * sum(good) / sum(capacity)
+            detail = f"{statistics.mean(good):.1f} a second of {statistics.mean(capacity):.1f}"
+            if name == "nnsched":
+                what = f"MiniLM 1x128 at twice its capacity: completions within {timeout * 1000:.0f} ms"
+                report(what, share, detail, at_least=90, unit="%")
+            else:
+                remark(f"{name}: {share:.0f}% ({detail})")
+
+
+async def timeouts() -> None:
+    """Real work fills the cores throughout. It never finishes in time, so no estimate forms to refuse it early."""
+    path, text = real_models.minilm(), tokens(16, 128)
+    lateness, lags = collections.defaultdict(list), []
+
+    async def miss(timeout: float, **options: Any) -> None:
+        deadline = time.monotonic() + timeout
+        try:
+            await model.run(text, deadline=deadline, **options)
+        except nnsched.DeadlineMissedError as error:
+            lateness[error.phase].append(time.monotonic() - deadline)
+
+    async def watch_loop() -> None:
+        while True:
+            start = time.monotonic()
+            await asyncio.sleep(0.002)
+            lags.append(time.monotonic() - start - 0.002)
+
+    async with nnsched.Runtime(["onnxruntime"]) as runtime:
+        model, background = await runtime.compile(path), await runtime.compile(path)
+        watching = asyncio.create_task(watch_loop())
+        filling = asyncio.create_task(closed_loop(lambda: background.run(text), 2, 1e9))
+        for _ in range(400):
+            await asyncio.gather(miss(0.02, priority=Priority.HIGH), miss(0.01, priority=Priority.HIGH))
+            await miss(0.04, wait_for=[nnsched.Fence()])
+        filling.cancel(), watching.cancel()
+    for phase in "fenced", "queued", "running":
+        detail = f"median {statistics.median(lateness[phase]) * 1000:.2f} ms over {len(lateness[phase])}"
+        report(f"p99 lateness of a timeout while {phase}", p99_ms(lateness[phase]), detail, at_most=5, unit=" ms")
+    report("p99 event-loop lag meanwhile", p99_ms(lags), f"over {len(lags)} sleeps", at_most=5, unit=" ms")
+
+
+async def silero() -> None:
+    path = real_models.silero_vad()
+    sound = np.random.default_rng(0).standard_normal((1, 576), np.float32) / 10
+    inputs = {"input": sound, "state": np.zeros((2, 1, 128), np.float32), "sr": np.array(16000)}
+    sessions = {
+        "spinning": peers.session(path),
+        "not spinning": peers.session(path, spin=False),
+        "one thread": peers.session(path, 1),
+    }
+    calls = {name: functools.partial(asyncio.to_thread, each.run, None, inputs) for name, each in sessions.items()}
+    async with nnsched.Runtime(["onnxruntime"]) as runtime:
+        model = await runtime.compile(path)
+        ms = await medians(calls | {"ours": lambda: model.run(inputs)}, rounds=30, repeats=300)
+    best = min(sessions, key=ms.__getitem__)
+    detail = f"{ms['ours'] * 1000:.0f} µs against {ms[best] * 1000:.0f}, {best}; OpenVINO cannot load it"
+    report("Silero VAD against to_thread", ms["ours"] / ms[best], detail, at_most=1.25)
+
+
+async def batching() -> None:
+    path, text = real_models.minilm(), tokens(1, 16)
+    async with nnsched.Runtime(["onnxruntime"]) as runtime:
+        calls = peers.all_for(path)
+        for name, threads, spin in ("as it comes", 0, True), ("not spinning", 0, False), ("one core each", 1, True):
+            session = peers.session(path, threads, spin=spin)
+            calls[f"to_thread, {name}"] = functools.partial(asyncio.to_thread, session.run, None)
+        for preference in Preference.LATENCY, Preference.THROUGHPUT:
+            calls[f"nnsched, {preference.name}"] = (
+                await runtime.compile(path, max_batch=16, preference=preference)
+            ).run
+        rates = collections.defaultdict(list)
+        for _ in range(5):
+            by_hand = functools.partial(calls["threads, one core each"], tokens(16, 16))
+            rates["the engine's limit, on full batches made beforehand"].append(16 * await closed_loop(by_hand, 8, 1.5))
+            for name, call in calls.items():
+                await asyncio.sleep(0.1)
+                rates[name].append(await closed_loop(functools.partial(call, text), 64, 1.5))
+    rate = {name: statistics.median(values) for name, values in rates.items()}
+    ours, best = max(rate[name] for name in rate if "nnsched" in name), max(rate[n] for n in rate if "thread" in n)
+    detail = f"{ours:.0f} a second against {best:.0f}"
+    report("64 callers of MiniLM 1x16 with max_batch=16, against threads", ours / best, detail, at_least=1.8)
+    for name, value in rate.items():
+        remark(f"{name}: {value:.0f} a second")
+
+
+async def long_queue() -> None:
+    inputs, costs, numbers = {"x": np.ones(4, np.float32)}, collections.defaultdict(list), np.random.default_rng(0)
+    async with nnsched.Runtime(["onnxruntime"]) as runtime:
+        model = await runtime.compile(RELU, max_queued=20_000)
+        for depth in (100, 10_000) * 5:
+            # Deadlines out of order, so that a newcomer belongs in the middle of the queue.
+            due = iter(1000 + numbers.random(depth + 5000) / 10)
+            waiting = collections.deque(model.submit(inputs, timeout=next(due)) for _ in range(depth))
+            start = time.perf_counter()
+            for timeout in due:
+                await waiting.popleft()
+                waiting.append(model.submit(inputs, timeout=timeout))
+            done = runtime.stats()["requests"]["active"]
+            costs[depth].append((time.perf_counter() - start) / (depth + 5000 - done) * 1e6)
+            await asyncio.gather(*waiting)
+    long, short = statistics.median(costs[10_000]), statistics.median(costs[100])
+    report("a request with 10,000 waiting against 100", long / short, f"{long:.0f} µs against {short:.0f}", at_most=2)
+
+
+async def idle() -> None:
+    def cpu_seconds() -> float:
+        children = " ".join(path.read_text() for path in Path("/proc/self/task").glob("*/children")).split()
+        tasks = [task for pid in (os.getpid(), *children) for task in Path(f"/proc/{pid}/task").iterdir()]
+        return sum(int((task / "schedstat").read_text().split()[0]) for task in tasks) / 1e9
+
+    async with nnsched.Runtime() as runtime:
+        for device in "onnxruntime", "openvino":
+            model = await runtime.compile(real_models.minilm(), devices=[device])
+            await model.run(tokens(1, 16), timeout=10)
+        await asyncio.sleep(1)
+        before = cpu_seconds()
+        await asyncio.sleep(10)
+        used = cpu_seconds() - before
+    report("an idle runtime's part of a core", used * 10, "all its processes, over 10 s", at_most=1, unit="%")
+
+
+BENCHMARKS = camera, overload, timeouts, silero, batching, long_queue, idle
