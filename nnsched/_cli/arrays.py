@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from nnsched._errors import InvalidRequestError
 from nnsched._graph import Shape, ValueInfo, format_shape
+from nnsched._runtime import samples
 
 
 def read_inputs(arguments: list[str], expected: Mapping[str, ValueInfo]) -> dict[str, NDArray[Any]]:
@@ -19,7 +20,7 @@ def read_inputs(arguments: list[str], expected: Mapping[str, ValueInfo]) -> dict
     for argument in arguments:
         name = next((name for name in expected if argument.startswith(f"{name}=")), None)
         path = argument.removeprefix(f"{name}=") if name else argument
-        content = _load(path)
+        content = samples.read_arrays(path)
         if isinstance(content, dict) and name:
             raise InvalidRequestError(f"{path} names its own arrays; pass it without {name}=")
         if not isinstance(content, dict):
@@ -30,19 +31,8 @@ def read_inputs(arguments: list[str], expected: Mapping[str, ValueInfo]) -> dict
     return inputs
 
 
-def _load(path: str) -> NDArray[Any] | dict[str, NDArray[Any]]:
-    try:
-        with open(path, "rb") as file:
-            content = np.load(file, allow_pickle=False)
-            return content if isinstance(content, np.ndarray) else dict(content)
-    except OSError as error:
-        raise InvalidRequestError(f"cannot read {path}: {error.strerror}") from None
-    except (ValueError, EOFError, zipfile.BadZipFile):
-        raise InvalidRequestError(f"{path} is not a whole .npy or .npz file of plain arrays") from None
-
-
 def random_inputs(arguments: list[str], expected: Mapping[str, ValueInfo]) -> dict[str, NDArray[Any]]:
-    """Each argument is `NAME=1x3x320x320`. Floats are in [0, 1); integers are 0 or 1, as suits an index or a mask."""
+    """Each argument is `NAME=1x3x320x320`."""
     shapes = dict(_parse_shape(argument, expected) for argument in arguments)
     generator = np.random.default_rng(0)
     inputs = {}
@@ -51,15 +41,11 @@ def random_inputs(arguments: list[str], expected: Mapping[str, ValueInfo]) -> di
         if not info.is_numeric:
             raise InvalidRequestError(f"input {name!r} is not a tensor of numbers, so it needs --input")
         if shape is None:
-            example = "x".join(str(size) if isinstance(size, int) else "1" for size in info.shape or (1,))
+            example = "x".join(map(str, samples.example_shape(info)))
             raise InvalidRequestError(
                 f"input {name!r} has shape {format_shape(info.shape)}; give its sizes, as in --shape {name}={example}"
             )
-        try:
-            drawn = generator.integers(0, 2, shape) if info.dtype.kind in "biu" else generator.random(shape, np.float32)
-        except (MemoryError, ValueError):
-            raise InvalidRequestError(f"input {name!r} of shape {shape} does not fit in memory") from None
-        inputs[name] = np.asarray(drawn, info.dtype)
+        inputs[name] = samples.random_array(info, shape, generator)
     return inputs
 
 

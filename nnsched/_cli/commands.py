@@ -9,6 +9,7 @@ import numpy as np
 import typer
 
 from nnsched._cli import arrays
+from nnsched._cli.load import load
 from nnsched._errors import InvalidRequestError
 from nnsched._runtime.blocking import BlockingRuntime
 from nnsched._runtime.plan import Plan, format_table
@@ -96,8 +97,11 @@ def run(
     print(format_table([("time", "ms"), *((name, f"{seconds * 1000:.2f}") for name, seconds in times)]))
 
 
+app.command()(load)
+
+
 def _plan_fields(plan: Plan) -> dict[str, Any]:
-    fields = ("device", "after", "reason", "operations")
+    fields = ("device", "after", "threads", "reason", "operations")
     return {"steps": [{field: getattr(step, field) for field in fields} for step in plan.steps]}
 
 

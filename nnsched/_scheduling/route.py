@@ -5,8 +5,8 @@ import dataclasses
 from nnsched._options import Priority
 from nnsched._scheduling.estimates import Estimates
 
-FIRST_LANE, URGENT_LANE = 0, 1
-_OWN_LANES = 2, FIRST_LANE, URGENT_LANE  # by priority
+FIRST_LANE = 0
+_OWN_LANES = 2, FIRST_LANE, 1  # by priority
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -5,11 +5,10 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
 import anyio
-import msgspec
 from anyio.abc import TaskGroup
 
 from nnsched._errors import ClosedError, DeviceLostError, Error
-from nnsched._scheduling.route import FIRST_LANE, URGENT_LANE
+from nnsched._scheduling.route import FIRST_LANE
 from nnsched._workers import messages
 from nnsched._workers.channel import HasDescriptor
 from nnsched._workers.link import WorkerLink
@@ -117,12 +116,11 @@ class Host:
 
     async def _serve_one_worker(self, number: int, lane: _Lane) -> None:
         name = self.config.name
-        config = msgspec.structs.replace(self.config, urgent=number == URGENT_LANE)
         title = f"the worker of {name!r}"
         process = lane.process = await self._spawner.spawn("worker", title, self._listener.job_replied)
         worker = WorkerLink(name, number, process, self._call_soon)
         try:
-            self.description = (await process.call(config, self.files).result(messages.Described)).description
+            self.description = (await process.call(self.config, self.files).result(messages.Described)).description
             for call in [process.call(request, [file]) for request, file in lane.models.values()]:
                 await call.result(messages.Ok)
             lane.worker = worker

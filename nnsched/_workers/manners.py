@@ -11,17 +11,16 @@ _SCHED_SETATTR = {"x86_64": 314, "aarch64": 274, "riscv64": 274}
 _SLICE_NS = 3_100_000
 
 
-def give_way(*, urgent: bool) -> None:
+def give_way() -> None:
     """For every thread so far. Those that the engine starts inherit it.
 
-    Unless it is `urgent`, the worker also does not take a core when it wakes. Otherwise a job that is resumed would
+    The worker also does not take a core when it wakes. Otherwise a job that is resumed would
     hold up the delivery of the very result that it was paused for.
     """
     number = _SCHED_SETATTR.get(platform.machine())
     if number is None or os.sched_getscheduler(0) != os.SCHED_OTHER:
         return
-    policy, nice = os.SCHED_OTHER if urgent else os.SCHED_BATCH, os.getpriority(os.PRIO_PROCESS, 0)
-    attributes = struct.pack("IIQiIQQQ", 48, policy, 0, nice, 0, _SLICE_NS, 0, 0)
+    attributes = struct.pack("IIQiIQQQ", 48, os.SCHED_BATCH, 0, os.getpriority(os.PRIO_PROCESS, 0), 0, _SLICE_NS, 0, 0)
     for thread in os.listdir("/proc/self/task"):
         # A sandbox may refuse, which costs only latency.
         ctypes.CDLL(None).syscall(number, int(thread), attributes, 0)

@@ -42,7 +42,6 @@ class Configure(Message, frozen=True):
     options: dict[str, Any]
     descriptor_options: tuple[str, ...] = ()
     cores: tuple[int, ...] | None = None
-    urgent: bool = False  # the worker is the one kept for the highest priority
 
 
 class Described(Message, frozen=True):

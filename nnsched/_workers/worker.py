@@ -56,7 +56,7 @@ class Worker:
                 config, [self._control.descriptors.popleft() for _ in config.descriptor_options]
             )
             if self._driver.description.type == "cpu":
-                manners.give_way(urgent=config.urgent)
+                manners.give_way()
             self._control.send(messages.Described(self._driver.description))
         except Exception as error:
             self._control.send(messages.Failure.of(error, DeviceLostError, f"device {self._name!r} cannot start: "))

@@ -25,8 +25,8 @@ async def _frame_for_half_the_machine(detector: nnsched.CompiledModel) -> Any:
     shares = {}
     for height, width in ((side, side + extra) for side in range(96, 4096, 32) for extra in (0, 32)):
         frame = np.random.default_rng(0).random((1, 3, height, width), np.float32)
-        latencies = await open_loop(lambda _, frame=frame: detector.run({"x": frame}), np.arange(12) / FPS)
-        shares[share := statistics.median(latencies[3:]) * FPS] = frame
+        times = [(await detector.run({"x": frame})).timing.on_device for _ in range(30)]
+        shares[share := statistics.median(times) * FPS] = frame
         if share > 0.5:
             return shares[min(shares, key=lambda share: abs(share - 0.5))]
 
@@ -52,8 +52,13 @@ async def camera() -> None:
         detector = await runtime.compile(detection, priority=Priority.HIGH)
         embedder = await runtime.compile(minilm, priority=Priority.LOW)
         image = {"x": await _frame_for_half_the_machine(detector)}
+        held: list[float] = []
+
+        async def detect_and_time(inputs: dict[str, Any]) -> None:
+            held.append((await detector.run(inputs)).timing.on_device)
+
         pairs = {
-            "nnsched": (detector.run, embedder.run),
+            "nnsched": (detect_and_time, embedder.run),
             "threads, spinning": (peers.in_threads(detection), peers.in_threads(minilm)),
             "threads, not spinning": (peers.in_threads(detection, spin=False), peers.in_threads(minilm, spin=False)),
             "threads, background on one": (peers.in_threads(detection, spin=False), peers.in_threads(minilm, 1)),
@@ -62,15 +67,18 @@ async def camera() -> None:
         for name, pair in pairs.items():
             detect, embed = functools.partial(pair[0], image), functools.partial(pair[1], text)
             await detect(), await detect(), await embed()
-            alone, beside, capacity, rate = [], [], [], []
+            alone, beside, capacity, rate, uses = [], [], [], [], []
             for _ in range(10 if name == "nnsched" else 3):
                 await asyncio.sleep(0.2)
                 alone += await open_loop(lambda _, detect=detect: detect(), np.arange(4 * FPS) / FPS)
                 capacity.append(await closed_loop(embed, 2, 2))
+                held.clear()
                 latencies, achieved = await _beside(detect, embed, 2, 4)
                 beside += latencies
                 rate.append(achieved)
-            used = statistics.mean(alone) * FPS
+                # Only the engine's own time counts as used, so all the runtime's overhead is a loss.
+                uses.append(sum(held) / 4)
+            used = statistics.mean(uses)
             share = 100 * statistics.mean(rate) / (statistics.mean(capacity) * (1 - used))
             late = sum(latency > 1 / FPS for latency in beside)
             times = f"p99 {p99_ms(beside):.1f} ms against {p99_ms(alone):.1f}, {late} of {len(beside)} frames late"

@@ -1,0 +1,1 @@
+"""Load tests: scenarios, arrivals, the runs, and their reports."""

@@ -1,0 +1,90 @@
+"""Arrival times from a CSV file."""
+
+import csv
+import datetime
+import io
+import re
+from pathlib import Path
+
+from nnsched._errors import InvalidRequestError
+from nnsched._loadtest.scenario import Replay, read_text
+
+_UNITS = {"s": 1.0, "ms": 1e-3, "us": 1e-6}
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,2})?")
+_LOOKS_LIKE_DATA = re.compile(r"[+-]?[\d.,][\d.,:TZ +-]*[a-zA-Z]{0,2}\d*|nan|[+-]?inf", re.IGNORECASE)
+_TIME_HEADING = re.compile(r"(?<![a-z])(t|time|timestamp|arrival|offset|second)s?(?![a-z])", re.IGNORECASE)
+_OTHER_UNIT = re.compile(
+    r"(?<![a-z])([muµn]s(ec)?|(milli|micro|nano)[a-z]*|min(ute)?s?|hours?)(?![a-z])", re.IGNORECASE
+)
+# Seconds since 1970 lie between these. No test is as long as the first.
+_EPOCH = 1e8, 1e10
+
+_Row = tuple[int, list[str]]  # the line's number, and its cells
+
+
+def read_times(path: Path, replay: Replay) -> list[float]:
+    """Seconds from the start of the test, in order. Dates and Unix times count from the earliest."""
+    text = re.sub(r"(?m)^[ \t]*(#|sep=.$).*", "", read_text(path))
+    delimiter = next((each for each in "\t;" if each in text.strip().rpartition("\n")[2]), ",")
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    try:
+        rows = [(reader.line_num, cells) for row in reader if any(cells := [cell.strip() for cell in row])]
+    except csv.Error as error:
+        raise InvalidRequestError(f"{path}, line {reader.line_num}: {error}") from None
+    start = next((index for index, row in enumerate(rows) if any(map(_LOOKS_LIKE_DATA.fullmatch, row[1]))), None)
+    if start is None:
+        raise InvalidRequestError(f"{path} has no times")
+    headings, rows = rows[start - 1][1] if start else [], rows[start:]
+    column = _choose_column(path, replay.column, headings, rows)
+    if replay.unit is None and column < len(headings) and _OTHER_UNIT.search(headings[column]):
+        raise InvalidRequestError(f"{path}: the column {headings[column]!r} may not be in seconds; give its `unit`")
+
+    times: list[float] = []
+    for line, cells in rows:
+        cell = cells[column] if column < len(cells) else ""
+        # Where commas do not part the columns, spreadsheets use them as the decimal mark.
+        seconds = _seconds(cell.replace(",", ".") if delimiter == ";" else cell, _UNITS[replay.unit or "s"])
+        if (
+            seconds is None
+            or not 0 <= seconds < _EPOCH[1]
+            or (times and (seconds < _EPOCH[0]) != (times[0] < _EPOCH[0]))
+        ):
+            raise InvalidRequestError(
+                f"{path}, line {line}: {cell!r} is not a time, or not of the same kind as the first; expected seconds "
+                "such as 0.25, a Unix time, or an ISO 8601 date and time. For milliseconds, give the `unit`"
+            )
+        times.append(seconds)
+    times.sort()
+    return [moment - times[0] for moment in times] if times[0] >= _EPOCH[0] else times
+
+
+def _choose_column(path: Path, wanted: str | int | None, headings: list[str], rows: list[_Row]) -> int:
+    used = {index for _, cells in rows for index, cell in enumerate(cells) if cell}
+    if headings and (line := next((line for line, cells in rows if any(cells[len(headings) :])), None)):
+        raise InvalidRequestError(f"{path}, line {line}: more cells than headings; write decimals with a point")
+    if isinstance(wanted, int):
+        return wanted - 1
+    if wanted is not None:
+        found = [index for index, heading in enumerate(headings) if heading.casefold() == wanted.strip().casefold()]
+        if len(found) != 1:
+            raise InvalidRequestError(f"{path} has no single column {wanted!r}; its headings are {headings}")
+        return found[0]
+    found = (
+        list(used) if len(used) == 1 else [index for index, each in enumerate(headings) if _TIME_HEADING.search(each)]
+    )
+    if len(found) != 1:
+        raise InvalidRequestError(
+            f"{path} has {len(used)} columns; say which has the times, as `column`, by its heading or its number. "
+            "If the commas are decimal marks, write points instead"
+        )
+    return found[0]
+
+
+def _seconds(cell: str, unit: float) -> float | None:
+    if _NUMBER.fullmatch(cell):
+        return float(cell) * unit
+    try:
+        moment = datetime.datetime.fromisoformat(cell)
+    except ValueError:
+        return None
+    return moment.replace(tzinfo=moment.tzinfo or datetime.UTC).timestamp()
