@@ -16,7 +16,7 @@ _IN_MEMORY = "*/_ORT_MEM_ADDR_/*"
 _EXACT_TYPES = {np.dtype(name) for name in ("bool", "int8", "uint8", "int16", "int32", "int64", "float16", "float32")}
 _INT32 = np.iinfo(np.int32)
 # Exporters write the ends of int64's range for "no bound". Cutting those to int32's keeps their meaning.
-_UNBOUNDED = 1 << 62
+_UNBOUNDED = (1 << 63) - 2
 
 
 class OpenVinoDriver(driver.Driver):
@@ -121,7 +121,8 @@ class _Step(driver.PreparedStep):
         @functools.lru_cache(maxsize=8)
         def variant(ranks: tuple[int, ...]) -> tuple[Any, list[tuple[int, ...] | None]]:
             compiled = compile_for(ranks)
-            return compiled.create_infer_request(), [_shape_to_bind(port) for port in compiled.outputs]
+            taken = {name for port in compiled.inputs for name in port.names}
+            return compiled.create_infer_request(), [_shape_to_bind(port, taken) for port in compiled.outputs]
 
         self._variant = variant
         shapes = [value.shape for value in model.inputs if value.shape is not None]
@@ -152,11 +153,11 @@ class _Step(driver.PreparedStep):
             self._request.cancel()
 
 
-def _shape_to_bind(port: Any) -> tuple[int, ...] | None:
+def _shape_to_bind(port: Any, input_names: set[str]) -> tuple[int, ...] | None:
     """The shape of an output, if it is safe to have the engine write it in place."""
     # It does not check the size of an output that it is given. And where it has dropped an operation that does
-    # nothing, one tensor has two names: binding the output would then replace an input.
-    if not port.partial_shape.is_static or len(port.names) > 1 or not all(port.shape):
+    # nothing, one tensor serves two ports: binding the output would then replace an input.
+    if not port.partial_shape.is_static or len(port.names) > 1 or port.names & input_names or not all(port.shape):
         return None
     return tuple(port.shape)
 

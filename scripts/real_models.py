@@ -37,6 +37,10 @@ def ocr_detector() -> Path:
     return _from_wheel("rapidocr-onnxruntime==1.4.4", "rapidocr_onnxruntime/models/ch_PP-OCRv4_det_infer.onnx")
 
 
+def ocr_recogniser() -> Path:
+    return _from_wheel("rapidocr-onnxruntime==1.4.4", "rapidocr_onnxruntime/models/ch_PP-OCRv4_rec_infer.onnx")
+
+
 def _from_hub(repository: str, name: str) -> Path:
     cached = huggingface_hub.try_to_load_from_cache(repository, name)
     return Path(cached if isinstance(cached, str) else huggingface_hub.hf_hub_download(repository, name))

@@ -10,13 +10,13 @@ from nnsched import driver
 
 
 class ScriptedDriver(driver.Driver):
-    def __init__(self, act="double", started=None, hold=None):
-        self.act, self.started, self.hold = act, started, hold
+    def __init__(self, act="double", started=None, hold=None, kind="cpu"):
+        self.act, self.started, self.hold, self.kind = act, started, hold, kind
         print("chatter on stdout")
         print("chatter on stderr", file=sys.stderr)
 
     def describe(self):
-        return driver.Description(version="0", level=driver.Level.L3, extensions=("com.example",))
+        return driver.Description(version="0", type=self.kind, level=driver.Level.L3, extensions=("com.example",))
 
     def supported_operations(self, model):
         if self.act == "crash when asked":

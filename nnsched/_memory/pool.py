@@ -1,12 +1,14 @@
 """Memory that other processes can map."""
 
 import bisect
+import contextlib
 import fcntl
 import itertools
 import math
 import mmap
 import operator
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Iterable
@@ -18,6 +20,7 @@ from numpy.typing import DTypeLike, NDArray
 from nnsched._errors import InvalidRequestError, ResourceExhaustedError
 
 ShapeLike = SupportsIndex | Iterable[SupportsIndex]
+_WRITE_SEALS = fcntl.F_SEAL_WRITE | 0x10  # F_SEAL_FUTURE_WRITE
 
 
 class Segment(mmap.mmap):
@@ -35,6 +38,8 @@ class Segment(mmap.mmap):
         try:
             status = os.fstat(fd)
             writable = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDWR
+            with contextlib.suppress(OSError):  # most kinds of file have no seals
+                writable &= not fcntl.fcntl(fd, fcntl.F_GET_SEALS) & _WRITE_SEALS
             self = cls(fd, status.st_size, access=mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ)
         except BaseException:
             os.close(fd)
@@ -91,8 +96,8 @@ def checked_layout(shape: ShapeLike, dtype: DTypeLike) -> tuple[tuple[int, ...],
         element = np.dtype(dtype)
     except TypeError as error:
         raise InvalidRequestError(f"cannot make an array of shape {shape!r} and dtype {dtype!r}: {error}") from None
-    if min(sizes, default=0) < 0:
-        raise InvalidRequestError(f"shape {sizes} has a negative size")
+    if min(sizes, default=0) < 0 or math.prod(filter(None, sizes)) * element.itemsize > sys.maxsize:
+        raise InvalidRequestError(f"shape {sizes} has a negative size, or is too large to address")
     if element.hasobject:
         raise InvalidRequestError(f"dtype {element} points into one process, so it cannot live in shared memory")
     return sizes, element
@@ -138,7 +143,7 @@ class MemoryPool:
         """A view of the pool, starting `offset` bytes in. Engines do best with a multiple of 64."""
         sizes, element = checked_layout(shape, dtype)
         needed = math.prod(sizes) * element.itemsize
-        if offset < 0 or offset + needed > self.size:
+        if not isinstance(offset, SupportsIndex) or offset < 0 or offset + needed > self.size:
             raise InvalidRequestError(f"{needed} bytes at offset {offset} do not fit a pool of {self.size} bytes")
         return np.ndarray(sizes, element, self._segment, offset)
 

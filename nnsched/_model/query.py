@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
-from onnx import TensorProto, helper
+from onnx import TensorProto, ValueInfoProto, helper
 
 from nnsched._graph import Operation
 from nnsched._model import types
@@ -54,6 +54,14 @@ def learn_types(cutter: Cutter, drivers: Callable[[], Iterable[Driver]]) -> None
     answers: dict[Hashable, Sequence[int]] = {}
     for position, node in enumerate(model.graph.nodes):
         if cutter.can_cut_at(node.outputs) or not cutter.can_cut_at(node.inputs):
+            continue
+        # onnx may know this one, now that it has the types of its inputs.
+        inputs = [ValueInfoProto(name=name, type=model.types[name]) for name in node.inputs]
+        protos = model.protos[position]
+        weights = {name: model.weights[name] for proto in protos for name in reads(proto) if name in model.weights}
+        for name, value in types.infer(protos, inputs, weights, {}, model.opsets).items():
+            model.types.setdefault(name, value)
+        if cutter.can_cut_at(node.outputs):
             continue
         key = _likeness(cutter, position)
         if key not in answers:

@@ -8,11 +8,12 @@ import onnx
 from onnx import ModelProto, NodeProto, TensorProto, TypeProto, ValueInfoProto, helper
 
 from nnsched._graph import Kind, ValueInfo
-from nnsched._model.walk import bodies, nested
+from nnsched._model.walk import bodies, nested, reads
 
 _KINDS: dict[str, Kind] = {"sequence_type": "sequence", "map_type": "map", "optional_type": "optional"}
 # onnx follows shape arithmetic (Shape, Gather, Concat, Reshape) only from this opset on.
 _PROPAGATING_OPSET = 14
+_ROUNDING = {"AveragePool", "LpPool", "MaxPool", "Resize", "Upsample"}
 
 
 def element_type(value: TypeProto) -> int:
@@ -62,23 +63,27 @@ def infer(
     """Infer from the inputs forward. A value whose element type stays unknown is left out.
 
     Exporters and editing tools leave stale shapes behind, which an engine shrugs off inside a model but enforces at
-    a step's edge. So a `declared` shape counts only where ONNX does not define the operation.
+    a step's edge. So a `declared` shape counts only where ONNX does not define the operation, and then its sizes count
+    only if the inputs' sizes are all fixed.
     """
     model = _assemble(nodes, inputs, weights, opsets)
     graph = model.graph
+    fixed = all(value_info(value.name, value.type).fixed_shape is not None for value in graph.input)
     for node in graph.node:
         for name in node.output:
             if name in declared:
                 hint = graph.value_info.add(name=name, type=declared[name])
                 if onnx.defs.has(node.op_type, node.domain) and rank(hint.type) is not None:
                     hint.type.tensor_type.ClearField("shape")
+                elif not fixed:
+                    _forget_sizes(hint.type)
 
     types = dict(_inferred(model))
     if opsets.get("", _PROPAGATING_OPSET) < _PROPAGATING_OPSET and any(rank(value) is None for value in types.values()):
         with contextlib.suppress(RuntimeError, onnx.version_converter.ConvertError):
             converted = onnx.version_converter.convert_version(model, _PROPAGATING_OPSET)
             for name, value in _inferred(converted):
-                if name in types and rank(types[name]) is None:
+                if name in types and _precision(value) > _precision(types[name]):
                     types[name] = value
     # Names of dimensions are only an exporter's opinion, yet ONNX Runtime plans its memory by them.
     for value in types.values():
@@ -87,7 +92,43 @@ def infer(
                 dim.Clear()
     types.update({name: helper.make_tensor_type_proto(t.data_type, t.dims) for name, t in weights.items()})
     types.update({value.name: value.type for value in graph.input})
+    doubtful: set[str] = set()
+    for node in graph.node:
+        if not doubtful.isdisjoint(reads(node)) or _engines_round_otherwise(node, types, weights):
+            doubtful.update(filter(None, node.output))
+    for name in doubtful & types.keys():
+        _forget_sizes(types[name])
     return types
+
+
+def _precision(value: TypeProto) -> int:
+    return -1 if rank(value) is None else sum(dim.HasField("dim_value") for dim in value.tensor_type.shape.dim)
+
+
+def _forget_sizes(value: TypeProto) -> None:
+    for dim in value.tensor_type.shape.dim:
+        dim.Clear()
+
+
+def _engines_round_otherwise(
+    node: NodeProto, types: Mapping[str, TypeProto], weights: Mapping[str, TensorProto]
+) -> bool:
+    """Whether an engine may give the result another size than onnx has inferred."""
+    if node.op_type not in _ROUNDING or node.input[0] not in types or node.output[0] not in types:
+        return False
+    before, after = (types[name].tensor_type.shape.dim for name in (node.input[0], node.output[0]))
+    sizes = [(one.dim_value, other.dim_value) for one, other in zip(before, after, strict=False)]
+    attributes = {each.name: helper.get_attribute_value(each) for each in node.attribute}
+    if attributes.get("ceil_mode"):  # they drop a last window that starts in the padding
+        strides, pads = attributes.get("strides", [1] * len(sizes)), attributes.get("pads", [0] * len(sizes))
+        windows = zip(sizes[2:], strides, pads, strict=False)
+        return any((count - 1) * stride >= size + pad for (size, count), stride, pad in windows if count)
+    scales = weights.get(node.input[min(2, len(node.input) - 1)]) if "Pool" not in node.op_type else None
+    if scales is None or scales.data_type != TensorProto.FLOAT or not sizes:
+        return False
+    # They multiply in float32, and onnx in float64.
+    factors = zip(attributes.get("axes", range(len(sizes))), onnx.numpy_helper.to_array(scales), strict=False)
+    return any(int(np.float32(sizes[axis][0]) * factor) != sizes[axis][1] for axis, factor in factors)
 
 
 def named_shapes(

@@ -69,7 +69,8 @@ class _Placer:
                 device, reason = self._choose(position, [members + dequantisers, members, [position]])
                 placement.devices[position], placement.reasons[position] = device, reason
                 hosts[position] = {device}
-                if position != leader and device == placement.devices[leader]:
+                read = {placement.followers.get(earlier, earlier) for earlier in self._producers(position)}
+                if read == {leader} and device == placement.devices[leader]:
                     placement.followers[position] = leader
         self._keep_copies_near(placement)
         return placement

@@ -7,6 +7,7 @@ from collections.abc import Callable, Generator
 from typing import Any
 
 import anyio
+import msgspec
 
 from nnsched._errors import Error, ExecutionCancelledError, InvalidRequestError
 from nnsched._graph import ValueInfo
@@ -51,7 +52,12 @@ class Execution:
         """An output to pass to another `submit`, which then waits for this execution."""
         if name not in self._program.outputs:
             raise no_such_output(self._program, name)
-        return PendingOutput(self, self._program.outputs[name])
+        # As inferred, because exporters declare sizes that hold only for the example that they traced.
+        value = self._program.output_values[name]
+        inferred = next(
+            info for info in self._program.steps[self._program.producer[value]].outputs if info.name == value
+        )
+        return PendingOutput(self, msgspec.structs.replace(inferred, name=name))
 
     def cancel(self) -> None:
         """End it with `ExecutionCancelledError`, unless it has ended."""

@@ -80,3 +80,16 @@ async def test_openvino_does_not_narrow_numbers_in_silence(runtime):
     assert (await model.run({"x": [5]}))["y"].tolist() == [6]
     with pytest.raises(ExecutionError, match="holds 1099511627776, and OpenVINO computes integers in 32 bits"):
         await model.run({"x": [2**40]})
+
+
+async def test_openvino_on_a_step_that_it_reduces_to_nothing(runtime):
+    proto = parse("(float[3] x) => (float[3] y) { a = Add(x, x)  b = Dropout(a)  y = Neg(b) }")
+    model = await runtime.compile(proto, placement=lambda op: "openvino" if op.type == "Dropout" else "onnxruntime")
+    for size in 1, 10, 100:
+        assert (await model.run({"x": [size] * 3}))["y"].tolist() == [-2 * size] * 3
+
+
+async def test_openvino_does_not_take_a_hash_for_no_bound(runtime):
+    model = await runtime.compile(parse("(int64[1] x) => (int64[1] y) { y = Neg(x) }"), devices=["openvino"])
+    with pytest.raises(nnsched.ExecutionError, match="32 bits"):
+        await model.run({"x": [2**62 + 12345]})

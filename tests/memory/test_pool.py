@@ -1,3 +1,4 @@
+import fcntl
 import os
 
 import numpy as np
@@ -51,3 +52,17 @@ def test_the_descriptor_closes_with_the_last_array():
 def test_mistakes_are_named(call, message):
     with pytest.raises(InvalidRequestError, match=message):
         call()
+
+
+def test_a_file_sealed_against_writing_is_mapped_read_only():
+    with open(os.memfd_create("frames", os.MFD_ALLOW_SEALING), "r+b", buffering=0) as file:
+        file.write(b"\7" * 8)
+        fcntl.fcntl(file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_WRITE)
+        array = MemoryPool.from_fd(file.fileno()).array(8, "uint8")
+    assert (array.sum(), array.flags.writeable) == (56, False)
+
+
+@pytest.mark.parametrize("arguments", [(2, "f", 4.0), ((0, 2**70), "f")])
+def test_a_layout_that_numpy_would_choke_on(arguments):
+    with pytest.raises(InvalidRequestError):
+        MemoryPool(64).array(*arguments)

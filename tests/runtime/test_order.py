@@ -46,8 +46,8 @@ async def test_priority_is_lent(held, link):
 async def test_independent_steps_of_one_request_overlap():
     a_started, b_started = Fence(), Fence()
     # Each device goes on only once the other has started.
-    a = Device("scripted", name="a", act="stall, then write", started=a_started, hold=b_started)
-    b = Device("scripted", name="b", act="stall, then write", started=b_started, hold=a_started)
+    a = Device("scripted", name="a", act="stall, then write", started=a_started, hold=b_started, kind="other")
+    b = Device("scripted", name="b", act="stall, then write", started=b_started, hold=a_started, kind="other")
     text = "(float[4] x) => (float[4] y, float[4] z) { y = com.example.Double(x)  z = com.example.Double(x) }"
     async with nnsched.Runtime([a, b]) as runtime:
         model = await runtime.compile(parse(text, domains=', "com.example": 1'), placement=lambda op: "ab"[op.index])

@@ -150,3 +150,11 @@ async def test_a_pool_is_mapped_once_and_unmapped_when_it_goes(runtime, tmp_path
     await asyncio.sleep(0)
     await model.run(X)
     assert str(path) not in maps.read_text()
+
+
+async def test_a_target_may_not_be_where_a_pending_input_lies(runtime):
+    model, one, other = await runtime.compile(RELU), runtime.empty(4, "float32"), runtime.empty(4, "float32")
+    first = model.submit(X, into={"y": one})
+    with pytest.raises(nnsched.InvalidRequestError, match="overlaps input 'x'"):
+        model.submit({"x": first["y"]}, into={"y": one})
+    assert (await model.run({"x": first["y"]}, into={"y": other}))["y"].tolist() == [0, 2, 0, 4]

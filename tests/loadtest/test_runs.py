@@ -1,0 +1,88 @@
+import asyncio
+import html.parser
+import json
+import subprocess
+import sys
+
+import onnx
+import pytest
+
+from nnsched._loadtest import summary, traffic
+from nnsched._loadtest.scenario import Periodic, Scenario, Stream
+from tests.graphs import RELU
+
+NAME = "<script>alert(1)</script> & [b]é"
+SCENARIO = f"""
+duration = 0.5
+warmup = 0
+devices = ["onnxruntime", {{ driver = "simulated", name = "<i>stuck", options = {{ delay = 100 }} }}]
+
+[[streams]]
+name = "{NAME}"
+model = "<u>relu.onnx"
+devices = ["onnxruntime"]
+shapes = {{ x = [4] }}
+max_miss_rate = 0
+arrivals = {{ kind = "periodic", rate = 20 }}
+
+[[streams]]
+name = "doomed"
+model = "<u>relu.onnx"
+devices = ["<i>stuck"]
+values = {{ x = [1, 2] }}
+timeout = 0.4
+max_queued = 1
+arrivals = {{ kind = "bursts", size = 3, every = 9 }}
+"""
+
+
+@pytest.fixture
+def load(tmp_path):
+    onnx.save(RELU, tmp_path / "<u>relu.onnx")
+
+    def run(text, *arguments):
+        (tmp_path / "test.toml").write_text(text)
+        command = [sys.executable, "-m", "nnsched", "load", tmp_path / "test.toml", *arguments]
+        return subprocess.run(command, capture_output=True, text=True)
+
+    return run
+
+
+def test_figures_baseline_and_page(load, tmp_path):
+    done = load(SCENARIO, "--json", "--baseline", "threads", "--report", tmp_path / "page.html")
+    report = json.loads(done.stdout)
+    assert (done.returncode, report["version"], report["passed"]) == (0, 1, True)
+    assert "nnsched: " in done.stderr
+    assert [[stream["sent"] for stream in run["streams"]] for run in report["runs"]] == [[10, 3]] * 2
+    steady, doomed = report["runs"][0]["streams"]
+    assert (steady["name"], steady["completed"], steady["misses"]) == (NAME, 10, {})
+    assert (doomed["misses"], doomed["latency"]["p99"]) == ({"dropped": 1, "queued": 1, "running": 1}, None)
+    assert 0 < report["runs"][0]["device_use"]["onnxruntime"] < report["runs"][0]["device_use"]["<i>stuck"] <= 1
+
+    tags, texts, parser = [], [], html.parser.HTMLParser()
+    parser.handle_starttag, parser.handle_data = lambda *tag: tags.append(tag), texts.append
+    parser.feed((tmp_path / "page.html").read_text())
+    assert {"script", "u", "link", "img"}.isdisjoint(tag for tag, _ in tags)
+    assert {"src", "href"}.isdisjoint(name for _, attributes in tags for name, _ in attributes)
+    assert {NAME, "<i>stuck worker 0", "<u>relu.onnx"} <= set(texts)
+
+
+def test_a_miss_limit_sets_the_exit_status(load):
+    done = load("max_miss_rate = 0.5" + SCENARIO)
+    assert done.returncode == 3
+    assert "FAILED: doomed missed 3 of 3, over its limit of 50%" in done.stdout
+
+
+def test_a_wrong_input_names_its_stream(load):
+    done = load(SCENARIO.replace("shapes = { x = [4] }", ""))
+    assert (done.returncode, done.stdout) == (1, "")
+    assert done.stderr.startswith(f"InvalidRequestError: stream '{NAME}': input 'x' has shape (N,); give its sizes")
+
+
+async def test_latency_counts_from_the_intended_arrival():
+    stream, run = Stream("s", "", Periodic(1), timeout=5), traffic.Run("run", 0.001)
+    # The first was due long before it could be sent.
+    await traffic.play(run, [(stream, lambda _: asyncio.sleep(0))], {"s": [-10, 0]}, lambda _: None, lambda: None)
+    (figures,) = summary.summarise("", Scenario([stream]), [run]).runs[0].streams
+    assert (figures.completed, figures.misses) == (1, {"late": 1})
+    assert figures.latency["max"] >= 10

@@ -1,0 +1,120 @@
+"""Which models may be batched. Each that may is also run, joined and alone, to see that the verdict is true."""
+
+import os
+
+import numpy as np
+import pytest
+
+from nnsched import InvalidRequestError, _model
+from tests.graphs import parse, plain_run
+
+NUMBERS = np.random.default_rng(0)
+WEIGHTS = {
+    **{name: np.array([value]) for name, value in {"zero": 0, "one": 1, "two": 2, "four": 4, "any": -1}.items()},
+    "first": np.array(0),
+    "second": np.array(1),
+    "w": NUMBERS.standard_normal((4, 4), np.float32),
+    "v": NUMBERS.standard_normal(4, np.float32),
+    "token": NUMBERS.standard_normal((1, 1, 4), np.float32),
+    "three_rows": NUMBERS.standard_normal((3, 1, 1), np.float32),
+    "kernel": NUMBERS.standard_normal((2, 4, 3), np.float32),
+    "gates": NUMBERS.standard_normal((1, 16, 4), np.float32),
+    "wider": np.float32([1, 1, 2]),
+    "taller": np.float32([2, 1, 1]),
+    "pad_last": np.array([0, 0, 1, 0, 0, 1]),
+    "pad_first": np.array([1, 0, 0, 0, 0, 0]),
+}
+COUNT = "s = Shape(x)  n = Gather(s, zero) "
+KEEPS_APART = [
+    "a = MatMul(x, w)  b = Add(a, v)  y = Softmax(b)",
+    "t = Transpose<perm = [0, 2, 1]>(x)  y = MatMul(x, t)",
+    "y = MatMul(w, x)",
+    "y = Conv(x, kernel)",
+    "y = LayerNormalization<axis = 1>(x, w)",
+    "y = ReduceSum<keepdims = 0>(x, any)",
+    "y = ArgMax<axis = 1>(x)",
+    "y = CumSum(x, second)",
+    "y = Gather<axis = 1>(x, first)",
+    "i = ArgMax<axis = 2>(x)  y = Gather(w, i)",
+    "y = Slice(x, one, four, two)",
+    "y = Pad(x, pad_last)",
+    'y = Resize(x, "", wider)',
+    'y = Einsum<equation = "bij,bkj->bik">(x, x)',
+    "a = Flatten(x)  b = Unsqueeze(a, zero)  y = Squeeze(b, zero)",
+    "t = Concat<axis = 0>(any, four)  a = Reshape(x, t)  y = Gemm(a, w, v)",
+    COUNT + "t = Concat<axis = 0>(n, two, any)  y = Reshape(x, t)",
+    COUNT + "m = Mul(n, four)  t = Concat<axis = 0>(m, four)  y = Reshape(x, t)",
+    COUNT + "t = Concat<axis = 0>(n, one, one)  c = Expand(token, t)  y = Concat<axis = 1>(c, x)",
+    COUNT + "z = ConstantOfShape(s)  y = Add(x, z)",
+    COUNT
+    + """t = Transpose<perm = [1, 0, 2]>(x)  m = Mul(n, two)  h = Concat<axis = 0>(four, m, two)
+        r = Reshape(t, h)  y = Transpose<perm = [1, 0, 2]>(r)""",
+    "t = Transpose<perm = [1, 0, 2]>(x)  all, h = LSTM<hidden_size = 4>(t, gates, gates)  y = Squeeze(h, zero)",
+]
+MIXES = {
+    "y = Softmax<axis = 0>(x)": "Softmax .* affect each other",
+    "m = ReduceMax(x)  y = Sub(x, m)": "ReduceMax .* affect each other",
+    "m = ReduceMean<axes = [0]>(x)  y = Sub(x, m)": "affect each other",
+    "y = CumSum(x, first)": "affect each other",
+    "a = Flatten(x)  t = Transpose(a)  y = MatMul(a, t)": "affect each other",
+    "t = Transpose<perm = [1, 0, 2]>(x)  y = Add(x, t)": "affect each other",
+    'y = Einsum<equation = "aij,bij->ab">(x, x)': "affect each other",
+    "y = Concat<axis = 0>(x, x)": "affect each other",
+    "y = Slice(x, zero, one)": "affect each other",
+    "y = Gather(x, zero)": "affect each other",
+    "y = Pad(x, pad_first)": "affect each other",
+    "y = LSTM<hidden_size = 4>(x, gates, gates)": "affect each other",
+    "a, y = MaxPool<kernel_shape = [2]>(x)": "affect each other",
+    "y = LayerNormalization<axis = 0>(x, v)": "affect each other",
+    "y = Add(x, three_rows)": "by their position",
+    'y = Resize(x, "", taller)': "Resize .* not known to keep the rows apart",
+    "y = Squeeze(x)": "not known",
+    "t = Transpose<perm = [1, 0, 2]>(x)  s = Shape(x)  y = Reshape(t, s)": "Reshape .* not known",
+    """y = If(yes) <then_branch = t() => (float[] a) { a = Neg(x) },
+        else_branch = e() => (float[] b) { b = Abs(x) }>""": "If",
+    "y = Transpose<perm = [1, 0, 2]>(x)": "first axis of output 'y' is not the batch",
+    "t = Concat<axis = 0>(one, any)  y = Reshape(x, t)": "first axis of output 'y' is not the batch",
+    COUNT + "f = Cast<to = 1>(n)  y = Div(x, f)": "uses the number of rows",
+    COUNT + "m = Add(n, one)  f = Cast<to = 1>(m)  y = Div(x, f)": "uses the number of rows",
+    "y = NonZero(x)": "size depends on the data",
+    "i = ArgMax<axis = 1>(x)  m = ReduceMax(i)  e = Reshape(m, one)  y = Slice(x, zero, e, one)": "size depends",
+    "y, scale, point = DynamicQuantizeLinear(x)": "only reduced_precision=True allows",
+}
+
+
+def model_of(body, signature="float[N,4,4] x"):
+    proto = parse(f"({signature}) => (float[] y) {{ {body} }}", yes=True, **WEIGHTS)
+    proto.graph.output[0].ClearField("type")
+    return proto
+
+
+def by_rows(proto, reduced_precision=False):
+    with open(os.memfd_create("model")) as file:
+        model = _model.load(proto.SerializeToString(), _model.ModelFile(file.fileno()))
+    return _model.values_by_rows(model, reduced_precision=reduced_precision)
+
+
+@pytest.mark.parametrize("body", KEEPS_APART)
+def test_rows_that_stay_apart(body):
+    proto = model_of(body)
+    assert {"x", "y"} <= by_rows(proto)
+    x = NUMBERS.standard_normal((4, 4, 4), np.float32)
+    alone = [plain_run(proto, {"x": part})["y"] for part in np.split(x, [1, 3])]
+    np.testing.assert_allclose(plain_run(proto, {"x": x})["y"], np.concatenate(alone), atol=1e-5)
+
+
+@pytest.mark.parametrize(("body", "reason"), MIXES.items())
+def test_rows_that_may_not(body, reason):
+    with pytest.raises(InvalidRequestError, match=reason):
+        by_rows(model_of(body))
+
+
+@pytest.mark.parametrize("signature", ["float[1,4] x", "float x", "float[] x", "string[N] x"])
+def test_an_input_without_a_batch(signature):
+    with pytest.raises(InvalidRequestError, match="input 'x' .* first axis is not a batch"):
+        by_rows(model_of("y = Identity(x)", signature))
+
+
+def test_reduced_precision_allows_one_scale_for_the_batch():
+    body = "q, scale, point = DynamicQuantizeLinear(x)  y = DequantizeLinear(q, scale, point)"
+    assert by_rows(model_of(body), reduced_precision=True) == {"x", "q", "y"}

@@ -1,0 +1,39 @@
+import pytest
+
+from nnsched._runtime.cores import budgets, quotas
+
+V2 = "30 1 0:26 {} /sys/fs/cgroup rw shared:4 - cgroup2 cgroup2 rw"
+V1 = "31 1 0:27 {} /sys/fs/cgroup/cpu,cpuacct rw - cgroup cgroup rw,cpu,cpuacct"
+
+
+@pytest.mark.parametrize(
+    ("group", "mount", "files", "expected"),
+    [
+        ("0::/a/b", V2.format("/"), {"a/b/cpu.max": "max 100000", "a/cpu.max": "250000 100000"}, [2]),
+        ("0::/", V2.format("/"), {"cpu.max": "50000 100000"}, [0]),
+        ("0::/../other", V2.format("/mine"), {"cpu.max": "100000 100000"}, []),
+        ("2:cpu,cpuacct:/box", V1.format("/box"), {"cpu,cpuacct/cpu.cfs_quota_us": "300000"}, [3]),
+        ("2:cpu,cpuacct:/", V1.format("/"), {"cpu,cpuacct/cpu.cfs_quota_us": "-1"}, []),
+    ],
+)
+def test_quotas(tmp_path, group, mount, files, expected):
+    files = {
+        f"sys/fs/cgroup/{name}": text for name, text in (files | {"cpu,cpuacct/cpu.cfs_period_us": "100000"}).items()
+    }
+    for name, text in (files | {"proc/self/cgroup": f"5:memory:/x\n{group}", "proc/self/mountinfo": mount}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert list(quotas(tmp_path)) == expected
+
+
+def test_budgets_nest_and_the_quota_bounds_them_all():
+    cores = {"all": frozenset(range(8)), "pair": frozenset({0, 1}), "next": frozenset({1, 2}), "gpu": None}
+    found = budgets(cores, limit=6)
+    assert {name: [each.size for each in its] for name, its in found.items()} == {
+        "all": [6],
+        "pair": [2, 3, 6],
+        "next": [2, 3, 6],
+        "gpu": [1],
+    }
+    assert found["pair"][1:] == found["next"][1:]
+    assert found["pair"][2] is found["all"][0]

@@ -1,0 +1,115 @@
+"""Statistics, traces and log events."""
+
+import asyncio
+import json
+
+import onnx
+import pytest
+import structlog
+from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import Trace, TrackEvent
+
+import nnsched
+from nnsched import Device, Fence
+from tests.gates import Gate
+from tests.graphs import CHAIN, RELU, X, alternating
+
+NAME = 'a "quoted" <b>é.onnx'
+
+
+async def test_every_way_to_end_is_counted_and_only_trouble_is_logged():
+    gate, log = Gate(), structlog.testing.CapturingLogger()
+    async with nnsched.Runtime([Device("simulated", hold=gate.fence)], logger=log) as runtime:
+        model, _ = await runtime.compile(RELU, max_queued=2), await runtime.compile(RELU)
+        executions = [model.submit(X), model.submit(X, timeout=0), model.submit(X, wait_for=[broken := Fence()])]
+        broken.fail(OSError("no camera"))
+        executions += [model.submit(X, supersede=1), model.submit(X, supersede=1), model.submit(X)]
+        with pytest.raises(nnsched.ResourceExhaustedError):
+            model.submit(X)
+        executions[-1].cancel()
+        assert runtime.stats()["requests"]["active"] == 2
+        gate.open()
+        outcomes = await asyncio.gather(*executions, return_exceptions=True)
+        stats = json.loads(json.dumps(runtime.stats()))
+
+    assert list(stats["models"]) == ["model 'test'", "model 'test' #1"]
+    assert stats["models"]["model 'test'"] == stats["requests"] == runtime.stats()["requests"]
+    fast, slow = sorted(outcomes[index].timing.total for index in (0, 4))
+    assert stats["requests"] == {
+        "submitted": 7,
+        "active": 0,
+        "completed": 2,
+        "failed": 1,
+        "cancelled": 1,
+        "superseded": 1,
+        "queue_full": 1,
+        "missed": 1,
+        "missed_by_phase": {"refused": 1, "fenced": 0, "queued": 0, "running": 0},
+        "latency": {"p50": fast, "p90": slow, "p99": slow, "max": slow},
+    }
+    assert stats["devices"]["simulated"]["jobs"] == 2
+    assert stats["devices"]["simulated"]["busy"] >= sum(outcomes[index].timing.on_device for index in (0, 4))
+    assert [(call.method_name, *call.args) for call in log.calls] == [
+        ("info", "deadline_missed"),
+        ("warning", "request_failed"),
+    ]
+
+
+def read_protobuf(path):
+    packets = Trace.FromString(path.read_bytes()).packet
+    tracks = {
+        each.track_descriptor.uuid: each.track_descriptor for each in packets if each.HasField("track_descriptor")
+    }
+    events = [each for each in packets if each.HasField("track_event")]
+    for begin, end in zip(events[::2], events[1::2], strict=True):
+        assert (begin.track_event.type, end.track_event.type) == (
+            TrackEvent.TYPE_SLICE_BEGIN,
+            TrackEvent.TYPE_SLICE_END,
+        )
+        row = tracks[end.track_event.track_uuid]
+        yield tracks[row.parent_uuid].name, row.name, begin.track_event.name, begin.timestamp / 1e9, end.timestamp / 1e9
+
+
+def read_json(path):
+    events = json.loads(path.read_text())["traceEvents"]
+    names = {each["tid"]: each["args"]["name"] for each in events if each["name"] in ("process_name", "thread_name")}
+    for each in events:
+        if each["ph"] == "X":
+            yield (
+                names[each["pid"]],
+                names[each["tid"]],
+                each["name"],
+                each["ts"] / 1e6,
+                (each["ts"] + each["dur"]) / 1e6,
+            )
+
+
+@pytest.mark.parametrize(("file", "read"), [("run.pftrace", read_protobuf), ("run.json", read_json)])
+async def test_a_trace_has_each_request_and_each_job(runtime, tmp_path, file, read):
+    onnx.save(CHAIN, tmp_path / NAME)
+    model = await runtime.compile(tmp_path / NAME, placement=alternating("onnxruntime", "second"))
+    with runtime.trace(tmp_path / file):
+        first, _ = await asyncio.gather(model.submit(X), model.submit(X))
+    await model.run(X)
+    await model.aclose()
+    spans = sorted(read(tmp_path / file))
+    assert [span[:3] for span in spans] == [
+        *[(NAME, f"requests {row}", "completed") for row in range(2)],
+        *[(device, "worker 0", NAME) for device in ("onnxruntime", "onnxruntime", "second", "second")],
+    ]
+    assert spans[2][3] <= first.timing.steps[0].start < first.timing.steps[0].end <= spans[2][4]
+
+
+async def test_a_trace_that_cannot_be_written_harms_no_request(runtime, tmp_path):
+    model = await runtime.compile(RELU)
+    with pytest.raises(nnsched.InvalidRequestError, match="cannot write a trace"), runtime.trace(tmp_path):
+        pass
+    with pytest.raises(nnsched.ResourceExhaustedError, match="incomplete"), runtime.trace("/dev/full"):
+        results = [await model.run(X) for _ in range(100)]
+    assert len(results) == 100
+
+
+def test_from_a_blocking_runtime(tmp_path):
+    with nnsched.BlockingRuntime(["onnxruntime"]) as runtime, runtime.trace(tmp_path / "run.json"):
+        runtime.compile(RELU).run(X)
+        assert runtime.stats()["requests"]["completed"] == 1
+    assert [span[2] for span in read_json(tmp_path / "run.json")] == ["model 'test'", "completed"]
