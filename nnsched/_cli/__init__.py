@@ -7,6 +7,7 @@ from nnsched._errors import Error
 
 
 def main() -> None:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         app(prog_name="nnsched")
     except Error as error:

@@ -11,7 +11,7 @@ from nnsched._loadtest.scenario import Replay, read_text
 
 _UNITS = {"s": 1.0, "ms": 1e-3, "us": 1e-6}
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,2})?")
-_LOOKS_LIKE_DATA = re.compile(r"[+-]?[\d.,][\d.,:TZ +-]*[a-zA-Z]{0,2}\d*|nan|[+-]?inf", re.IGNORECASE)
+_LOOKS_LIKE_DATA = re.compile(r"[+-]?[\d.,][\d.,:TZ +-]*[a-zA-Z]{0,2}[+-]?\d*|nan|[+-]?inf", re.IGNORECASE)
 _TIME_HEADING = re.compile(r"(?<![a-z])(t|time|timestamp|arrival|offset|second)s?(?![a-z])", re.IGNORECASE)
 _OTHER_UNIT = re.compile(
     r"(?<![a-z])([muµn]s(ec)?|(milli|micro|nano)[a-z]*|min(ute)?s?|hours?)(?![a-z])", re.IGNORECASE
@@ -24,17 +24,14 @@ _Row = tuple[int, list[str]]  # the line's number, and its cells
 
 def read_times(path: Path, replay: Replay) -> list[float]:
     """Seconds from the start of the test, in order. Dates and Unix times count from the earliest."""
-    text = re.sub(r"(?m)^[ \t]*(#|sep=.$).*", "", read_text(path))
+    text = re.sub(r"(?m)^[ \t]*(#( .*)?|sep=.)$", "", read_text(path))
     delimiter = next((each for each in "\t;" if each in text.strip().rpartition("\n")[2]), ",")
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     try:
         rows = [(reader.line_num, cells) for row in reader if any(cells := [cell.strip() for cell in row])]
     except csv.Error as error:
         raise InvalidRequestError(f"{path}, line {reader.line_num}: {error}") from None
-    start = next((index for index, row in enumerate(rows) if any(map(_LOOKS_LIKE_DATA.fullmatch, row[1]))), None)
-    if start is None:
-        raise InvalidRequestError(f"{path} has no times")
-    headings, rows = rows[start - 1][1] if start else [], rows[start:]
+    headings, rows = _take_headings(path, rows)
     column = _choose_column(path, replay.column, headings, rows)
     if replay.unit is None and column < len(headings) and _OTHER_UNIT.search(headings[column]):
         raise InvalidRequestError(f"{path}: the column {headings[column]!r} may not be in seconds; give its `unit`")
@@ -56,6 +53,19 @@ def read_times(path: Path, replay: Replay) -> list[float]:
         times.append(seconds)
     times.sort()
     return [moment - times[0] for moment in times] if times[0] >= _EPOCH[0] else times
+
+
+def _take_headings(path: Path, rows: list[_Row]) -> tuple[list[str], list[_Row]]:
+    start = next((index for index, row in enumerate(rows) if any(map(_LOOKS_LIKE_DATA.fullmatch, row[1]))), None)
+    if start is None:
+        raise InvalidRequestError(f"{path} has no times")
+    # A title is told from the headings by being narrower, or by a blank line. Else a bad first time would pass for one.
+    widths = [sum(map(bool, cells)) for _, cells in rows[:start]]
+    after_titles = [n for n in range(1, start) if rows[n - 1][0] + 1 < rows[n][0] or widths[n - 1] < widths[n]]
+    first = max(after_titles, default=0)
+    if rows[-1][1][0].casefold() in ("total", "sum"):
+        raise InvalidRequestError(f"{path}, line {rows[-1][0]}: this is a total, not an arrival; remove it")
+    return (rows[first][1], rows[first + 1 :]) if start else ([], rows)
 
 
 def _choose_column(path: Path, wanted: str | int | None, headings: list[str], rows: list[_Row]) -> int:

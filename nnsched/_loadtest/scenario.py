@@ -128,7 +128,7 @@ def read_scenario(path: Path) -> Scenario:
         raise InvalidRequestError(f"{path}: {_explain(str(error))}") from None
     names = [stream.name for stream in scenario.streams]
     for name in names:
-        if not name.strip() or not name.isprintable() or names.count(name) > 1:
+        if not name.strip() or re.search(r"[\x00-\x1f\x7f-\x9f]", name) or names.count(name) > 1:
             raise InvalidRequestError(f"{path}: a stream has the name {name!r}; each needs a printable one of its own")
     return scenario
 

@@ -90,6 +90,8 @@ def test_a_replay_sets_the_duration_or_warns_of_what_it_loses(write):
     ("text", "options"),
     [
         ("0\n0.5\n1.25", {}),
+        ("0.0E+00\n5.0E-01\n1.25E+00", {}),
+        ("Monday,\nid,time\n1,0\n2,0.5\n3,1.25", {}),
         ("\ufefftime\r\n0\r\n\r\n0.5\r\n1.25\r\n\r\n", {}),
         ('Arrivals on Monday\n\n"seconds"\n# warm\n "1.25"\n0 \n5e-1\n', {}),
         ("time,\n0,\n,\n.5,\n1.25,\n", {}),
@@ -117,6 +119,9 @@ def test_times_as_people_save_them(write, text, options):
         ("1700000000000\n", "For milliseconds, give the `unit`"),
         ("0.1x\n0.2\n", "line 1: '0.1x' is not a time"),
         ("0\n\n-1\n", "line 3: '-1'"),
+        ("time\nn/a\n1\n", "line 2: 'n/a'"),
+        ("time\n#DIV/0!\n1\n", "line 2: '#DIV"),
+        ("id,time\n1,2\nTotal,2\n", "line 3: this is a total"),
         ("nan\n1\n", "line 1: 'nan'"),
         ("0\n1700000000\n", "line 2"),
     ],
