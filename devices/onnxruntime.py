@@ -1,5 +1,7 @@
 """ONNX Runtime, on any of its execution providers."""
 
+import mmap
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,6 +15,9 @@ _CPU = "CPUExecutionProvider"
 # Below this, copying the outputs costs less than binding them.
 _BIND_BYTES = 1 << 16
 _FATAL_ONLY = 4
+# The names of the attributes of If, Loop and Scan, as protobuf spells them.
+_BODIES = b"\x0a\x0bthen_branch", b"\x0a\x04body"
+_MOST_EMBEDDED = 1 << 24
 
 
 class OnnxRuntimeDriver(driver.Driver):
@@ -45,13 +50,44 @@ class OnnxRuntimeDriver(driver.Driver):
         return [np.dtype({"float": "float32", "string": "object"}.get(name, name)) for name in names]
 
     def prepare(self, model: driver.StepModel, options: driver.PrepareOptions) -> driver.PreparedStep:
+        return _Step(self._session(model.graph, model.weights, self._settings(options)), model, model.weights)
+
+    def cache_files_needed(self) -> tuple[int, int]:
+        # Other providers compile to nodes that cannot be saved.
+        return (1, 1) if self._provider == _CPU else (0, 0)
+
+    def prepare_to_cache(
+        self, model: driver.StepModel, options: driver.PrepareOptions, files: driver.CacheFiles
+    ) -> None:
+        """The optimised graph, followed by the name under which it looks for its weights, and those weights."""
+        (graph,), (data,) = files.model, files.data
+        settings = self._settings(options)
+        settings.optimized_model_filepath = f"/proc/self/fd/{graph}"
+        settings.add_session_config_entry("session.save_model_format", "ONNX")
+        # It would look for a body's weights on disk. So those of such a graph stay inside it, if they are few.
+        if not any(field in model.graph for field in _BODIES):
+            settings.add_session_config_entry("session.optimized_model_external_initializers_file_name", str(data))
+        elif len(model.weights) > _MOST_EMBEDDED:
+            return
+        self._session(model.graph, model.weights, settings)
+        os.pwrite(graph, data.to_bytes(4), os.fstat(graph).st_size)
+        os.ftruncate(data, os.fstat(data).st_size or 1)  # an empty file cannot be mapped
+
+    def prepare_from_cache(self, files: driver.CacheFiles, options: driver.PrepareOptions) -> driver.PreparedStep:
+        with open(files.model[0], "rb", closefd=False) as file:
+            saved = file.read()
+        weights, settings = memoryview(mmap.mmap(files.data[0], 0, access=mmap.ACCESS_READ)), self._settings(options)
+        settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        return _Step(self._session(saved[:-4], weights, settings, str(int.from_bytes(saved[-4:]))), files, weights)
+
+    def _settings(self, options: driver.PrepareOptions) -> Any:
         settings = ort.SessionOptions()
         settings.intra_op_num_threads = options.threads
         # Threads may spin between the operations of a run, but give their cores back when it ends.
         settings.add_session_config_entry("session.force_spinning_stop", "1")
         if options.preference is not driver.Preference.LATENCY:
             settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        return _Step(self._session(model, settings), model)
+        return settings
 
     def _try(self, model: driver.StepModel) -> Any:
         settings = ort.SessionOptions()
@@ -61,16 +97,16 @@ class OnnxRuntimeDriver(driver.Driver):
         if self._provider != _CPU:
             settings.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
         try:
-            return self._session(model, settings)
+            return self._session(model.graph, model.weights, settings)
         except Exception:  # its errors share no other base
             return None
 
-    def _session(self, model: driver.StepModel, settings: Any) -> Any:
-        weights = np.frombuffer(model.weights, np.uint8)
+    def _session(self, graph: bytes, data: memoryview, settings: Any, location: str = driver.StepModel.WEIGHTS) -> Any:
+        weights = np.frombuffer(data, np.uint8)
         settings.log_severity_level = _FATAL_ONLY
-        settings.add_external_initializers_from_files_in_memory([model.WEIGHTS], [weights], [weights.size])
+        settings.add_external_initializers_from_files_in_memory([location], [weights], [weights.size])
         settings.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
-        return ort.InferenceSession(model.graph, settings, providers=[self._provider], enable_fallback=False)
+        return ort.InferenceSession(graph, settings, providers=[self._provider], enable_fallback=False)
 
 
 def _can_exchange(step: driver.StepModel) -> bool:
@@ -79,8 +115,8 @@ def _can_exchange(step: driver.StepModel) -> bool:
 
 
 class _Step(driver.PreparedStep):
-    def __init__(self, session: Any, model: driver.StepModel) -> None:
-        self._session = session
+    def __init__(self, session: Any, model: driver.StepModel | driver.CacheFiles, weights: memoryview) -> None:
+        self._session, self._weights = session, weights  # the session points into them
         self._inputs = [value.name for value in model.inputs]
         self._outputs = [value.name for value in model.outputs]
         self._can_bind = all(value.is_numeric for value in (*model.inputs, *model.outputs))

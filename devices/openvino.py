@@ -1,6 +1,7 @@
 """OpenVINO, on any of its targets."""
 
 import functools
+import mmap
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -47,6 +48,27 @@ class OpenVinoDriver(driver.Driver):
         return model.probe(lambda step: _stays_exact(step) and (takes_all or self._takes(step)))
 
     def prepare(self, model: driver.StepModel, options: driver.PrepareOptions) -> driver.PreparedStep:
+        return _Step(model, lambda ranks: self._compile(model, ranks, options))
+
+    def cache_files_needed(self) -> tuple[int, int]:
+        return 1, 0
+
+    def prepare_to_cache(
+        self, model: driver.StepModel, options: driver.PrepareOptions, files: driver.CacheFiles
+    ) -> None:
+        if all(value.shape is not None for value in model.inputs):  # else only a request can tell what to compile
+            with open(files.model[0], "wb", closefd=False) as file:
+                file.write(self._compile(model, (0,) * len(model.inputs), options).export_model().getbuffer())
+
+    def prepare_from_cache(self, files: driver.CacheFiles, options: driver.PrepareOptions) -> driver.PreparedStep:
+        # It refuses memory that is read-only. A private mapping is shared all the same, as nothing writes to it.
+        blob = np.frombuffer(mmap.mmap(files.model[0], 0, access=mmap.ACCESS_COPY), np.uint8)
+        return _Step(files, lambda _: self._core.import_model(_tensor(blob), self._target, self._config(options)))
+
+    def _compile(self, model: driver.StepModel, ranks: tuple[int, ...], options: driver.PrepareOptions) -> Any:
+        return self._core.compile_model(self._read(model, ranks), self._target, self._config(options))
+
+    def _config(self, options: driver.PrepareOptions) -> dict[str, Any]:
         config: dict[str, Any] = {
             "PERFORMANCE_HINT": "LATENCY",
             # Left alone, it picks bfloat16 or float16 wherever the hardware has them.
@@ -54,7 +76,7 @@ class OpenVinoDriver(driver.Driver):
         }
         if self._target == "CPU":
             config |= {"INFERENCE_NUM_THREADS": options.threads, "ENABLE_CPU_PINNING": False}
-        return _Step(model, lambda ranks: self._core.compile_model(self._read(model, ranks), self._target, config))
+        return config
 
     def _takes(self, step: driver.StepModel) -> bool:
         # Inputs of unknown rank get theirs from the first request, so here any rank that works will do.
@@ -114,7 +136,9 @@ def _narrowed(array: NDArray[Any], name: str) -> NDArray[Any]:
 
 
 class _Step(driver.PreparedStep):
-    def __init__(self, model: driver.StepModel, compile_for: Callable[[tuple[int, ...]], Any]) -> None:
+    def __init__(
+        self, model: driver.StepModel | driver.CacheFiles, compile_for: Callable[[tuple[int, ...]], Any]
+    ) -> None:
         self._model = model
         self._request: Any = None
 
@@ -132,8 +156,11 @@ class _Step(driver.PreparedStep):
     def execute(self, inputs: Sequence[Any], outputs: Sequence[NDArray[Any] | None]) -> Sequence[Any]:
         request, shapes = self._variant(tuple(array.ndim for array in inputs))
         self._request = request
-        for index, (array, info) in enumerate(zip(inputs, self._model.inputs, strict=True)):
-            request.set_input_tensor(index, _tensor(np.require(_narrowed(array, info.name), requirements="W")))
+        # Some are copies, which the request does not keep alive.
+        names = (info.name for info in self._model.inputs)
+        given = [np.require(array, requirements="W") for array in map(_narrowed, inputs, names)]
+        for index, array in enumerate(given):
+            request.set_input_tensor(index, _tensor(array))
         results: list[NDArray[Any] | None] = []
         for index, (shape, offer, info) in enumerate(zip(shapes, outputs, self._model.outputs, strict=True)):
             # A binding lasts, so an output is bound every time or never.

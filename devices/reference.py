@@ -31,19 +31,35 @@ class ReferenceDriver(driver.Driver):
     def supported_operations(self, model: driver.Model) -> Sequence[bool]:
         def loads(step: driver.StepModel) -> bool:
             with contextlib.suppress(Exception):
-                return bool(_evaluator(step))
+                return bool(_evaluator(_whole(step)))
             return False
 
         return model.probe(loads)
 
     def prepare(self, model: driver.StepModel, options: driver.PrepareOptions) -> driver.PreparedStep:
-        return _Step(model)
+        return _Step(model, _evaluator(_whole(model)))
+
+    def cache_files_needed(self) -> tuple[int, int]:
+        return 1, 0
+
+    def prepare_to_cache(
+        self, model: driver.StepModel, options: driver.PrepareOptions, files: driver.CacheFiles
+    ) -> None:
+        # There is nothing to compile. But with this the cache need not keep all the other steps' weights twice.
+        with open(files.model[0], "wb", closefd=False) as file:
+            file.write(_whole(model).SerializeToString())
+
+    def prepare_from_cache(self, files: driver.CacheFiles, options: driver.PrepareOptions) -> driver.PreparedStep:
+        import onnx
+
+        with open(files.model[0], "rb", closefd=False) as file:
+            return _Step(files, _evaluator(onnx.ModelProto.FromString(file.read())))
 
 
-def _evaluator(step: driver.StepModel) -> Any:
+def _whole(step: driver.StepModel) -> Any:
+    """The graph with its weights inside."""
     # Imported late, because most of this driver's workers never get a step.
     import onnx
-    from onnx.reference import ReferenceEvaluator
 
     proto = onnx.ModelProto.FromString(step.graph)
     for tensor in proto.graph.initializer:
@@ -54,6 +70,13 @@ def _evaluator(step: driver.StepModel) -> Any:
             tensor.ClearField("external_data")
     if _fill_loop_conditions(proto.graph):
         proto.graph.initializer.append(onnx.numpy_helper.from_array(np.array(True), _TRUE))
+    return proto
+
+
+def _evaluator(proto: Any) -> Any:
+    import onnx
+    from onnx.reference import ReferenceEvaluator
+
     try:
         return ReferenceEvaluator(proto)
     except (NotImplementedError, RuntimeError):
@@ -72,9 +95,8 @@ def _fill_loop_conditions(graph: Any) -> bool:
 
 
 class _Step(driver.PreparedStep):
-    def __init__(self, model: driver.StepModel) -> None:
-        self._model = model
-        self._evaluator = _evaluator(model)
+    def __init__(self, model: driver.StepModel | driver.CacheFiles, evaluator: Any) -> None:
+        self._model, self._evaluator = model, evaluator
 
     def execute(self, inputs: Sequence[Any], outputs: Sequence[NDArray[Any] | None]) -> Sequence[Any]:
         # Copies, because nothing stops its operations from writing to their inputs.

@@ -53,7 +53,7 @@ class SimulatedDriver(driver.Driver):
             version=self._version,
             type="accelerator",
             level=self._level,
-            capabilities=driver.Capabilities(time=0.5, power=0.5),
+            capabilities=driver.Capabilities(time=0.5, power=0.5, steady=self._hold is None and self._fail is None),
             extensions=self._wrapped.describe().extensions,
         )
 
@@ -68,6 +68,20 @@ class SimulatedDriver(driver.Driver):
         if self._fail == "prepare":
             raise driver.DeviceLostError("simulated failure to prepare")
         return _Step(self, self._wrapped.prepare(model, msgspec.structs.replace(options, threads=1)))
+
+    def cache_files_needed(self) -> tuple[int, int]:
+        return (0, 0) if self._fail == "prepare" else self._wrapped.cache_files_needed()
+
+    def prepare_to_cache(
+        self, model: driver.StepModel, options: driver.PrepareOptions, files: driver.CacheFiles
+    ) -> None:
+        self._wrapped.prepare_to_cache(model, msgspec.structs.replace(options, threads=1), files)
+
+    def prepare_from_cache(
+        self, files: driver.CacheFiles, options: driver.PrepareOptions
+    ) -> driver.PreparedStep | None:
+        wrapped = self._wrapped.prepare_from_cache(files, msgspec.structs.replace(options, threads=1))
+        return wrapped and _Step(self, wrapped)
 
     def run(self, step: driver.PreparedStep, inputs: Sequence[Any], outputs: Sequence[Any]) -> Sequence[Any]:
         """One job: wait for `hold`, compute, and wait out the rest of `delay`."""

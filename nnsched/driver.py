@@ -47,10 +47,15 @@ _GROUP = "nnsched.drivers"
 
 
 class Capabilities(msgspec.Struct, frozen=True, kw_only=True):
-    """The time and the power that a device takes, where ONNX Runtime on the CPU takes 1. Lower is better."""
+    """The time and the power that a device takes, where ONNX Runtime on the CPU takes 1. Lower is better.
+
+    A device whose time is 100 or more is a last resort: it gets only what no other can run. While a device that is
+    not `steady` is allowed, nothing is measured, because a trial run there would hang or mislead.
+    """
 
     time: float = 1.0
     power: float = 1.0
+    steady: bool = True
 
 
 class Description(msgspec.Struct, frozen=True, kw_only=True):
@@ -131,10 +136,16 @@ class PreparedStep(abc.ABC):
 
 
 class CacheFiles(msgspec.Struct, frozen=True, kw_only=True):
-    """Open descriptors of the files that hold one compiled step: its code in `model`, its constants in `data`."""
+    """Open descriptors of the files that hold one compiled step: its code in `model`, its constants in `data`.
+
+    They are closed after the call. A mapping of one stays valid and unchanged, and all workers share its pages.
+    `inputs` and `outputs` are those of the step.
+    """
 
     model: tuple[int, ...] = ()
     data: tuple[int, ...] = ()
+    inputs: tuple[ValueInfo, ...] = ()
+    outputs: tuple[ValueInfo, ...] = ()
 
 
 class Buffer(Protocol):
@@ -181,12 +192,14 @@ class Driver(abc.ABC):
         """Optional, from L3: how many model files and data files hold one compiled step."""
         return 0, 0
 
-    def prepare_to_cache(self, model: StepModel, options: PrepareOptions, files: CacheFiles) -> PreparedStep:
-        """Optional, from L3: `prepare`, and also fill the empty `files`."""
-        return self.prepare(model, options)
+    def prepare_to_cache(self, model: StepModel, options: PrepareOptions, files: CacheFiles) -> None:  # noqa: B027
+        """Optional, from L3: compile one step into the empty `files`. If all stay empty, `prepare` is used instead."""
 
     def prepare_from_cache(self, files: CacheFiles, options: PrepareOptions) -> PreparedStep | None:
-        """Optional, from L3: the step that was saved in `files`, or None if they cannot be used."""
+        """Optional, from L3: the step that was saved in `files`, or None if they cannot be used.
+
+        The runtime has checked that they are unaltered, and from this device, driver version and hardware.
+        """
         return None
 
     def allocate(self, value: ValueInfo) -> Buffer | None:

@@ -7,12 +7,18 @@ import hypothesis
 import pytest
 
 import nnsched
+import real_models  # noqa: F401  (it settles where downloads go, before `own_cache` moves the cache folder)
 from nnsched import Device
 from tests.gates import Gate
 from tests.graphs import RELU, X
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(scope="session", autouse=True)

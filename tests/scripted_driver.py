@@ -21,7 +21,7 @@ class ScriptedDriver(driver.Driver):
     def supported_operations(self, model):
         if self.act == "crash when asked":
             os.abort()
-        return [operation.domain == "com.example" for operation in model.operations]
+        return [self.act == "claim everything" or operation.domain == "com.example" for operation in model.operations]
 
     def prepare(self, model, options):
         if self.act == "stall in prepare":

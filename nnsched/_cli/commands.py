@@ -1,16 +1,20 @@
 """The commands, and how they print."""
 
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy as np
 import typer
 
+from nnsched import _cache
 from nnsched._cli import arrays
 from nnsched._cli.load import load
 from nnsched._errors import InvalidRequestError
+from nnsched._graph import ValueInfo
+from nnsched._options import Preference
 from nnsched._runtime.blocking import BlockingRuntime
 from nnsched._runtime.plan import Plan, format_table
 
@@ -23,6 +27,9 @@ app = typer.Typer(
 
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.")]
 Devices = Annotated[list[str] | None, typer.Option("--device", help="A driver to use; repeat it. Default: all.")]
+Files = Annotated[list[str] | None, typer.Option("--input", help="FILE.npz, FILE.npy or NAME=FILE.npy.")]
+Shapes = Annotated[list[str] | None, typer.Option("--shape", help="NAME=1x3x320x320, for a random input.")]
+NoCache = Annotated[bool, typer.Option("--no-cache", help="Neither read nor write the cache.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -44,10 +51,25 @@ def devices(as_json: Json = False) -> None:
 
 
 @app.command()
-def plan(model: Model, device: Devices = None, as_json: Json = False) -> None:
-    """Show how a model is split into steps, and why."""
-    with BlockingRuntime(device) as runtime:
-        steps = runtime.compile(model).plan
+def plan(
+    model: Model,
+    files: Files = None,
+    shapes: Shapes = None,
+    device: Devices = None,
+    preference: Preference = Preference.LATENCY,
+    reduced_precision: Annotated[
+        bool, typer.Option("--reduced-precision", help="Allow bfloat16 and the like.")
+    ] = False,
+    no_cache: NoCache = False,
+    as_json: Json = False,
+) -> None:
+    """Show how a model is split into steps, and why. --input or --shape gives a sample to measure with."""
+    with BlockingRuntime(device, cache_dir=None if no_cache else ...) as runtime:
+        compiled = runtime.compile(model, preference=preference, reduced_precision=reduced_precision)
+        if files or shapes:
+            sample = _inputs(files, shapes, compiled.inputs)
+            compiled = runtime.compile(model, preference=preference, reduced_precision=reduced_precision, sample=sample)
+        steps = compiled.plan
     if as_json:
         _print_json({"plan": _plan_fields(steps)})
     else:
@@ -57,24 +79,18 @@ def plan(model: Model, device: Devices = None, as_json: Json = False) -> None:
 @app.command()
 def run(
     model: Model,
-    files: Annotated[
-        list[str] | None, typer.Option("--input", help="FILE.npz, FILE.npy or NAME=FILE.npy. Default: random inputs.")
-    ] = None,
-    shapes: Annotated[list[str] | None, typer.Option("--shape", help="NAME=1x3x320x320, for a random input.")] = None,
+    files: Files = None,
+    shapes: Shapes = None,
     output: Annotated[Path | None, typer.Option(help="Write the outputs to this .npz file.")] = None,
     timeout: Annotated[float | None, typer.Option(help="Seconds allowed for the request.")] = None,
     device: Devices = None,
+    no_cache: NoCache = False,
     as_json: Json = False,
 ) -> None:
     """Run a model once, and print its plan, outputs and timing."""
-    if files and shapes:
-        raise InvalidRequestError("--shape is for random inputs, so it cannot go with --input")
-    with BlockingRuntime(device) as runtime:
+    with BlockingRuntime(device, cache_dir=None if no_cache else ...) as runtime:
         compiled = runtime.compile(model)
-        inputs = (
-            arrays.read_inputs(files, compiled.inputs) if files else arrays.random_inputs(shapes or [], compiled.inputs)
-        )
-        result = compiled.run(inputs, timeout=timeout)
+        result = compiled.run(_inputs(files, shapes, compiled.inputs), timeout=timeout)
     if output:
         arrays.write_outputs(output, result)
 
@@ -100,9 +116,38 @@ def run(
 app.command()(load)
 
 
+@app.command()
+def cache(
+    action: Annotated[Literal["show", "clear"], typer.Argument()] = "show",
+    folder: Annotated[Path | None, typer.Option("--dir", help="Default: the user's cache folder.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Show or clear the cache of plans and compiled steps."""
+    store = _cache.Cache(folder := folder or _cache.default_folder())
+    try:
+        for path, _ in store.entries() if action == "clear" else ():
+            path.unlink(missing_ok=True)
+        sizes = [status.st_size for _, status in store.entries()]
+    except OSError as error:
+        raise InvalidRequestError(f"cannot {action} the cache in {folder}: {error.strerror}") from None
+    if as_json:
+        _print_json({"folder": str(folder), "entries": len(sizes), "bytes": sum(sizes)})
+    else:
+        print(f"{folder}: {len(sizes)} entries, {sum(sizes) / 1e6:.1f} MB")
+
+
+def _inputs(files: list[str] | None, shapes: list[str] | None, expected: Mapping[str, ValueInfo]) -> dict[str, Any]:
+    if files and shapes:
+        raise InvalidRequestError("--shape is for random inputs, so it cannot go with --input")
+    return arrays.read_inputs(files, expected) if files else arrays.random_inputs(shapes or [], expected)
+
+
 def _plan_fields(plan: Plan) -> dict[str, Any]:
-    fields = ("device", "after", "threads", "reason", "operations")
-    return {"steps": [{field: getattr(step, field) for field in fields} for step in plan.steps]}
+    fields = ("device", "after", "threads", "reason", "from_cache", "operations")
+    first, *replicas = (
+        [{field: getattr(step, field) for field in fields} for step in steps] for steps in (plan.steps, *plan.replicas)
+    )
+    return {"steps": first, "replicas": replicas, "basis": plan.basis, "trials": plan.trials}
 
 
 def _print_json(document: dict[str, Any]) -> None:

@@ -35,8 +35,9 @@ async def serve(
         inputs, streams = {}, []
         for stream in scenario.streams:
             with blaming(stream):
-                model = await _compile(runtime, stream, beside(path, stream.model), models)
-                given = inputs[stream.name] = _inputs(stream, path, model.inputs, scenario.seed)
+                make_inputs = functools.partial(_inputs, stream, path, scenario.seed)
+                model = await _compile(runtime, stream, beside(path, stream.model), make_inputs, models)
+                given = inputs[stream.name] = make_inputs(model.inputs)
                 for _ in range(scenario.warmup):
                     await model.run(given, priority=stream.level)
             streams.append((stream, functools.partial(_request, run, stream, model, given)))
@@ -63,7 +64,13 @@ def _devices(scenario: Scenario) -> list[str | Device] | None:
     return None if scenario.devices is None else devices
 
 
-async def _compile(runtime: Runtime, stream: Stream, path: Path, done: dict[Hashable, CompiledModel]) -> CompiledModel:
+async def _compile(
+    runtime: Runtime,
+    stream: Stream,
+    path: Path,
+    make_inputs: Callable[[Mapping[str, ValueInfo]], Inputs],
+    done: dict[Hashable, CompiledModel],
+) -> CompiledModel:
     """Streams that agree on a model and its settings share it, and so its queues and batches."""
 
     def placement(operation: Operation) -> str | None:
@@ -74,10 +81,14 @@ async def _compile(runtime: Runtime, stream: Stream, path: Path, done: dict[Hash
     if (key := (path.resolve(), stream.placement, *options.values())) not in done:
         rules = placement if stream.placement else None
         done[key] = await runtime.compile(path, priority=stream.level, placement=rules, **options)
+        if done[key]._roster.learn:  # or it would measure itself in the middle of the test
+            await done[key].aclose()
+            sample = make_inputs(done[key].inputs)
+            done[key] = await runtime.compile(path, priority=stream.level, placement=rules, sample=sample, **options)
     return done[key]
 
 
-def _inputs(stream: Stream, path: Path, expected: Mapping[str, ValueInfo], seed: int) -> Inputs:
+def _inputs(stream: Stream, path: Path, seed: int, expected: Mapping[str, ValueInfo]) -> Inputs:
     stored = samples.read_arrays(beside(path, stream.inputs)) if stream.inputs else {}
     if not isinstance(stored, dict):
         if len(expected) != 1:

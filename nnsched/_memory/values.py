@@ -31,7 +31,7 @@ class Handle(msgspec.Struct, frozen=True, array_like=True, gc=False, tag=0):
     def read(self, memory: mmap.mmap) -> Any:
         """The value, given its segment. A tensor is a view."""
         if self.dtype == PACKED:
-            return _unpack(memory[self.offset : self.offset + self.shape[0]])
+            return unpack(memory[self.offset : self.offset + self.shape[0]])
         return np.ndarray(self.shape, dtype_named(self.dtype), memory, self.offset, self.strides)
 
 
@@ -115,7 +115,7 @@ def _pack_array(value: object) -> object:
     return msgspec.msgpack.Ext(0, msgspec.msgpack.encode((value.shape, *fields)))
 
 
-def _unpack(data: bytes) -> Any:
+def unpack(data: bytes) -> Any:
     return msgspec.msgpack.decode(data, ext_hook=_unpack_array)
 
 

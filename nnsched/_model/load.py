@@ -3,7 +3,6 @@
 import dataclasses
 import heapq
 from collections import defaultdict
-from pathlib import Path
 from typing import Literal
 
 import onnx
@@ -13,6 +12,7 @@ from onnx import ModelProto, NodeProto, TensorProto, TypeProto, ValueInfoProto, 
 from nnsched._errors import InvalidModelError
 from nnsched._graph import Graph, Node, Operation, ValueInfo
 from nnsched._model import types
+from nnsched._model.external import ExternalData
 from nnsched._model.file import ModelFile
 from nnsched._model.functions import Inliner
 from nnsched._model.stamp import schema_at
@@ -46,15 +46,15 @@ class OnnxModel:
         return tuple(described)
 
 
-def load(source: Path | bytes, file: ModelFile) -> OnnxModel:
+def load(source: bytes, file: ModelFile, external: ExternalData | None = None) -> OnnxModel:
     """Parse a model, and move its weights into `file`."""
     proto = _parse(source)
-    folder = source.parent if isinstance(source, Path) else None
+    external = external or ExternalData(None)
     for node in nested([*proto.graph.node, *(node for function in proto.functions for node in function.node)]):
         if node.domain == "ai.onnx":
             node.domain = ""
     opsets = _opsets(proto)
-    weights = collect_weights(proto.graph, folder, file)
+    weights = collect_weights(proto.graph, external, file)
     # Copies throughout: any part of a parsed message keeps all of it alive, weights included.
     inputs = [ValueInfoProto(name=v.name, type=v.type) for v in proto.graph.input if v.name not in weights]
     declared = {
@@ -74,7 +74,7 @@ def load(source: Path | bytes, file: ModelFile) -> OnnxModel:
     for index, node in enumerate(proto.graph.node):
         if not is_constant(node):
             protos = inliner.expand(NodeProto.FromString(node.SerializeToString()))
-            embed_nested_weights(protos, folder)
+            embed_nested_weights(protos, external)
             wired.append((_wire(Operation(index, node.name, node.op_type, node.domain), node, protos, weights), protos))
 
     given = {value.name for value in inputs} | weights.keys()
@@ -98,11 +98,9 @@ def load(source: Path | bytes, file: ModelFile) -> OnnxModel:
     return OnnxModel(graph, ordered, weights, opsets, inputs, declared, metadata, known)
 
 
-def _parse(source: Path | bytes) -> ModelProto:
+def _parse(source: bytes) -> ModelProto:
     try:
-        proto: ModelProto = ModelProto.FromString(source.read_bytes() if isinstance(source, Path) else source)
-    except OSError as error:
-        raise InvalidModelError(f"cannot read it: {error.strerror}") from None
+        proto: ModelProto = ModelProto.FromString(source)
     except DecodeError:
         raise InvalidModelError("it is not an ONNX model, or it is truncated") from None
     if not proto.HasField("graph"):

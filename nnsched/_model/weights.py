@@ -1,20 +1,18 @@
 """Moves a model's weights into its `ModelFile`, and leaves a graph that is cheap to copy."""
 
-import os
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 from onnx import AttributeProto, GraphProto, NodeProto, SparseTensorProto, TensorProto, helper, numpy_helper
 
 from nnsched._errors import InvalidModelError
+from nnsched._model.external import ExternalData
 from nnsched._model.file import ModelFile
 from nnsched._model.walk import bodies, nested
 from nnsched.driver import StepModel
 
 # Shape inference and the engines read the values of small tensors: shapes, axes, scales. Those stay in the graph.
 _INLINE_BYTES = 1024
-_CHUNK_BYTES = 1 << 24
 _CONSTANT_TYPES = {"value_float": np.float32, "value_int": np.int64, "value_string": object}
 
 
@@ -22,33 +20,33 @@ def is_constant(node: NodeProto) -> bool:
     return node.op_type == "Constant" and not node.domain
 
 
-def collect_weights(graph: GraphProto, folder: Path | None, file: ModelFile) -> dict[str, TensorProto]:
-    """Initializers and Constant nodes alike, by name. `folder` is where external data lies."""
+def collect_weights(graph: GraphProto, external: ExternalData, file: ModelFile) -> dict[str, TensorProto]:
+    """Initializers and Constant nodes alike, by name."""
     named = [(tensor.name, tensor) for tensor in graph.initializer]
     named += [(sparse.values.name, _dense(sparse)) for sparse in graph.sparse_initializer]
     named += [(node.output[0], _constant_value(node)) for node in graph.node if is_constant(node)]
-    return {name: _store(name, tensor, folder, file) for name, tensor in named}
+    return {name: _store(name, tensor, external, file) for name, tensor in named}
 
 
-def embed_nested_weights(nodes: list[NodeProto], folder: Path | None) -> None:
+def embed_nested_weights(nodes: list[NodeProto], external: ExternalData) -> None:
     """Read external data that attributes and bodies refer to into the nodes themselves."""
     for node in nested(nodes):
         tensors = [attribute.t for attribute in node.attribute if attribute.type == AttributeProto.TENSOR]
         tensors += [tensor for body in bodies(node) for tensor in body.initializer]
         for tensor in tensors:
             if tensor.data_location == TensorProto.EXTERNAL:
-                tensor.raw_data = b"".join(_read_external(tensor, folder))
+                tensor.raw_data = b"".join(_read_external(tensor, external))
                 tensor.ClearField("data_location")
                 tensor.ClearField("external_data")
 
 
-def _store(name: str, tensor: TensorProto, folder: Path | None, file: ModelFile) -> TensorProto:
+def _store(name: str, tensor: TensorProto, external: ExternalData, file: ModelFile) -> TensorProto:
     stored = TensorProto(name=name, data_type=tensor.data_type, dims=tensor.dims)
     if tensor.data_type == TensorProto.STRING:
         stored.string_data.extend(tensor.string_data)
         return stored
     if tensor.data_location == TensorProto.EXTERNAL:
-        chunks = _read_external(tensor, folder)
+        chunks = _read_external(tensor, external)
     elif tensor.HasField("raw_data"):
         chunks = iter([tensor.raw_data])
     else:
@@ -74,26 +72,9 @@ def _byte_size(tensor: TensorProto) -> int:
     return -(-int(np.prod(tensor.dims, dtype=object)) * bits // 8)
 
 
-def _read_external(tensor: TensorProto, folder: Path | None) -> Iterator[bytes]:
+def _read_external(tensor: TensorProto, external: ExternalData) -> Iterator[bytes]:
     entries = {entry.key: entry.value for entry in tensor.external_data}
-    location = entries.get("location", "")
-    subject = f"weight {tensor.name!r} is in the external file {location!r}"
-    if folder is None:
-        raise InvalidModelError(f"{subject}; pass the model's path, so that the file can be found")
-    # Judged by spelling alone: in a Hugging Face cache every file is a symbolic link out of the folder.
-    if os.path.isabs(location) or os.path.normpath(location).split(os.sep)[0] == os.pardir:
-        raise InvalidModelError(f"{subject}, which is outside the model's folder")
-    if not (folder / location).is_file():
-        raise InvalidModelError(f"{subject}, which is missing from {folder}")
-    with open(folder / location, "rb") as source:
-        source.seek(int(entries.get("offset", 0)))
-        remaining = _byte_size(tensor)
-        while remaining:
-            chunk = source.read(min(remaining, _CHUNK_BYTES))
-            if not chunk:
-                raise InvalidModelError(f"{subject}, which ends {remaining} bytes too soon")
-            remaining -= len(chunk)
-            yield chunk
+    return external.read(tensor.name, entries.get("location", ""), int(entries.get("offset", 0)), _byte_size(tensor))
 
 
 def _constant_value(node: NodeProto) -> TensorProto:

@@ -8,6 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from nnsched._errors import UnsupportedError
 from nnsched._graph import Graph
 
+DECLARED, MEASURED = "best declared device", "fastest measured"
+
 
 @dataclasses.dataclass(frozen=True)
 class Candidate:
@@ -27,16 +29,23 @@ class Placement:
     followers: dict[int, int]  # a quantise node → the node whose step it must share
 
 
-def place(graph: Graph, candidates: Sequence[Candidate], pins: Mapping[int, str]) -> Placement:
-    """`pins` maps positions to the devices that the caller chose. Raises `UnsupportedError`."""
-    return _Placer(graph, candidates, pins).place()
+def place(
+    graph: Graph, candidates: Sequence[Candidate], pins: Mapping[int, str], wishes: Mapping[int, str] | None = None
+) -> Placement:
+    """`pins` maps positions to the devices that the caller chose, and `wishes` to those to use if they can.
+
+    Raises `UnsupportedError`.
+    """
+    return _Placer(graph, candidates, pins, wishes or {}).place()
 
 
 class _Placer:
-    def __init__(self, graph: Graph, candidates: Sequence[Candidate], pins: Mapping[int, str]) -> None:
+    def __init__(
+        self, graph: Graph, candidates: Sequence[Candidate], pins: Mapping[int, str], wishes: Mapping[int, str]
+    ) -> None:
         self._graph = graph
         self._nodes = graph.nodes
-        self._pins = pins
+        self._pins, self._wishes = pins, wishes
         self._candidates = candidates
         self._support = {candidate.name: functools.cache(candidate.support) for candidate in candidates}
         self._producer = {name: position for position, node in enumerate(self._nodes) for name in node.outputs}
@@ -99,10 +108,13 @@ class _Placer:
             for device in (self._pins[member] for member in group if member in self._pins):
                 if all(self._runs(device, member) for member in group):
                     return device, "placement"
+            wish = self._wishes.get(group[0])
+            if wish and all(self._runs(wish, member) for member in group):
+                return wish, MEASURED
             for device in self._ranking:
                 if all(self._runs(device, member) for member in group):
-                    best = self._ranking[0]
-                    return device, "best declared device" if device == best else f"not supported by {best}"
+                    best = wish or self._ranking[0]
+                    return device, DECLARED if device == best else f"not supported by {best}"
         tried = ", ".join(candidate.name for candidate in self._candidates)
         culprit = next(p for p in range(position + 1) if not any(self._runs(name, p) for name in self._support))
         raise UnsupportedError(

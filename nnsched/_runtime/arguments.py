@@ -3,6 +3,7 @@
 import enum
 import math
 import numbers
+import os
 from typing import TypeVar
 
 from nnsched._errors import InvalidRequestError
@@ -49,3 +50,18 @@ def count(name: str, value: object) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
         raise InvalidRequestError(f"{name} is {value!r}; expected a positive whole number")
     return int(value)
+
+
+def folder(name: str, value: object) -> bytes:
+    """As an absolute path."""
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        raise InvalidRequestError(f"{name} is {value!r}; expected a folder's path, or None")
+    return os.fsencode(os.path.abspath(os.path.expanduser(value)))
+
+
+def token(value: object) -> bytes | None:
+    if isinstance(value, str):
+        return value.encode(errors="surrogatepass")
+    if value is not None and not isinstance(value, bytes | bytearray | memoryview):
+        raise InvalidRequestError(f"cache_token is a {type(value).__name__}; expected bytes or a string")
+    return None if value is None else bytes(value)

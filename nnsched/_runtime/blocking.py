@@ -13,11 +13,12 @@ from numpy.typing import DTypeLike, NDArray
 
 from nnsched._errors import ClosedError
 from nnsched._memory.pool import ShapeLike
-from nnsched._runtime.compiler import Source
 from nnsched._runtime.device import Device, DeviceInfo
 from nnsched._runtime.execution import Execution, PendingOutput
 from nnsched._runtime.fence import Fence
+from nnsched._runtime.helper_link import Source
 from nnsched._runtime.model import CompiledModel
+from nnsched._runtime.plan import Plan
 from nnsched._runtime.result import Result
 from nnsched._runtime.runtime import Runtime
 
@@ -104,7 +105,12 @@ class BlockingModel:
 
     def __init__(self, runtime: BlockingRuntime, model: CompiledModel) -> None:
         self._runtime, self._model = runtime, model
-        self.inputs, self.outputs, self.metadata, self.plan = model.inputs, model.outputs, model.metadata, model.plan
+        self.inputs, self.outputs, self.metadata = model.inputs, model.outputs, model.metadata
+
+    @property
+    def plan(self) -> Plan:
+        """As `CompiledModel.plan`."""
+        return self._model.plan
 
     def submit(self, inputs: Mapping[str, Any], **options: Any) -> "BlockingExecution":
         """As `CompiledModel.submit`."""

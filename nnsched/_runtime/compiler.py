@@ -1,183 +1,205 @@
-"""The caller's side of a compile. The helper process does the work on the graph, and the workers prepare."""
+"""The course of a compile: recall a plan or choose one, prepare it, and later improve on it if it was a guess."""
 
 import contextlib
-import os
+import dataclasses
+import functools
+import itertools
+import math
 import time
-from collections.abc import Callable, Iterator, Mapping
-from typing import IO, Any
 
 import anyio
-import msgspec
+from anyio.abc import TaskGroup
 
-from nnsched._errors import (
-    ClosedError,
-    DeviceLostError,
-    Error,
-    InvalidModelError,
-    InvalidRequestError,
-    ResourceExhaustedError,
-)
-from nnsched._graph import Operation
-from nnsched._runtime.program import Program
+from nnsched._errors import Error, InvalidModelError, InvalidRequestError, ResourceExhaustedError
+from nnsched._options import Preference, Priority
+from nnsched._runtime import samples
+from nnsched._runtime.dispatcher import Dispatcher
+from nnsched._runtime.helper_link import HelperLink, Placement, Turn, ask_placement
+from nnsched._runtime.machine import Machine
+from nnsched._runtime.measuring import DISAGREES, NO_CHOICE, Contest, Inputs
+from nnsched._runtime.memfd import Memfd
+from nnsched._runtime.model import CompiledModel
+from nnsched._runtime.plan import Plan, describe_plan
+from nnsched._runtime.preparing import Preparation, StaleError
+from nnsched._runtime.program import TRIAL, Program
+from nnsched._runtime.roster import Roster
 from nnsched._workers import messages
 from nnsched._workers.host import Host
-from nnsched._workers.process import Expected, Process, Spawner
 from nnsched.driver import PrepareOptions
 
-Placement = Callable[[Operation], str | None]
-Source = str | os.PathLike[str] | bytes | bytearray | memoryview | Any  # or an onnx.ModelProto, which is not imported
-
-_LONGEST_TURN = 0.002
+_MEASURING_SECONDS = 30.0
+_LEARNING_ATTEMPTS = 3
 
 
-def anonymous_file(name: str) -> IO[bytes]:
-    """A file in memory, which not even SIGKILL can leave behind."""
-    try:
-        return open(os.memfd_create(name, os.MFD_CLOEXEC), "r+b")
-    except OSError as error:
-        raise ResourceExhaustedError(f"cannot create a file in memory: {error}") from None
+@dataclasses.dataclass(frozen=True)
+class Order:
+    """What `compile` was asked for. `where` names the model in errors."""
+
+    number: int
+    name: str
+    where: str
+    source: bytes | Memfd
+    hosts: list[Host]
+    placement: Placement | None
+    options: PrepareOptions
+    max_batch: int
+    samples: list[Inputs]
+    token: bytes | None
+    deadline: float
 
 
-def model_name(source: Source) -> str:
-    if isinstance(source, str | os.PathLike):
-        return os.fsencode(os.path.basename(os.path.normpath(source))).decode(errors="replace")
-    if isinstance(source, bytes | bytearray | memoryview):
-        return "the model"
-    if type(source).__name__ == "ModelProto":
-        return f"model {source.graph.name!r}"
-    raise InvalidRequestError(f"a model is a path, bytes or an onnx.ModelProto, not a {type(source).__name__}")
+@dataclasses.dataclass(frozen=True)
+class _Built:
+    programs: list[Program]
+    plan: Plan
+    choice: messages.Choice
+    setup: messages.Setup
+    digest: bytes
+    measured: bool  # in this compile
 
 
-class HelperLink:
-    """Keeps one helper process, which serves one compile at a time, and replaces it when it has died."""
+class Compiler:
+    def __init__(self, helper: HelperLink, dispatcher: Dispatcher, machine: Machine, tasks: TaskGroup) -> None:
+        self._helper, self._dispatcher, self._machine, self._tasks = helper, dispatcher, machine, tasks
+        self._numbers = itertools.count()
+        self._lessons: set[anyio.CancelScope] = set()
 
-    def __init__(self) -> None:
-        self._process: Process | None = None
-        self._failure: Error | None = None
-        self._wanted, self._started = anyio.Event(), anyio.Event()
-        self._configured: set[str] = set()
-        self._turn = anyio.Lock()
+    async def compile(self, order: Order) -> tuple[Roster, list[str]]:
+        """Also gives what the user should be warned of."""
+        for lesson in self._lessons:  # it would hold the helper up, and can start again later
+            lesson.cancel()
+        built = await self._build(order, None)
+        roster = Roster(built.programs, built.plan)
+        if not built.choice.settled:
+            order = dataclasses.replace(order, placement=None, samples=[], deadline=math.inf)
+            self._await_sample(roster, order, built, _LEARNING_ATTEMPTS)
+        return roster, _disagreements(order, built)
 
-    async def serve(self, spawner: Spawner) -> None:
-        try:
-            while True:
-                try:
-                    self._process, self._failure = await spawner.spawn("helper", "the helper process"), None
-                except Error as error:
-                    self._failure = error
-                self._configured.clear()
-                self._started.set()
-                self._wanted, self._started = anyio.Event(), anyio.Event()
-                await self._wanted.wait()
-        finally:
-            self._process, self._failure = None, ClosedError("the runtime is closed")
-            self._started.set()
+    def _await_sample(self, roster: Roster, order: Order, built: _Built, attempts: int) -> None:
+        roster.learn = lambda sample: self._tasks.start_soon(self._learn, roster, order, built, attempts, sample)
 
-    async def _running(self) -> Process:
-        if (self._process is None or self._process.gone.is_set()) and not isinstance(self._failure, ClosedError):
-            self._process = None
-            self._wanted.set()
-            await self._started.wait()
-        if self._process is None:
-            raise self._failure or ClosedError("the runtime is closed")
-        return self._process
+    async def _learn(self, roster: Roster, order: Order, earlier: _Built, attempts: int, sample: Inputs) -> None:
+        log = self._dispatcher.monitor.log
+        with anyio.CancelScope() as lesson:
+            self._lessons.add(lesson)
+            roster.on_close.append(lesson.cancel)
+            try:
+                if not roster.programs[0].retired:
+                    built = await self._build(dataclasses.replace(order, samples=[sample]), earlier)
+                    if roster.programs[0].retired:
+                        Roster(built.programs, built.plan).close()
+                        return
+                    for text in _disagreements(order, built):
+                        log.warning("plan_dropped", model=order.name, reason=text)
+                    roster.replace(built.programs, built.plan)
+                    log.info("replanned", model=order.name, plan=", ".join(each.name for each in built.choice.plans))
+                    attempts = 0 if built.choice.settled else attempts
+            except Error as error:
+                log.info("replanning_failed", model=order.name, reason=str(error))
+            finally:
+                self._lessons.remove(lesson)
+            attempts -= 1
+        if attempts > 0 and not roster.programs[0].retired:
+            self._await_sample(roster, order, earlier, attempts)
 
-    async def plan(
-        self, source: Source, file: IO[bytes], hosts: list[Host], placement: Placement | None, split: messages.Split
-    ) -> messages.Planned:
-        """Load, place and cut a model. Its weights and steps are in `file` afterwards."""
-        with contextlib.ExitStack() as stack:
-            files, path = [file], None
-            if isinstance(source, str | os.PathLike):
-                path = os.fsencode(os.path.join(os.getcwd(), source))
-            else:
-                files.append(stack.enter_context(anonymous_file("nnsched-source")))
-                await anyio.to_thread.run_sync(_write_model, source, files[1])
-            async with self._turn:
-                process = await self._running()
-                for host in hosts:
-                    if host.config.name not in self._configured:
-                        process.call(host.config, host.files)
-                        self._configured.add(host.config.name)
-                with _blaming(source):
-                    loaded = await self._ask(process, messages.Load(path), files, messages.Loaded)
-                try:
-                    pins = await _pins(loaded.operations, placement, split.devices) if placement else {}
-                except BaseException:
-                    process.call(messages.Release(0))
-                    raise
-                with _blaming(source):
-                    return await self._ask(process, msgspec.structs.replace(split, pins=pins), [], messages.Planned)
+    async def _build(self, order: Order, earlier: _Built | None) -> _Built:
+        """`earlier` is the compile to improve on. Each attempt takes less from the cache."""
+        for plan in (False,) if earlier else (True, False):
+            with contextlib.suppress(StaleError):
+                return await self._attempt(order, earlier, cached_plan=plan, cached_steps=True)
+        return await self._attempt(order, earlier, cached_plan=False, cached_steps=False)
 
-    async def _ask(
-        self, process: Process, request: messages.Request, files: list[IO[bytes]], expected: type[Expected]
-    ) -> Expected:
-        try:
-            return await process.call(request, files).result(expected)
-        except DeviceLostError as error:
-            if process.gone.is_set():
-                raise InvalidModelError(f"while working on it, {error}") from None
-            raise
-        except anyio.get_cancelled_exc_class():
-            # Nothing else can interrupt a parser or an engine, and the next compile should not wait for it.
-            process.kill()
-            self._process = None
-            raise
+    async def _attempt(self, order: Order, earlier: _Built | None, *, cached_plan: bool, cached_steps: bool) -> _Built:
+        file, key, choice = Memfd("model"), None, None
+        async with self._helper.turn(order.where, order.hosts) as helper:
+            path, files = (order.source, [file]) if isinstance(order.source, bytes) else (None, [file, order.source])
+            loaded = await helper.ask(messages.Load(path, order.placement is not None), messages.Loaded, *files)
+            if earlier and earlier.digest != loaded.digest:
+                raise InvalidModelError(f"{order.where} has changed since it was compiled")
+            setup = earlier.setup if earlier else await self._set_up(order, loaded)
+            if self._helper.cache:
+                recalled = await helper.ask(
+                    messages.Recall(setup, cached_plan), messages.Recalled, stored := Memfd("model")
+                )
+                key, choice = recalled.key, recalled.choice
+                file = stored if choice else file
+            fresh = choice is None
+            choice = choice or await self._choose(order, setup, helper, file)
+
+        with contextlib.ExitStack() as on_failure:
+            preparations = []
+            for planned, period in zip(choice.plans, choice.periods, strict=True):
+                preparations.append(preparation := self._preparation(order, planned, file, order.number))
+                on_failure.callback(preparation.program.retire)
+                preparation.program.period = period
+                await (
+                    preparation.through_cache(self._helper, trust=cached_steps) if key else preparation.from_graphs()
+                )
+            if key and fresh:
+                needed = any(each.needs_graphs() for each in preparations)
+                await self._helper.keep(key, [file if needed else Memfd("nothing")], choice)
+            on_failure.pop_all()
+        programs = [each.program for each in preparations]
+        plan = describe_plan(choice, programs, [each.fetched for each in preparations], remembered=not fresh)
+        return _Built(programs, plan, choice, setup, loaded.digest, fresh)
+
+    async def _set_up(self, order: Order, loaded: messages.Loaded) -> messages.Setup:
+        devices = self._machine.facts(order.hosts)
+        pins = await ask_placement(loaded.operations, order.placement, devices) if order.placement else {}
+        sizes = list(map(samples.outline, order.samples))
+        return messages.Setup(devices, pins, order.options, order.max_batch > 1, order.token, sizes)
+
+    async def _choose(self, order: Order, setup: messages.Setup, helper: Turn, file: Memfd) -> messages.Choice:
+        declared = await helper.ask(messages.Split(setup), messages.Planned)
+        given = [samples.conformed(sample, declared.inputs, order.name) for sample in order.samples]
+        unmeasured = functools.partial(messages.Choice, [declared], [1.0], [])
+        if order.options.preference is Preference.LOW_POWER:
+            return unmeasured("by declared power", settled=True)
+        if unsteady := [name for name, facts in setup.devices.items() if not facts.description.capabilities.steady]:
+            return unmeasured(f"by declared time, as {unsteady[0]} cannot be timed", settled=True)
+        if not given and not (declared.movable and len(setup.contenders()) > 1):
+            return unmeasured(NO_CHOICE, settled=True)
+        tried = given or await anyio.to_thread.run_sync(samples.made_up, declared.inputs)
+        if not tried:
+            return unmeasured("by declared time, until real requests can be measured", settled=False)
+
+        async def prepare(planned: messages.Planned) -> CompiledModel:
+            preparation = self._preparation(order, planned, file, TRIAL)
+            with contextlib.ExitStack() as on_failure:
+                on_failure.callback(preparation.program.retire)
+                await preparation.from_graphs()
+                on_failure.pop_all()
+            return CompiledModel(Roster([preparation.program], Plan(())), self._dispatcher, Priority.LOW, 1)
+
+        contest = Contest(setup, helper, self._dispatcher.courtesy, prepare, tried)
+        with contextlib.ExitStack() as lanes:
+            for host in order.hosts:
+                lanes.enter_context(host.holding_trials())
+            # The other half is for preparing the winner.
+            seconds = min(_MEASURING_SECONDS, (order.deadline - time.monotonic()) / 2)
+            choice = await contest.run(declared, seconds, typical=bool(setup.sample))
+        if given and contest.rejection and not isinstance(contest.rejection, ResourceExhaustedError):
+            raise InvalidRequestError(f"the sample cannot be run: {contest.rejection}")
+        return choice
+
+    def _preparation(self, order: Order, planned: messages.Planned, file: Memfd, model: int) -> Preparation:
+        number, hosts = next(self._numbers), order.hosts
+
+        def release() -> None:
+            for host in hosts:
+                host.release(number)
+
+        stage = functools.partial(self._machine.stage, order.options, order.max_batch, model == TRIAL)
+        program = Program(number, model, order.name, planned, stage, release)
+        return Preparation(program, planned, file, hosts, order.options)
 
 
-@contextlib.contextmanager
-def _blaming(source: Source) -> Iterator[None]:
-    try:
-        yield
-    except Error as error:
-        where = os.fspath(source) if isinstance(source, str | os.PathLike) else model_name(source)
-        raise type(error)(f"{where}: {error}") from None
-
-
-def _write_model(source: Source, file: IO[bytes]) -> None:
-    try:
-        data = source if isinstance(source, bytes | bytearray | memoryview) else source.SerializeToString()  # type: ignore[union-attr]
-    except Exception as error:
-        raise InvalidModelError(
-            f"{model_name(source)}: {error}; save it with external data, and pass the path"
-        ) from None
-    file.write(data)
-    file.flush()
-
-
-async def _pins(operations: list[Operation], placement: Placement, devices: Mapping[str, object]) -> dict[int, str]:
-    pins = {}
-    turn_ends = time.monotonic() + _LONGEST_TURN
-    for operation in operations:
-        if (device := placement(operation)) is not None:
-            if not isinstance(device, str) or device not in devices:
-                raise InvalidRequestError(f"placement puts {operation} on {device!r}; expected one of {list(devices)}")
-            pins[operation.index] = str(device)
-        if time.monotonic() > turn_ends:
-            await anyio.lowlevel.checkpoint()
-            turn_ends = time.monotonic() + _LONGEST_TURN
-    return pins
-
-
-async def prepare(program: Program, file: IO[bytes], hosts: list[Host], options: PrepareOptions) -> None:
-    """On all the plan's devices at once, and in every lane that a step may run in."""
-    failures: list[Error] = []
-
-    async def prepare_on(host: Host) -> None:
-        stages = {step: stage for step, stage in enumerate(program.route.stages) if stage.device == host.config.name}
-        lanes = sorted({lane for stage in stages.values() for usable in stage.lanes for lane in usable})
-        request = messages.Prepare(
-            program.number, program.name, {step: program.steps[step] for step in stages}, options
-        )
-        try:
-            await host.prepare(request, file, lanes)
-        except Error as error:
-            failures.append(error)
-            tasks.cancel_scope.cancel()
-
-    async with anyio.create_task_group() as tasks:
-        for host in hosts:
-            if any(stage.device == host.config.name for stage in program.route.stages):
-                tasks.start_soon(prepare_on, host)
-    if failures:
-        raise failures[0]
+def _disagreements(order: Order, built: _Built) -> list[str]:
+    trials = built.choice.trials if built.measured else []
+    kept = {planned.name for planned in built.choice.plans}
+    return [
+        f"for {order.name}, the plan {trial.name!r} {trial.verdict}, "
+        + ("but there is no other" if trial.name in kept else "and was dropped")
+        for trial in trials
+        if trial.verdict.startswith(DISAGREES)
+    ]

@@ -4,6 +4,7 @@ import collections
 import functools
 import math
 import time
+from collections.abc import Callable
 
 import anyio
 
@@ -18,11 +19,13 @@ from nnsched._runtime.stats import Monitor
 from nnsched._scheduling import events
 from nnsched._scheduling.scheduler import Scheduler
 from nnsched._workers import messages
+from nnsched._workers.courtesy import Courtesy
 from nnsched._workers.link import WorkerLink
 
 
 class Dispatcher:
-    def __init__(self, loop: Loop, allocator: Allocator, monitor: Monitor) -> None:
+    def __init__(self, loop: Loop, allocator: Allocator, monitor: Monitor, courtesy: Courtesy) -> None:
+        self.courtesy = courtesy
         self.loop, self.allocator, self.monitor = loop, allocator, monitor
         self._scheduler = Scheduler()
         self._flights: dict[int, Flight] = {}
@@ -41,6 +44,7 @@ class Dispatcher:
     def launch(self, flight: Flight, request: events.Submitted, fences: list[Fence]) -> None:
         number = request.execution
         self._flights[number] = flight
+        flight.program.active += 1
         self.monitor.count(flight.program, "submitted")
         self._tell(request)
         for fence in fences:
@@ -52,9 +56,9 @@ class Dispatcher:
     def stop(self, execution: int, error: Error) -> None:
         self._tell(events.Stopped(execution, error))
 
-    def close(self, program: Program | None, reason: str) -> None:
-        """End the executions of one model, or of all."""
-        numbers = tuple(number for number, flight in self._flights.items() if program in (None, flight.program))
+    def close(self, concerns: Callable[[Program], bool], reason: str) -> None:
+        """End the executions of some programs."""
+        numbers = tuple(number for number, flight in self._flights.items() if concerns(flight.program))
         self._tell(events.Closed(numbers, reason))
 
     async def keep_time(self) -> None:
@@ -69,12 +73,12 @@ class Dispatcher:
         self._workers[worker.process.id] = worker
         self._tell(events.WorkerReady(worker.process.id, worker.device, worker.lane))
 
-    def worker_lost(self, worker: WorkerLink) -> None:
+    def worker_lost(self, worker: WorkerLink, *, expected: bool) -> None:
         process = worker.process
-        self.monitor.worker_lost(worker)
+        if not expected:
+            self.monitor.worker_lost(worker)
         for number in [number for number, job in self._jobs.items() if job.command.worker == process.id]:
-            del self._jobs[number]
-            self.monitor.job_ended(number, time.monotonic())
+            self._forget_job(number)
         self._tell(events.WorkerLost(process.id, DeviceLostError(process.obituary)))
         del self._workers[process.id]
 
@@ -92,8 +96,7 @@ class Dispatcher:
         if isinstance(reply, messages.Ran) and reply.unplaced:
             self._workers[job.command.worker].send(self._make_room(job, reply.unplaced), job.segments)
             return None
-        del self._jobs[reply.job]
-        self.monitor.job_ended(reply.job, time.monotonic())
+        self._forget_job(reply.job)
         if isinstance(reply, messages.RunFailed):
             return events.JobEnded(reply.job, reply.failure.error())
         if job.failure:
@@ -105,6 +108,11 @@ class Dispatcher:
             except Error as error:
                 self.stop(number, error.with_traceback(None))
         return events.JobEnded(reply.job)
+
+    def _forget_job(self, number: int) -> None:
+        self.monitor.job_ended(number, now := time.monotonic())
+        if self._jobs.pop(number).command.urgent:
+            self.courtesy.job_ended(number, now)
 
     def _make_room(self, job: Job, sizes: dict[int, int]) -> messages.Store:
         if any(number in self._flights for number in job.command.executions):
@@ -164,6 +172,8 @@ class Dispatcher:
             self._tell(events.JobEnded(command.job, error.with_traceback(None)))
         else:
             worker = self._workers[command.worker]
+            if command.urgent:
+                self.courtesy.job_started(command.job, worker.process, now)
             worker.send(job.request, job.segments)
             self.monitor.job_started(command, flights[0].program, worker, now)
             job.reserve_ahead(self.allocator)
@@ -176,7 +186,12 @@ class Dispatcher:
         for unsubscribe in flight.subscriptions:
             unsubscribe()
         self.monitor.request_ended(flight.program, command.error, flight.submitted, now)
+        program = flight.program
+        program.active -= 1
+        if program.retired:
+            program.retire()
         if command.error is None:
+            program.completed += 1
             flight.finish(now, command.fenced)
         else:
             flight.execution._values = {}

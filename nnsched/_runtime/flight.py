@@ -69,6 +69,7 @@ class Flight:
     def record(self, step: int, outputs: dict[str, Value], reply: messages.Ran) -> None:
         """Take a step's outputs, and let go of the inputs that no other step needs."""
         self.values.update(outputs)
+        self.program.busy += reply.end - reply.start
         results = self.execution._values
         for name, value in self.program.results[step]:
             results[name] = outputs[value]

@@ -3,9 +3,9 @@
 import os
 from collections.abc import Collection, Iterable
 
-from nnsched._options import Preference
+from nnsched._options import Preference, Priority
 from nnsched._runtime import cores
-from nnsched._scheduling.route import Stage, lanes_for
+from nnsched._scheduling.route import FIRST_LANE, TRIAL_LANE, Stage, lanes_for
 from nnsched._workers import messages
 from nnsched._workers.host import Host
 from nnsched.driver import PrepareOptions
@@ -29,21 +29,23 @@ class Machine:
             rivals = [
                 other for other, its in self._cores.items() if other != name and its & self._cores.get(name, set())
             ]
-            facts[name] = messages.DeviceFacts(host.description, self._budgets[name][0].size, rivals)
+            facts[name] = messages.DeviceFacts(host.config, host.description, self._budgets[name][0].size, rivals)
         return facts
 
     def stage(
         self,
         options: PrepareOptions,
         max_batch: int,
+        trial: bool,
         step: messages.PlannedStep,
         waits: int,
         successors: tuple[int, ...],
     ) -> Stage:
         budgets, threads, rows = self._budgets[step.device], step.code.threads, max_batch if step.batches else 1
+        lanes: tuple[tuple[int, ...], ...] = ((TRIAL_LANE if trial else FIRST_LANE,),) * len(Priority)
         # Stopping a process would not stop its work on other hardware.
         if step.device not in self._cores:
-            return Stage(step.device, budgets, waits, successors, max_rows=rows)
+            return Stage(step.device, budgets, waits, successors, lanes=lanes, max_rows=rows)
         width = budgets[0].size // threads if options.preference is Preference.THROUGHPUT else 1
-        lanes = lanes_for(width, options.priority)
+        lanes = lanes if trial else lanes_for(width, options.priority)
         return Stage(step.device, budgets, waits, successors, threads, lanes, pausable=True, max_rows=rows)

@@ -2,7 +2,7 @@
 
 import time
 import types
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 import anyio
@@ -17,9 +17,10 @@ from nnsched._runtime.fence import Fence, leaves
 from nnsched._runtime.flight import Flight
 from nnsched._runtime.inputs import bind_inputs
 from nnsched._runtime.plan import Plan
-from nnsched._runtime.program import Program
+from nnsched._runtime.program import TRIAL
 from nnsched._runtime.result import Result
 from nnsched._runtime.room import Room
+from nnsched._runtime.roster import Roster
 from nnsched._runtime.targets import bind_targets
 from nnsched._scheduling import events
 
@@ -32,25 +33,21 @@ class CompiledModel:
     inputs: Mapping[str, ValueInfo]
     outputs: Mapping[str, ValueInfo]
     metadata: Mapping[str, str]
-    plan: Plan
 
-    def __init__(
-        self,
-        program: Program,
-        plan: Plan,
-        metadata: Mapping[str, str],
-        dispatcher: Dispatcher,
-        priority: Priority,
-        max_queued: int,
-        release: Callable[[], None],
-    ) -> None:
+    def __init__(self, roster: Roster, dispatcher: Dispatcher, priority: Priority, max_queued: int) -> None:
+        program = roster.programs[0]
         self.inputs, self.outputs = types.MappingProxyType(program.inputs), types.MappingProxyType(program.outputs)
-        self.metadata, self.plan = metadata, plan
-        self._program, self._dispatcher, self._priority, self._release = program, dispatcher, priority, release
+        self.metadata = program.metadata
+        self._roster, self._program, self._dispatcher, self._priority = roster, program, dispatcher, priority
         self._rooms = {priority: Room(max_queued) for priority in Priority}
         self._unstarted: dict[Hashable, tuple[int, Priority]] = {}  # by `supersede` key
         self._closed: str | None = None
         dispatcher.monitor.add_model(program)
+
+    @property
+    def plan(self) -> Plan:
+        """How new requests are run. It may be replaced once real ones have been measured."""
+        return self._roster.plan
 
     def submit(
         self,
@@ -119,9 +116,10 @@ class CompiledModel:
 
     def _close(self, reason: str) -> None:
         self._closed = reason
-        self._dispatcher.close(self._program, reason)
+        first = self._program
+        self._dispatcher.close(lambda each: each is first or each.model == first.model != TRIAL, reason)
         self._dispatcher.monitor.remove_model(self._program)
-        self._release()
+        self._roster.close()
 
     def _admit(
         self, priority: Priority | None, timeout: float | None, deadline: float | None, key: Hashable
@@ -160,7 +158,7 @@ class CompiledModel:
         key: Hashable,
     ) -> Execution:
         """The caller has taken a place in the queue."""
-        program, dispatcher, room = self._program, self._dispatcher, self._rooms[priority]
+        program, dispatcher, room = self._roster.pick(), self._dispatcher, self._rooms[priority]
         try:
             if self._closed:
                 raise ClosedError(self._closed)
@@ -193,6 +191,8 @@ class CompiledModel:
             number, program.route, priority, due, after_fence, producers, len(fences), writes, replaces, shapes
         )
         dispatcher.launch(flight, request, fences)
+        if self._roster.learn and not producers and not fences and not pending:
+            self._roster.offer({name: values[name] for name in program.inputs})
         # A request that was refused on arrival has taken nobody's place.
         if key is not None and flight.on_leaving_queue is not None:
             self._unstarted[key] = number, priority

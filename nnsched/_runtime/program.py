@@ -8,13 +8,28 @@ from nnsched._runtime.reservation import Forecast
 from nnsched._scheduling.route import Route, Stage
 from nnsched._workers import messages
 
+TRIAL = -1  # stands for the model of a program that is only being measured
 # From a step, the count of those that it waits for, and those that wait for it.
 StageMaker = Callable[[messages.PlannedStep, int, tuple[int, ...]], Stage]
 
 
 class Program:
-    def __init__(self, number: int, name: str, planned: messages.Planned, stage: StageMaker) -> None:
-        self.number, self.name = number, name
+    def __init__(
+        self,
+        number: int,
+        model: int,
+        name: str,
+        planned: messages.Planned,
+        stage: StageMaker,
+        release: Callable[[], None],
+    ) -> None:
+        """`model` numbers the compiled model that it serves. `release` frees what the workers hold for it."""
+        self.number, self.model, self.name, self.metadata = number, model, name, planned.metadata
+        self.active = self.completed = 0  # executions
+        self.busy = 0.0  # seconds
+        self.period = 1.0  # between its results, if it has replicas
+        self.retired = False
+        self._release = release
         self.inputs = {info.name: info for info in planned.inputs}
         self.outputs = {info.name: info for info in planned.outputs}
         self.checked: dict[str, tuple[object, Shape]] = {}  # for each input, a dtype and a shape that it takes
@@ -39,3 +54,9 @@ class Program:
             for earlier in earlier_steps:
                 successors[earlier].append(step)
         self.route = Route(name, tuple(map(stage, planned.steps, map(len, self.after), map(tuple, successors))))
+
+    def retire(self) -> None:
+        """It gets no more requests, and is released after its last."""
+        self.retired = True
+        if not self.active:
+            self._release()

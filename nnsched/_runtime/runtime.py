@@ -1,35 +1,37 @@
 """The runtime: owns the processes, the memory and the models."""
 
-import functools
 import itertools
 import logging
 import math
 import os
 import time
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from types import EllipsisType
 from typing import Any, Self
 
 import anyio
 from anyio.abc import TaskGroup
 from numpy.typing import DTypeLike, NDArray
 
+from nnsched import _cache
 from nnsched._errors import ClosedError, DeadlineMissedError, Error, InvalidRequestError
 from nnsched._memory.allocator import Allocator
 from nnsched._memory.pool import ShapeLike, checked_layout
 from nnsched._options import Preference, Priority
-from nnsched._runtime import arguments, compiler
+from nnsched._runtime import arguments, helper_link, samples
+from nnsched._runtime.compiler import Compiler, Order
 from nnsched._runtime.device import Device, DeviceInfo, configure, discover, inspect
 from nnsched._runtime.dispatcher import Dispatcher
 from nnsched._runtime.loop import Loop
 from nnsched._runtime.machine import Machine
 from nnsched._runtime.model import CompiledModel
-from nnsched._runtime.plan import Plan, describe_plan
-from nnsched._runtime.program import Program
+from nnsched._runtime.plan import Plan
 from nnsched._runtime.stats import Monitor
 from nnsched._runtime.trace import recording
 from nnsched._workers import messages
+from nnsched._workers.courtesy import Courtesy
 from nnsched._workers.host import Host
 from nnsched._workers.process import Spawner
 from nnsched.driver import PrepareOptions
@@ -45,14 +47,16 @@ class Runtime:
     `devices` are driver names or `Device`s; the default is every device that the installed drivers find.
     `memory_limit` bounds the bytes of shared memory that the runtime hands out; the default is half of the machine's.
     `logger` is a structlog logger; the default goes to the standard logger `nnsched`.
-    Nothing is cached in this version, so `cache_dir` has no effect.
+    `cache_dir` holds up to `cache_limit` bytes of plans and compiled steps; the default is the user's cache folder, and
+    None turns caching off.
     """
 
     def __init__(
         self,
         devices: Iterable[str | Device] | None = None,
         *,
-        cache_dir: str | os.PathLike[str] | None = None,
+        cache_dir: str | os.PathLike[str] | EllipsisType | None = ...,
+        cache_limit: int = _cache.DEFAULT_LIMIT,
         memory_limit: int | None = None,
         logger: Any = None,
     ) -> None:
@@ -61,6 +65,10 @@ class Runtime:
             memory_limit = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
         self._allocator = Allocator(arguments.count("memory_limit", memory_limit))
         self._log = logger
+        self._cache = None
+        if cache_dir is not None:
+            folder = arguments.folder("cache_dir", _cache.default_folder() if cache_dir is ... else cache_dir)
+            self._cache = messages.UseCache(folder, arguments.count("cache_limit", cache_limit))
         self._loop: Loop | None = None
         self._open = False
         self._hosts: dict[str, Host] = {}
@@ -113,26 +121,29 @@ class Runtime:
 
     async def compile(
         self,
-        model: compiler.Source,
+        model: helper_link.Source,
         *,
         devices: Iterable[str] | None = None,
         priority: Priority = Priority.MEDIUM,
         preference: Preference = Preference.LATENCY,
         reduced_precision: bool = False,
-        placement: compiler.Placement | None = None,
+        sample: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
+        placement: helper_link.Placement | None = None,
         max_batch: int = 1,
         max_queued: int = 1024,
+        cache_token: bytes | str | None = None,
         timeout: float | None = None,
     ) -> CompiledModel:
         """Split a model, given as a path, bytes or an `onnx.ModelProto`, into steps, and prepare them.
 
-        `devices` limits it to some of the runtime's. `placement` is asked about each operation, and gives a device's
-        name, or None to leave it to the planner. `priority` is the default for its requests, and `max_queued` bounds
-        those that wait, for each priority apart. With `max_batch`, waiting requests are joined up to that many rows; a
-        model whose results that could change is refused. `timeout` bounds this call.
+        `devices` limits it to some of the runtime's. `sample` is typical inputs, or a list of them, to measure plans
+        with. `placement` is asked about each operation, and gives a device's name, or None to leave it to the planner.
+        `priority` is the default for its requests, and `max_queued` bounds those that wait, for each priority apart.
+        With `max_batch`, waiting requests are joined up to that many rows; a model whose results that could change is
+        refused. `cache_token` is mixed into the names of its cache entries. `timeout` bounds this call.
         """
         self._check_open()
-        name, hosts = compiler.model_name(model), self._choose(devices)
+        name, hosts = helper_link.model_name(model), self._choose(devices)
         if placement is not None and not callable(placement):
             raise InvalidRequestError(f"placement is a {type(placement).__name__}; expected a function of an operation")
         max_batch, max_queued = arguments.count("max_batch", max_batch), arguments.count("max_queued", max_queued)
@@ -141,38 +152,33 @@ class Runtime:
             preference=arguments.choice("preference", preference, Preference),
             reduced_precision=bool(reduced_precision),
         )
-        scope = anyio.move_on_after(arguments.duration("timeout", timeout))
-        number, file = next(self._numbers), compiler.anonymous_file("nnsched-model")
+        tried, token = samples.listed(sample), arguments.token(cache_token)
+        seconds = arguments.duration("timeout", timeout)
+        where = os.fsdecode(model) if isinstance(model, str | os.PathLike) else name
+        number, due, roster = next(self._numbers), time.monotonic() + seconds, None
 
-        def release() -> None:
-            self._models.pop(number, None)
-            for host in hosts:
-                host.release(number)
-            file.close()
-
-        self._compiles.add(scope)
+        self._compiles.add(scope := anyio.move_on_after(seconds))
         try:
             with scope:
-                split = messages.Split(self._machine.facts(hosts), {}, options, max_batch > 1)
-                planned = await self._helper.plan(model, file, hosts, placement, split)
-                program = Program(number, name, planned, functools.partial(self._machine.stage, options, max_batch))
-                await compiler.prepare(program, file, hosts, options)
+                source = await helper_link.hand_over(model)
+                order = Order(number, name, where, source, hosts, placement, options, max_batch, tried, token, due)
+                roster, cautions = await self._compiler.compile(order)
             self._check_open()
-            if scope.cancelled_caught:
+            if roster is None:
                 raise DeadlineMissedError(f"compiling {name} took longer than {timeout} s", phase="compile")
-            plan = describe_plan(planned, program)
             if self._configs is None and devices is None:
-                _warn_of_reference(name, plan)
+                cautions += _use_of_reference(name, roster.plan)
+            for caution in cautions:
+                warnings.warn(caution, RuntimeWarning, stacklevel=2)
         except BaseException:
-            release()
+            if roster:
+                roster.close()
             raise
         finally:
             self._compiles.remove(scope)
-        compiled = CompiledModel(
-            program, plan, planned.metadata, self._dispatcher, options.priority, max_queued, release
-        )
-        self._models[number] = compiled
-        return compiled
+        roster.on_close.append(lambda: self._models.pop(number))
+        self._models[number] = CompiledModel(roster, self._dispatcher, options.priority, max_queued)
+        return self._models[number]
 
     def stats(self) -> dict[str, Any]:
         """Counters and latency percentiles as plain data: `requests` in all, and by `models`; `devices`; `memory`."""
@@ -239,10 +245,12 @@ class Runtime:
 
     async def _start_devices(self, tasks: TaskGroup, spawner: Spawner) -> None:
         assert self._loop is not None
-        self._helper = compiler.HelperLink()
-        tasks.start_soon(self._helper.serve, spawner)
+        courtesy = Courtesy()
+        helper = helper_link.HelperLink(self._cache, courtesy)
+        tasks.start_soon(helper.serve, spawner)
+        tasks.start_soon(courtesy.give_turns)
         log = await anyio.to_thread.run_sync(_default_logger) if self._log is None else self._log
-        self._dispatcher = Dispatcher(self._loop, self._allocator, Monitor(log))
+        self._dispatcher = Dispatcher(self._loop, self._allocator, Monitor(log), courtesy)
         tasks.start_soon(self._dispatcher.keep_time)
         configs = self._configs or [(config, []) for config in await discover(spawner)]
         hosts = [
@@ -255,12 +263,12 @@ class Runtime:
             except Error:
                 if self._configs:  # a default device that fails is logged, and left out
                     raise
-        self._machine = Machine(self._hosts.values())
+        self._compiler = Compiler(helper, self._dispatcher, Machine(self._hosts.values()), tasks)
 
     def _refuse_work(self) -> None:
         if self._open:
             self._open = False
-            self._dispatcher.close(None, _CLOSED)
+            self._dispatcher.close(lambda program: True, _CLOSED)
             for model in list(self._models.values()):
                 model._close(_CLOSED)
             for scope in self._compiles:
@@ -286,12 +294,9 @@ def _default_logger() -> Any:
     return structlog.wrap_logger(logging.getLogger("nnsched"), [structlog.stdlib.filter_by_level, render]).bind()
 
 
-def _warn_of_reference(name: str, plan: Plan) -> None:
-    for step in plan.steps:
-        if step.device == "reference" and step.operations and step.reason != "placement":
-            warnings.warn(
-                f"{name} runs {step.operations[0]} on the slow reference device, as no other device supports it",
-                RuntimeWarning,
-                stacklevel=3,
-            )
-            return
+def _use_of_reference(name: str, plan: Plan) -> list[str]:
+    return [
+        f"{name} runs {step.operations[0]} on the slow reference device, as no other device supports it"
+        for step in plan.steps
+        if step.device == "reference" and step.operations and step.reason != "placement"
+    ][:1]

@@ -8,7 +8,7 @@ from typing import Any, get_args
 import numpy as np
 
 from nnsched import _errors
-from nnsched._runtime.program import Program
+from nnsched._runtime.program import TRIAL, Program
 from nnsched._scheduling.events import StartJob
 from nnsched._workers.link import WorkerLink
 
@@ -79,29 +79,36 @@ class Monitor:
         self.log = log
         self.watchers: list[Callable[[Span], None]] = []
         self._all = _Requests()
-        self._models: dict[Program, tuple[str, _Requests]] = {}
+        self._models: dict[int, tuple[str, _Requests]] = {}
         self._devices: collections.defaultdict[str, collections.defaultdict[str, float]] = collections.defaultdict(
             lambda: collections.defaultdict(int)
         )
         self._work: dict[int, _Work] = {}
         # For each model, the rows that its requests are drawn on, by when each became free.
-        self._rows: dict[Program, collections.deque[tuple[float, int]]] = {}
+        self._rows: dict[int, collections.deque[tuple[float, int]]] = {}
 
     def add_model(self, program: Program) -> None:
+        if program.model == TRIAL:
+            return
         taken = any(name == program.name for name, _ in self._models.values())
-        self._models[program] = f"{program.name} #{program.number}" if taken else program.name, _Requests()
-        self._rows[program] = collections.deque()
+        self._models[program.model] = f"{program.name} #{program.model}" if taken else program.name, _Requests()
+        self._rows[program.model] = collections.deque()
 
     def remove_model(self, program: Program) -> None:
-        del self._models[program], self._rows[program]
+        self._models.pop(program.model, None)
+        self._rows.pop(program.model, None)
 
     def count(self, program: Program, what: str) -> None:
+        if program.model == TRIAL:
+            return
         self._all.counts[what] += 1
-        if model := self._models.get(program):
+        if model := self._models.get(program.model):
             model[1].counts[what] += 1
 
     def request_ended(self, program: Program, error: _errors.Error | None, start: float, now: float) -> None:
-        model = self._models.get(program)
+        if program.model == TRIAL:
+            return
+        model = self._models.get(program.model)
         if error is None:
             outcome = "completed"
             self._all.latencies.append(now - start)
@@ -114,13 +121,15 @@ class Monitor:
             self.log.warning("request_failed", model=program.name, error=type(error).__name__, reason=str(error))
         self.count(program, outcome)
         if self.watchers and model:
-            rows = self._rows[program]
+            rows = self._rows[program.model]
             row = rows.popleft()[1] if rows and rows[0][0] <= start else len(rows)
             rows.append((now, row))
             name = f"missed ({outcome})" if isinstance(error, _errors.DeadlineMissedError) else outcome
             self._show(Span(model[0], f"requests {row}", name, start, now, {"error": str(error)} if error else {}))
 
     def job_started(self, command: StartJob, program: Program, worker: WorkerLink, now: float) -> None:
+        if program.model == TRIAL:
+            return
         self._work[command.job] = _Work(command, program, worker, now)
         counts = self._devices[worker.device]
         counts["jobs"] += 1
@@ -135,7 +144,8 @@ class Monitor:
             self._devices[work.worker.device]["preemptions"] += paused
 
     def job_ended(self, job: int, now: float) -> None:
-        self._account(self._work.pop(job), now)
+        if work := self._work.pop(job, None):
+            self._account(work, now)
 
     def worker_lost(self, worker: WorkerLink) -> None:
         self._devices[worker.device]["workers_lost"] += 1
@@ -159,7 +169,7 @@ class Monitor:
         worker, command = work.worker, work.command
         self._devices[worker.device]["busy"] += work.busy(now)
         if self.watchers:
-            model = self._models[work.program][0] if work.program in self._models else work.program.name
+            model = self._models[work.program.model][0] if work.program.model in self._models else work.program.name
             fields: dict[str, str | int] = {"model": model, "step": command.step, "requests": len(command.executions)}
             name = "paused" if work.paused else model
             self._show(Span(worker.device, f"worker {worker.lane}", name, work.since, now, fields))

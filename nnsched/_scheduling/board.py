@@ -235,6 +235,7 @@ class Board:
             member.execution.jobs.append(job)
             numbers.append(member.execution.request.execution)
             deadline = min(deadline, member.execution.deadline)
+        urgent = head.stage.pausable and (head.priority, head.deadline < math.inf) > (Priority.MEDIUM, False)
         rows = [member.size.rows for member in members] if len(members) > 1 else None
-        self._commands.append(events.StartJob(job.number, job.worker, numbers, head.step, deadline, rows))
+        self._commands.append(events.StartJob(job.number, job.worker, numbers, head.step, deadline, rows, urgent))
         return job

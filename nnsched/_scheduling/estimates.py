@@ -92,6 +92,10 @@ class Estimates:
             size = self._sizes[shapes] = self._measure(shapes)
         return size
 
+    def typical(self, step: int) -> float:
+        """The mean over the sizes seen so far."""
+        return sum(size.profile.steps[step].typical for size in self._sizes.values()) / len(self._sizes)
+
     def _measure(self, shapes: Shapes) -> Size:
         rows, row_shapes = 1, None
         if self._by_rows and len(firsts := {shape[:1] for shape in shapes}) == 1 and firsts.isdisjoint([(), (0,)]):

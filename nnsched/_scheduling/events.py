@@ -95,6 +95,7 @@ class StartJob(msgspec.Struct, frozen=True):
     step: int
     deadline: float
     rows: list[int] | None = None
+    urgent: bool = False  # compiles should keep out of its way
 
 
 class PauseJob(msgspec.Struct, frozen=True):

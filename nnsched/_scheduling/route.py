@@ -6,6 +6,7 @@ from nnsched._options import Priority
 from nnsched._scheduling.estimates import Estimates
 
 FIRST_LANE = 0
+TRIAL_LANE = -1  # for plans that are being measured
 _OWN_LANES = 2, FIRST_LANE, 1  # by priority
 
 

@@ -1,6 +1,7 @@
 """Makes every driver look the same to the runtime, and holds it to its contract."""
 
 import inspect
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from nnsched._errors import DeviceLostError, InvalidRequestError
 from nnsched._memory.values import PACKED, pack
 from nnsched._wire import dtype_name
 from nnsched._workers.messages import Configure
-from nnsched.driver import Level, Model, PreparedStep, PrepareOptions, StepModel, find_driver
+from nnsched.driver import CacheFiles, Level, Model, PreparedStep, PrepareOptions, StepModel, find_driver
 
 
 class AdaptedDriver:
@@ -34,19 +35,40 @@ class AdaptedDriver:
             raise DeviceLostError(f"its driver gave {len(answers)} answers for {len(model.operations)} operations")
         return answers
 
+    def cache_files_needed(self) -> tuple[int, int]:
+        model, data = self.driver.cache_files_needed() if self.description.level >= Level.L3 else (0, 0)
+        return model, data
+
     def prepare(self, model: StepModel, options: PrepareOptions) -> "AdaptedStep":
+        prepared = self.driver.prepare(model, self._within_level(options))
+        return AdaptedStep(prepared, model, can_abort=self.description.level >= Level.L4)
+
+    def save(self, model: StepModel, options: PrepareOptions, files: CacheFiles) -> None:
+        """A step that cannot be saved leaves the files empty. If it cannot be compiled, `prepare` will say why."""
+        try:
+            self.driver.prepare_to_cache(model, self._within_level(options), files)
+        except Exception:
+            for fd in (*files.model, *files.data):
+                os.ftruncate(fd, 0)
+
+    def restore(self, files: CacheFiles, options: PrepareOptions) -> "AdaptedStep":
+        if (prepared := self.driver.prepare_from_cache(files, self._within_level(options))) is None:
+            raise DeviceLostError("its driver cannot use the cache files")
+        return AdaptedStep(prepared, files, can_abort=self.description.level >= Level.L4)
+
+    def _within_level(self, options: PrepareOptions) -> PrepareOptions:
         level, plain = self.description.level, PrepareOptions()
         if level < Level.L4:
             options = msgspec.structs.replace(options, priority=plain.priority)
         if level < Level.L2:
             options = msgspec.structs.replace(options, preference=plain.preference, reduced_precision=False)
-        return AdaptedStep(self.driver.prepare(model, options), model, can_abort=level >= Level.L4)
+        return options
 
 
 class AdaptedStep:
-    def __init__(self, prepared: PreparedStep, model: StepModel, *, can_abort: bool) -> None:
+    def __init__(self, prepared: PreparedStep, model: StepModel | CacheFiles, *, can_abort: bool) -> None:
         self._prepared = prepared
-        self._weights = model.weights  # the engine may point into them
+        self._model = model  # the engine may point into its weights
         self._dynamic = [output.fixed_shape is None for output in model.outputs]
         self.inputs, self.outputs = model.inputs, model.outputs
         self.dtype_names = [dtype_name(info.dtype) if info.is_numeric else PACKED for info in model.outputs]

@@ -18,7 +18,7 @@ from nnsched import _wire
 
 _LENGTH = struct.Struct("<I")
 _READ_SIZE = 1 << 16
-_DESCRIPTOR_SPACE = socket.CMSG_SPACE(4 * 64)
+_DESCRIPTOR_SPACE = socket.CMSG_SPACE(4 * 253)  # the most that one message can carry
 # As plain numbers, because the enumeration is slow.
 _TRUNCATED, _CLOSE_ON_EXEC, _NO_SIGNAL = map(int, (socket.MSG_CTRUNC, socket.MSG_CMSG_CLOEXEC, socket.MSG_NOSIGNAL))
 _LINGER = 0.0005

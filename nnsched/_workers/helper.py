@@ -1,106 +1,130 @@
-"""The helper process: loads, places and cuts models, where a stall or a crash harms nobody."""
+"""The helper process: loads, places and cuts models, and keeps the cache, where a stall or a crash harms nobody."""
 
 import contextlib
 import functools
+import importlib.metadata
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
-from nnsched import _model, _planning
-from nnsched._errors import DeviceLostError, InvalidModelError, describe
-from nnsched._workers import messages
+import msgspec
+
+from nnsched import _wire
+from nnsched._cache import Cache
+from nnsched._errors import InvalidModelError
+from nnsched._memory import values
+from nnsched._planning import tokens
+from nnsched._workers import manners, messages
 from nnsched._workers.adapter import AdaptedDriver
 from nnsched._workers.channel import ChildEnd
-from nnsched.driver import Driver, Level, Preference
+from nnsched._workers.planner import Planner
+from nnsched._workers.source import Source, hardware
 
 
 class Helper:
+    """It works on one model at a time, from `Load` until `Release`."""
+
     def __init__(self, control: ChildEnd) -> None:
         self._control = control
         self._configs: dict[str, tuple[messages.Configure, list[int]]] = {}
         self._driver = functools.cache(lambda name: AdaptedDriver(*self._configs[name]))
-        self._loaded: tuple[_model.OnnxModel, _model.ModelFile] | None = None
-        self._files = contextlib.ExitStack()
+        self._cache: Cache | None = None
+        self._source: Source | None = None
+        self._planner: Planner | None = None
+        self._software = [importlib.metadata.version(name) for name in ("nnsched", "onnx")]
 
     def serve(self) -> None:
+        manners.give_way()
         for request in self._control:
             try:
                 reply = self._handle(request)
             except Exception as error:
                 reply = messages.Failure.of(error, InvalidModelError)
-            if not isinstance(reply, messages.Loaded):
-                self._forget()
             self._control.send(reply)
 
     def _handle(self, request: messages.Request) -> messages.Reply:
         match request:
             case messages.Configure():
-                descriptors = [self._control.descriptors.popleft() for _ in request.descriptor_options]
-                self._configs[request.name] = request, descriptors
+                self._configs[request.name] = request, self._take(len(request.descriptor_options))
+            case messages.UseCache():
+                self._cache = Cache(Path(os.fsdecode(request.folder)), request.limit)
+            case messages.Fetch() | messages.Keep():
+                return self._exchange(request)
             case messages.Load():
                 return self._load(request)
+            case messages.Recall():
+                return self._recall(request)
             case messages.Split():
-                return self._split(request)
+                assert self._source is not None
+                context = self._context(request.setup) if self._cache else None
+                self._planner = Planner(*self._source.parsed, request.setup, self._driver, context)
+                return self._planner.declared()
+            case messages.Propose():
+                return self._propose(request)
+            case messages.Expect():
+                assert self._planner is not None
+                results = self._planner.expected(values.unpack(request.samples))
+                return messages.Expected(values.pack(results).tobytes())
+            case messages.Release():
+                self._forget()
         return messages.Ok()
 
+    def _take(self, count: int) -> list[int]:
+        return [self._control.descriptors.popleft() for _ in range(count)]
+
     def _forget(self) -> None:
-        self._loaded = None
-        self._files.close()
+        if self._source is not None:
+            os.close(self._source.fd)
+        self._source = self._planner = None
+
+    def _exchange(self, request: messages.Fetch | messages.Keep) -> messages.Reply:
+        assert self._cache is not None
+        files = self._take(request.files)
+        try:
+            if isinstance(request, messages.Fetch):
+                return messages.Fetched(self._cache.get(request.key, files) is not None)
+            self._cache.put(request.key, _wire.encode(request.choice), files)
+            return messages.Ok()
+        finally:
+            for fd in files:
+                os.close(fd)
 
     def _load(self, request: messages.Load) -> messages.Loaded:
-        fd = self._control.descriptors.popleft()
-        self._files.callback(os.close, fd)
-        if request.path is None:
-            with open(self._control.descriptors.popleft(), "rb") as given:
-                given.seek(0)
-                source: Path | bytes = given.read()
-        else:
-            source = Path(os.fsdecode(request.path))
-        file = _model.ModelFile(fd)
-        model = _model.load(source, file)
-        self._loaded = model, file
-        operations = [node.operation for node in model.graph.nodes if not node.implicit]
-        return messages.Loaded(sorted(operations, key=lambda operation: operation.index))
+        self._forget()
+        with contextlib.ExitStack() as on_failure:
+            (fd,) = self._take(1)
+            on_failure.callback(os.close, fd)
+            if request.path is None:
+                with open(self._take(1)[0], "rb") as file:
+                    file.seek(0)
+                    given: Path | bytes = file.read()
+            else:
+                given = Path(os.fsdecode(request.path))
+            self._source = Source(given, fd, self._cache)
+            on_failure.pop_all()
+        return messages.Loaded(self._source.digest, self._source.operations if request.list_operations else [])
 
-    def _split(self, request: messages.Split) -> messages.Planned:
-        assert self._loaded is not None
-        model, file = self._loaded
-        nodes, options = model.graph.nodes, request.options
-        devices = {name: facts.description for name, facts in request.devices.items()}
-        cutter = _model.Cutter(model, file.view())
-        levels = functools.cache(lambda: _model.required_levels(model))
+    def _context(self, setup: messages.Setup) -> bytes:
+        assert self._source is not None
+        return tokens.digest(self._source.digest, setup.token, hardware(), self._software)
 
-        def typing_drivers() -> Iterator[Driver]:
-            return (self._driver(name).driver for name, device in devices.items() if device.level >= Level.L3)
+    def _recall(self, request: messages.Recall) -> messages.Recalled:
+        assert self._cache is not None
+        setup, unpinned = request.setup, msgspec.structs.replace(request.setup, pins={})
+        # The order of the devices breaks ties, and a mapping's order is not hashed.
+        key = tokens.digest("plan", self._context(setup), unpinned, sorted(setup.pins.items()), list(setup.devices))
+        (fd,) = self._take(1)
+        try:
+            data = self._cache.get(key, [fd]) if request.look else None
+        finally:
+            os.close(fd)
+        return messages.Recalled(key, _wire.decoder(messages.Choice).decode(data) if data else None)
 
-        def support(name: str) -> list[bool]:
-            level = devices[name].level
-            shown = [position for position in range(len(nodes)) if level == Level.L5 or levels()[position] <= level]
-            try:
-                answers = self._driver(name).supported_operations(_model.Query(cutter, shown)) if shown else []
-            except Exception as error:
-                raise DeviceLostError(f"device {name!r} cannot say what it supports: {describe(error)}") from error
-            supported = dict(zip(shown, answers, strict=True))
-            return [supported.get(position, False) for position in range(len(nodes))]
-
-        _model.learn_types(cutter, typing_drivers)
-        by_rows = _model.values_by_rows(model, reduced_precision=options.reduced_precision) if request.batched else None
-        frugal = options.preference is Preference.LOW_POWER
-        candidates = [
-            _planning.Candidate(name, able.power if frugal else able.time, functools.partial(support, name))
-            for name, able in ((name, device.capabilities) for name, device in devices.items())
-        ]
-        position_of = {node.operation.index: position for position, node in enumerate(nodes)}
-        pins = {position_of[index]: device for index, device in request.pins.items()}
-
-        steps = []
-        cuts = _planning.form_steps(model.graph, _planning.place(model.graph, candidates, pins))
-        cores = {name: facts.cores for name, facts in request.devices.items()}
-        rivals = {name: facts.rivals for name, facts in request.devices.items()}
-        for cut, threads in zip(cuts, _planning.count_threads(cuts, cores, rivals, options.preference), strict=True):
-            step = cutter.cut(cut.positions, cut.inputs, cut.outputs)
-            code = messages.StepCode(*file.append([step.graph]), step.inputs, step.outputs, threads)
-            operations = tuple(nodes[position].operation for position in cut.positions if not nodes[position].implicit)
-            batches = by_rows is not None and bool(cut.inputs) and by_rows.issuperset((*cut.inputs, *cut.outputs))
-            steps.append(messages.PlannedStep(cut.device, operations, cut.reason, code, batches))
-        return messages.Planned(steps, model.inputs(), model.outputs(), dict(model.graph.outputs), model.metadata)
+    def _propose(self, request: messages.Propose) -> messages.Proposed:
+        planner = self._planner
+        assert planner is not None
+        if request.narrow is not None:
+            return messages.Proposed([planner.narrow(request.narrow)])
+        plans = (
+            planner.combined(request.shapes, request.speeds) if request.speeds else planner.by_device(request.shapes)
+        )
+        return messages.Proposed([planned for planned in plans if planned])

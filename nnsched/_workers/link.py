@@ -1,7 +1,6 @@
 """One worker as the event loop sees it."""
 
 import contextlib
-import signal
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 
@@ -20,7 +19,7 @@ class WorkerLink:
         self.process = process
         self._call_soon = call_soon
         self._mapped: dict[int, weakref.finalize[..., Segment]] = {}
-        self._paused = self._stopped = False
+        self._paused = False
         self._needed = 0
 
     def set_paused(self, paused: bool) -> None:
@@ -39,10 +38,7 @@ class WorkerLink:
             self._apply_pause()
 
     def _apply_pause(self) -> None:
-        # By signal, because a nice value cannot be taken back without privileges.
-        if (stop := self._paused and not self._needed) != self._stopped:
-            self._stopped = stop
-            self.process.send_signal(signal.SIGSTOP if stop else signal.SIGCONT)
+        self.process.pause(self._paused and not self._needed)
 
     def send(self, request: messages.Run | messages.Store, segments: Iterable[Segment]) -> None:
         for segment in segments:

@@ -9,6 +9,8 @@ from nnsched._graph import Operation, Shape, ValueInfo
 from nnsched._memory.values import Handle, Inline
 from nnsched.driver import Description, PrepareOptions
 
+_LAST_RESORT = 100
+
 
 class Message(msgspec.Struct, frozen=True, tag=True, array_like=True):
     pass
@@ -62,31 +64,51 @@ class Discovered(Message, frozen=True):
 # To the helper.
 
 
+class UseCache(Message, frozen=True):
+    folder: bytes
+    limit: int
+
+
 class Load(Message, frozen=True):
     """Descriptors: the model file to fill, then the model's bytes if there is no path."""
 
     path: bytes | None
+    list_operations: bool
 
 
 class Loaded(Message, frozen=True):
+    digest: bytes
     operations: list[Operation]
 
 
 class DeviceFacts(msgspec.Struct, frozen=True):
     """`cores` is how many it may use at once, and `rivals` are the other devices that share them."""
 
+    config: Configure
     description: Description
     cores: int
     rivals: list[str]
 
 
-class Split(Message, frozen=True):
-    """Plan and cut the loaded model. `pins` maps operation indices to devices."""
+class Setup(msgspec.Struct, frozen=True):
+    """All that a plan depends on, besides the model and the hardware. `pins` maps operation indices to devices."""
 
     devices: dict[str, DeviceFacts]
     pins: dict[int, str]
     options: PrepareOptions
     batched: bool
+    token: bytes | None
+    sample: list[dict[str, Shape]]
+
+    def contenders(self) -> list[str]:
+        """The devices that are not a last resort."""
+        return [name for name, facts in self.devices.items() if facts.description.capabilities.time < _LAST_RESORT]
+
+
+class Split(Message, frozen=True):
+    """Plan and cut the loaded model, by what the devices declare."""
+
+    setup: Setup
 
 
 class StepCode(msgspec.Struct, frozen=True):
@@ -105,26 +127,110 @@ class PlannedStep(msgspec.Struct, frozen=True):
     reason: str
     code: StepCode
     batches: bool  # all its values have the batch as their first axis
+    token: bytes | None
+    files: tuple[int, int]  # how many its driver caches it in
 
 
 class Planned(Message, frozen=True):
+    name: str
     steps: list[PlannedStep]
     inputs: tuple[ValueInfo, ...]
     outputs: tuple[ValueInfo, ...]
     output_values: dict[str, str]
     metadata: dict[str, str]
+    movable: bool  # some operation is not pinned
+    reproducible: bool  # engines should agree on its results
+
+
+class Propose(Message, frozen=True):
+    """Other plans: by device; or, with their measured `speeds`, combining them; or on one thread of `narrow`."""
+
+    shapes: dict[str, Shape]
+    speeds: dict[str, float] = {}
+    narrow: str | None = None
+
+
+class Proposed(Message, frozen=True):
+    plans: list[Planned]
+
+
+class Expect(Message, frozen=True):
+    """Run the packed samples on ONNX Runtime."""
+
+    samples: bytes
+
+
+class Expected(Message, frozen=True):
+    results: bytes
+
+
+class Trial(msgspec.Struct, frozen=True):
+    name: str
+    seconds: float | None
+    verdict: str
+
+
+class Choice(msgspec.Struct, frozen=True):
+    """Several plans are replicas, with these `periods`. One that is not `settled` may be measured in use."""
+
+    plans: list[Planned]
+    periods: list[float]
+    trials: list[Trial]
+    basis: str
+    settled: bool
+
+
+class Recall(Message, frozen=True):
+    """The key of the loaded model's plan and, with `look`, what the cache has. Descriptor: for its model file."""
+
+    setup: Setup
+    look: bool
+
+
+class Recalled(Message, frozen=True):
+    key: bytes
+    choice: Choice | None
+
+
+class Fetch(Message, frozen=True):
+    """Descriptors: the files to fill."""
+
+    key: bytes
+    files: int
+
+
+class Fetched(Message, frozen=True):
+    found: bool
+
+
+class Keep(Message, frozen=True):
+    """Descriptors: a step's cache files, or the model file that goes with a `choice`."""
+
+    key: bytes
+    files: int
+    choice: Choice | None
 
 
 # To a worker, on its control channel.
 
 
 class Prepare(Message, frozen=True):
-    """The steps of one model that this device runs, by their numbers in the plan. Descriptor: the model file."""
+    """The steps of one model that this device runs, by their numbers in the plan.
+
+    Those in `files` are prepared from so many cache files or, with `save`, only compiled into them.
+    Descriptors: the model file, if any step needs it, then the cache files.
+    """
 
     model: int
     name: str
     steps: dict[int, StepCode]
     options: PrepareOptions
+    files: dict[int, tuple[int, int]] = {}
+    save: bool = False
+
+    @property
+    def has_model_file(self) -> bool:
+        return self.save or len(self.files) < len(self.steps)
 
 
 class Release(Message, frozen=True):
@@ -192,7 +298,8 @@ class RunFailed(Message, frozen=True):
     failure: Failure
 
 
-Request = Configure | Discover | Load | Split | Prepare | Release | Abort
-Reply = Ok | Failure | Described | Discovered | Loaded | Planned
+_HelperRequest = UseCache | Load | Recall | Split | Propose | Expect | Fetch | Keep
+Request = Configure | Discover | _HelperRequest | Prepare | Release | Abort
+Reply = Ok | Failure | Described | Discovered | Loaded | Recalled | Planned | Proposed | Expected | Fetched
 JobRequest = Map | Unmap | Run | Store
 JobReply = Ran | RunFailed

@@ -125,6 +125,8 @@ class Process:
         self.control = CallerEnd(control, messages.Reply)
         self.jobs = CallerEnd(jobs, messages.JobReply)
         self.gone = anyio.Event()
+        self.doomed = False  # it has been killed, and may not be gone yet
+        self._paused = self._hushed = self._stopped = False
         self.obituary = f"{title} was stopped"
         self._title = title
         self._child = child
@@ -143,14 +145,31 @@ class Process:
             self._calls.append(call)
         return call
 
+    def is_busy(self) -> bool:
+        """Whether a request is unanswered."""
+        return bool(self._calls)
+
     def kill(self) -> None:
         # Not SIGTERM: a child holds nothing worth saving, and a stopped one would not act on it.
         self._child.kill()
+        self.doomed = True
 
-    def send_signal(self, number: signal.Signals) -> None:
-        if not self.gone.is_set():
+    def pause(self, paused: bool) -> None:
+        """For the sake of its job's betters."""
+        self._paused = paused
+        self._stop_or_continue()
+
+    def hush(self, hushed: bool) -> None:
+        """To keep its start or a compile out of the way of urgent work."""
+        self._hushed = hushed
+        self._stop_or_continue()
+
+    def _stop_or_continue(self) -> None:
+        # By signal, because a nice value cannot be taken back without privileges.
+        if (stop := self._paused or self._hushed) != self._stopped and not self.doomed:
+            self._stopped = stop
             with contextlib.suppress(ProcessLookupError):
-                signal.pidfd_send_signal(self._pidfd, number)
+                signal.pidfd_send_signal(self._pidfd, signal.SIGSTOP if stop else signal.SIGCONT)
 
     async def serve(self, on_job_reply: Callable[[Any], None]) -> None:
         try:

@@ -17,10 +17,9 @@ from nnsched._errors import DeviceLostError, ExecutionError
 from nnsched._graph import ValueInfo
 from nnsched._memory import values
 from nnsched._memory.conform import converted
-from nnsched._workers import batch, manners, messages
+from nnsched._workers import batch, manners, messages, preparing
 from nnsched._workers.adapter import AdaptedDriver, AdaptedStep
 from nnsched._workers.channel import ChildEnd
-from nnsched.driver import StepModel
 
 _ABORT_INTERVAL = 0.002
 
@@ -38,7 +37,7 @@ class Worker:
         self._control, self._jobs, self._guard = control, jobs, guard
         self._segments: dict[int, mmap.mmap] = {}
         self._models: dict[int, tuple[str, dict[int, AdaptedStep]]] = {}
-        self._to_prepare: queue.SimpleQueue[tuple[messages.Prepare, mmap.mmap]] = queue.SimpleQueue()
+        self._to_prepare: queue.SimpleQueue[tuple[messages.Prepare, list[int]]] = queue.SimpleQueue()
         self._lock = threading.Lock()  # keeps an abort from reaching the next job
         self._running: tuple[int, AdaptedStep] | None = None
         self._aborted = -1
@@ -72,8 +71,9 @@ class Worker:
     def _handle_control(self, request: messages.Request) -> None:
         match request:
             case messages.Prepare():
-                self._models[request.model] = request.name, {}
-                self._to_prepare.put((request, _map(self._control.descriptors.popleft(), writable=False)))
+                self._models.setdefault(request.model, (request.name, {}))
+                count = request.has_model_file + sum(map(sum, request.files.values()))
+                self._to_prepare.put((request, [self._control.descriptors.popleft() for _ in range(count)]))
             case messages.Release():
                 self._models.pop(request.model, None)
             case messages.Abort():
@@ -84,19 +84,18 @@ class Worker:
         while True:
             self._control.send(self._prepare(*self._to_prepare.get()))
 
-    def _prepare(self, request: messages.Prepare, file: mmap.mmap) -> messages.Reply:
-        for number, code in request.steps.items():
-            if (model := self._models.get(request.model)) is None:  # the compile was given up
-                break
-            graph = file[code.offset : code.offset + code.length]
-            step = StepModel(graph=graph, weights=memoryview(file), inputs=code.inputs, outputs=code.outputs)
-            try:
-                model[1][number] = self._driver.prepare(
-                    step, msgspec.structs.replace(request.options, threads=code.threads)
-                )
-            except Exception as error:
-                context = f"device {self._name!r} cannot prepare step {number} of {request.name}: "
-                return messages.Failure.of(error, DeviceLostError, context)
+    def _prepare(self, request: messages.Prepare, descriptors: list[int]) -> messages.Reply:
+        steps = preparing.prepare(self._driver, request, descriptors)
+        try:
+            # Until the compile is given up.
+            while (model := self._models.get(request.model)) is not None and (each := next(steps, None)):
+                if each[1] is not None:
+                    model[1][each[0]] = each[1]
+        except DeviceLostError as error:
+            return messages.Failure.of(error, DeviceLostError, f"device {self._name!r} ")
+        finally:
+            for fd in descriptors:
+                os.close(fd)
         return messages.Ok()
 
     def _abort(self, job: int) -> None:

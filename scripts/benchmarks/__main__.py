@@ -3,9 +3,9 @@
 import asyncio
 import sys
 
-from benchmarks import harness, load, overhead
+from benchmarks import harness, load, overhead, planning
 
-BENCHMARKS = {each.__name__: each for each in (*overhead.BENCHMARKS, *load.BENCHMARKS)}
+BENCHMARKS = {each.__name__: each for each in (*overhead.BENCHMARKS, *load.BENCHMARKS, *planning.BENCHMARKS)}
 
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - BENCHMARKS.keys():

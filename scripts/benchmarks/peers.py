@@ -10,6 +10,7 @@ from typing import Any
 import onnxruntime
 import openvino
 
+onnxruntime.set_default_logger_severity(3)
 CORES = len(os.sched_getaffinity(0))
 Peer = Callable[[dict[str, Any]], Awaitable[Any]]
 

@@ -35,7 +35,8 @@ async def test_simulated_options():
     device = Device("simulated", ops={"Relu"}, delay=0.05, level=Level.L1, version="2.0")
     async with nnsched.Runtime(["onnxruntime", device]) as runtime:
         assert (runtime.devices["simulated"].level, runtime.devices["simulated"].version) == (Level.L1, "2.0")
-        fixed = await runtime.compile(parse("(float[4] x) => (float[4] y) { a = Relu(x)  y = Neg(a) }"))
+        proto = parse("(float[4] x) => (float[4] y) { a = Relu(x)  y = Neg(a) }")
+        fixed = await runtime.compile(proto, preference=nnsched.Preference.LOW_POWER)
         assert layout(fixed) == [("simulated", ["Relu"]), ("onnxruntime", ["Neg"])]
         step = (await fixed.run(X)).timing.steps[0]
         assert step.end - step.start >= 0.05
@@ -93,3 +94,11 @@ async def test_openvino_does_not_take_a_hash_for_no_bound(runtime):
     model = await runtime.compile(parse("(int64[1] x) => (int64[1] y) { y = Neg(x) }"), devices=["openvino"])
     with pytest.raises(nnsched.ExecutionError, match="32 bits"):
         await model.run({"x": [2**62 + 12345]})
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+async def test_several_read_only_inputs(runtime, engine, tmp_path):
+    np.arange(8, dtype=np.float32).tofile(tmp_path / "inputs")
+    a, b = nnsched.MemoryPool.from_file(tmp_path / "inputs").array((2, 4), "float32")
+    model = await runtime.compile(parse("(float[4] a, float[4] b) => (float[4] y) { y = Sub(b, a) }"), devices=[engine])
+    assert (await model.run({"a": a, "b": b}))["y"].tolist() == [4] * 4

@@ -106,7 +106,9 @@ async def test_space_between_steps_is_reused_without_the_garbage_collector():
 
 async def test_memory_that_a_cancelled_job_may_still_write_is_not_reused():
     started, hold = Fence(), Fence()
-    async with nnsched.Runtime([Device("scripted", act="stall, then write", started=started, hold=hold)]) as runtime:
+    async with nnsched.Runtime(
+        [Device("scripted", act="stall, then write", started=started, hold=hold, kind="other")]
+    ) as runtime:
         model = await runtime.compile(CUSTOM)
         execution = model.submit(X)
         await started.wait()
@@ -123,7 +125,7 @@ async def test_memory_that_a_cancelled_job_may_still_write_is_not_reused():
 
 async def test_a_later_execution_waits_for_the_old_writer_of_its_target():
     started, hold = Fence(), Fence()
-    late_writer = Device("scripted", act="stall, then write", started=started, hold=hold)
+    late_writer = Device("scripted", act="stall, then write", started=started, hold=hold, kind="other")
     async with nnsched.Runtime([late_writer, "onnxruntime"]) as runtime:
         slow, fast = await runtime.compile(CUSTOM), await runtime.compile(NEG)
         target = runtime.empty(4, "float32")

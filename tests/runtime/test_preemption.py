@@ -81,7 +81,7 @@ async def test_a_real_model_goes_on_where_it_stopped_on_one_copy_of_its_weights(
     assert after["preemptions"] > before["preemptions"]
 
     def largest_model_file(pid):
-        fields = [line.split() for line in Path(f"/proc/{pid}/maps").read_text().splitlines() if "-model" in line]
+        fields = [line.split() for line in Path(f"/proc/{pid}/maps").read_text().splitlines() if "nnsched-step" in line]
         return max((int(f[0].split("-")[1], 16) - int(f[0].split("-")[0], 16), f[4]) for f in fields)
 
     ((size, _),) = set(map(largest_model_file, runtime.devices["onnxruntime"].pids[:3]))

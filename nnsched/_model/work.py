@@ -1,0 +1,54 @@
+"""A rough count of each operation's arithmetic, and whether a model's results can be compared between engines."""
+
+import math
+from collections.abc import Mapping
+
+from onnx import ValueInfoProto, helper
+
+from nnsched._graph import Shape
+from nnsched._model import types
+from nnsched._model.load import OnnxModel
+from nnsched._model.stamp import schema_at
+from nnsched._model.walk import nested
+
+# Operations that only pass over memory manage far fewer elements a second than a matrix product does.
+_PER_ELEMENT = 8
+
+
+def estimate_work(model: OnnxModel, shapes: Mapping[str, Shape]) -> list[float]:
+    """For each node, in multiplications, with inputs of these shapes. A size that stays unknown counts as 1."""
+    inputs = [
+        helper.make_tensor_value_info(value.name, types.element_type(value.type), shapes[value.name])
+        if value.name in shapes
+        else ValueInfoProto(name=value.name, type=value.type)
+        for value in model.input_protos
+    ]
+    known = types.infer([proto for protos in model.protos for proto in protos], inputs, model.weights, {}, model.opsets)
+
+    def sizes(name: str) -> list[int]:
+        return [dim.dim_value or 1 for dim in known[name].tensor_type.shape.dim] if name in known else []
+
+    work = []
+    for node, protos in zip(model.graph.nodes, model.protos, strict=True):
+        total = 0
+        for proto in nested(protos if node.role != "reshape" else []):
+            each = _PER_ELEMENT
+            if "Conv" in proto.op_type and len(proto.input) > 1:
+                each += math.prod(sizes(proto.input[3 if proto.op_type == "QLinearConv" else 1])[1:])
+            elif "MatMul" in proto.op_type or "Gemm" in proto.op_type:
+                each += math.prod(sizes(proto.input[0])[-1:])
+            total += each * sum(math.prod(sizes(name)) for name in proto.output)
+        work.append(float(total))
+    return work
+
+
+def is_reproducible(model: OnnxModel) -> bool:
+    """False if it draws random numbers, or has quantised arithmetic, which each engine rounds in its own way."""
+    for node in nested(proto for protos in model.protos for proto in protos):
+        if any(word in node.op_type for word in ("Quantize", "Dequantize", "QLinear", "Integer", "NBits")):
+            return False
+        drawn = node.op_type.startswith("Random") or node.op_type in ("Bernoulli", "Multinomial")
+        training = node.op_type == "Dropout" and len(node.input) > 2
+        if (drawn or training) and schema_at(node.op_type, node.domain, model.opsets[node.domain]):
+            return False
+    return True

@@ -1,0 +1,53 @@
+"""What a plan costs, from the measured times of its steps. Those include getting to and from the worker."""
+
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import NamedTuple
+
+# Less than this is noise, and following it would give the same model a different plan on every compile.
+_MARGIN, _MARGIN_SECONDS = 0.03, 0.0001
+# A replica this much slower than the best adds little, and makes its requests late.
+_SLOWEST_REPLICA = 10
+
+
+class TimedStep(NamedTuple):
+    seconds: float
+    after: Sequence[int]
+    shares: Mapping[Hashable, float]  # the part that it takes of each set of cores, or piece of hardware
+
+
+def period(steps: Sequence[TimedStep]) -> float:
+    """Seconds between results when there is always work: the load on the busiest cores."""
+    load: defaultdict[Hashable, float] = defaultdict(float)
+    for step in steps:
+        for cores, share in step.shares.items():
+            load[cores] += step.seconds * share
+    return max(load.values())
+
+
+def latency(steps: Sequence[TimedStep]) -> float:
+    """Seconds for one request: the longest path, unless branches have to take turns."""
+    ends: list[float] = []
+    for step in steps:
+        ends.append(step.seconds + max((ends[earlier] for earlier in step.after), default=0.0))
+    return max(*ends, period(steps))
+
+
+def beats(cost: float, other: float) -> bool:
+    return cost * (1 + _MARGIN) + _MARGIN_SECONDS < other
+
+
+def choose(costs: Sequence[float]) -> int:
+    """The first that the cheapest does not clearly beat."""
+    return next(index for index, cost in enumerate(costs) if not beats(min(costs), cost))
+
+
+def replicas(periods: Sequence[float], devices: Sequence[set[str]], rivals: Mapping[str, Collection[str]]) -> list[int]:
+    """Plans that share no cores or hardware, and so can all run at full speed. The fastest is first."""
+    chosen: list[int] = []
+    taken: set[str] = set()
+    for index in sorted(range(len(periods)), key=periods.__getitem__):
+        if taken.isdisjoint(devices[index]) and periods[index] <= _SLOWEST_REPLICA * min(periods):
+            chosen.append(index)
+            taken |= devices[index].union(*(rivals[device] for device in devices[index]))
+    return chosen

@@ -1,0 +1,40 @@
+"""Whether a plan's results are close enough to ONNX Runtime's."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+_RTOL, _ATOL = 1e-3, 1e-4
+# With reduced precision: of the largest magnitude in the output, or of the elements that are not floats.
+_REDUCED = 0.05
+
+
+def disagreement(results: Mapping[str, Any], expected: Mapping[str, Any], *, reduced: bool) -> str | None:
+    for name, wanted in expected.items():
+        if how := _difference(results[name], wanted, reduced):
+            return f"output {name!r} {how}"
+    return None
+
+
+def _difference(given: Any, wanted: Any, reduced: bool) -> str | None:
+    if isinstance(wanted, dict):
+        same = isinstance(given, dict) and given.keys() == wanted.keys()
+        return _difference([given[key] for key in wanted], list(wanted.values()), reduced) if same else "has other keys"
+    if isinstance(wanted, list):
+        if not isinstance(given, list) or len(given) != len(wanted):
+            return "has another length"
+        return next(filter(None, (_difference(*pair, reduced) for pair in zip(given, wanted, strict=True))), None)
+    given, wanted = np.asarray(given), np.asarray(wanted)
+    if given.shape != wanted.shape:
+        return f"has shape {given.shape}, not {wanted.shape}"
+    if "float" not in wanted.dtype.name and wanted.dtype.kind != "c":
+        wrong = np.count_nonzero(given != wanted)
+        return f"differs in {wrong} of {wanted.size} elements" if wrong > reduced * _REDUCED * wanted.size else None
+    # A type narrower than float32 is reduced precision already.
+    reduced |= wanted.dtype.itemsize < 4
+    given, wanted = (each.astype(np.float32) if each.dtype.itemsize < 4 else each for each in (given, wanted))
+    with np.errstate(all="ignore"):
+        room = _ATOL + reduced * _REDUCED * np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
+        off = ~np.isclose(given, wanted, _RTOL, room, equal_nan=True)
+        return f"is off by up to {np.abs(given[off] - wanted[off]).max():.3g}" if off.any() else None
