@@ -97,8 +97,8 @@ async def main():
         encoder = await runtime.compile(
             real_models.minilm(), placement=lambda op: "onnxruntime" if op.index < SECOND_HALF else "openvino"
         )
-        pooler = await runtime.compile(onnx.parser.parse_model(POOLER))
-        ranker = await runtime.compile(onnx.parser.parse_model(RANKER))
+        pooler = await runtime.compile(onnx.parser.parse_model(POOLER), devices=["onnxruntime"])
+        ranker = await runtime.compile(onnx.parser.parse_model(RANKER), devices=["onnxruntime"])
         print(f"MiniLM's plan:\n{encoder.plan}\n")
 
         def build(index):

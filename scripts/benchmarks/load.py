@@ -166,11 +166,15 @@ async def silero() -> None:
     }
     calls = {name: functools.partial(asyncio.to_thread, each.run, None, inputs) for name, each in sessions.items()}
     async with nnsched.Runtime(["onnxruntime"]) as runtime:
-        model = await runtime.compile(path)
-        ms = await medians(calls | {"ours": lambda: model.run(inputs)}, rounds=30, repeats=300)
+        model, sampled = await runtime.compile(path), await runtime.compile(path, sample=inputs)
+        calls |= {"ours": lambda: model.run(inputs), "sampled": lambda: sampled.run(inputs)}
+        ms = await medians(calls | {"timed": lambda: sampled.run(inputs, timeout=1)}, rounds=30, repeats=300)
     best = min(sessions, key=ms.__getitem__)
     detail = f"{ms['ours'] * 1000:.0f} µs against {ms[best] * 1000:.0f}, {best}; OpenVINO cannot load it"
     report("Silero VAD against to_thread", ms["ours"] / ms[best], detail, at_most=1.25)
+    remark(
+        f"compiled with a sample: {ms['sampled'] / ms[best]:.2f}x; with a timeout too: {ms['timed'] / ms[best]:.2f}x"
+    )
 
 
 async def batching() -> None:

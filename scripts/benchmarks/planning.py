@@ -54,7 +54,7 @@ async def placement() -> None:
                 "reduced precision": functools.partial(reduced.run, inputs),
                 "OpenVINO": functools.partial(request.infer, inputs, share_inputs=True),
             }
-            ms = await medians(calls, rounds=8, repeats=5)
+            ms = await medians(calls, rounds=16, repeats=7)
             times = f"ONNX Runtime {ms['ONNX Runtime']:.1f}, OpenVINO {ms['OpenVINO']:.1f}"
             detail = f"{ms['float32']:.1f} ms on {'+'.join(step.device for step in exact.plan.steps)}; {times}"
             best = min(ms["ONNX Runtime"], ms["OpenVINO"])
