@@ -39,6 +39,7 @@ class OpenVinoDriver(driver.Driver):
             version=ov.__version__,
             type="cpu" if self._target == "CPU" else "gpu" if self._target.startswith("GPU") else "accelerator",
             level=driver.Level.L5,
+            extensions=("com.microsoft", "org.openvinotoolkit"),
         )
 
     def supported_operations(self, model: driver.Model) -> Sequence[bool]:

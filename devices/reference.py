@@ -1,6 +1,8 @@
 """onnx's reference implementation: slow, nearly complete, and the last resort."""
 
 import contextlib
+import copy
+import functools
 import importlib.metadata
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -78,9 +80,22 @@ def _evaluator(proto: Any) -> Any:
     from onnx.reference import ReferenceEvaluator
 
     try:
-        return ReferenceEvaluator(proto)
+        return ReferenceEvaluator(proto, new_ops=_optional_operations())
     except (NotImplementedError, RuntimeError):
-        return ReferenceEvaluator(onnx.version_converter.convert_version(proto, _COMPLETE_OPSET))
+        newer = onnx.version_converter.convert_version(proto, _COMPLETE_OPSET)
+        return ReferenceEvaluator(newer, new_ops=_optional_operations())
+
+
+@functools.cache
+def _optional_operations() -> list[Any]:
+    """Its own put an optional in a list, which its other operations then take for the value."""
+    from onnx.reference.op_run import OpRun
+
+    def run(self: Any, value: Any = None, **attributes: Any) -> tuple[Any]:
+        return (copy.copy(value),)
+
+    members = {"_run": run, "_check_and_fix_outputs": lambda self, results: results}
+    return [type(name, (OpRun,), members) for name in ("Identity", "Optional")]
 
 
 def _fill_loop_conditions(graph: Any) -> bool:

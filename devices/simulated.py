@@ -27,6 +27,7 @@ class SimulatedDriver(driver.Driver):
         delay: float = 0.0,
         hold: int | None = None,
         level: int = driver.Level.L5,
+        opsets: dict[str, int] | None = None,
         version: str = "1",
         fail: str | None = None,
         fail_after: int = 0,
@@ -36,6 +37,7 @@ class SimulatedDriver(driver.Driver):
             ("delay", delay, isinstance(delay, int | float) and 0 <= delay < math.inf, "seconds"),
             ("hold", hold, hold is None or type(hold) is int, "a Fence"),
             ("level", level, level in list(driver.Level), "a Level"),
+            ("opsets", opsets, opsets is None or isinstance(opsets, dict), "a mapping from domains to versions"),
             ("fail", fail, fail is None or fail in _FAILURES, f"one of {', '.join(_FAILURES)}"),
             ("fail_after", fail_after, isinstance(fail_after, int) and fail_after >= 0, "a count of jobs"),
         ):
@@ -43,7 +45,7 @@ class SimulatedDriver(driver.Driver):
                 raise driver.InvalidRequestError(f"option {option} is {value!r}; expected {expected}")
         self._wrapped = driver.find_driver(wraps)()
         self._ops, self._delay, self._hold = ops, delay, hold
-        self._level, self._version = driver.Level(level), str(version)
+        self._level, self._opsets, self._version = driver.Level(level), opsets or {}, str(version)
         self._fail, self._jobs_before_failing = fail, fail_after
         self._abort_signal = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
 
@@ -55,6 +57,7 @@ class SimulatedDriver(driver.Driver):
             level=self._level,
             capabilities=driver.Capabilities(time=0.5, power=0.5, steady=self._hold is None and self._fail is None),
             extensions=self._wrapped.describe().extensions,
+            opsets=self._opsets,
         )
 
     def supported_operations(self, model: driver.Model) -> Sequence[bool]:
@@ -82,6 +85,9 @@ class SimulatedDriver(driver.Driver):
     ) -> driver.PreparedStep | None:
         wrapped = self._wrapped.prepare_from_cache(files, msgspec.structs.replace(options, threads=1))
         return wrapped and _Step(self, wrapped)
+
+    def allocate(self, value: driver.ValueInfo) -> driver.Buffer:
+        return _Buffer(np.empty(0, value.dtype))
 
     def run(self, step: driver.PreparedStep, inputs: Sequence[Any], outputs: Sequence[Any]) -> Sequence[Any]:
         """One job: wait for `hold`, compute, and wait out the rest of `delay`."""
@@ -111,16 +117,40 @@ class SimulatedDriver(driver.Driver):
             threading.Event().wait()
 
     def _wait(self, descriptors: list[int], timeout: float | None) -> None:
-        if self._abort_signal in select.select([self._abort_signal, *descriptors], [], [], timeout)[0]:
+        end, ready = time.monotonic() + (math.inf if timeout is None else timeout), list[int]()
+        # A second at a time, or it would count as hung.
+        while not ready and (rest := end - time.monotonic()) > 0:
+            ready = select.select([self._abort_signal, *descriptors], [], [], min(rest, 1))[0]
+        if self._abort_signal in ready:
             raise InterruptedError("the job was aborted")
+
+
+class _Buffer:
+    """Memory that only its worker has."""
+
+    def __init__(self, array: NDArray[Any]) -> None:
+        self._array = array
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._array.shape
+
+    def read(self) -> NDArray[Any]:
+        return self._array.copy()
+
+    def write(self, array: NDArray[Any]) -> None:
+        self._array = array.copy()
 
 
 class _Step(driver.PreparedStep):
     def __init__(self, device: SimulatedDriver, wrapped: driver.PreparedStep) -> None:
         self._device, self._wrapped = device, wrapped
 
-    def execute(self, inputs: Sequence[Any], outputs: Sequence[NDArray[Any] | None]) -> Sequence[Any]:
-        return self._device.run(self._wrapped, inputs, outputs)
+    def execute(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> Sequence[Any]:
+        arrays = [each.read() if isinstance(each, _Buffer) else each for each in inputs]
+        return self._device.run(
+            self._wrapped, arrays, [None if isinstance(each, _Buffer) else each for each in outputs]
+        )
 
     def abort(self) -> None:
         self._device.abort()

@@ -25,12 +25,14 @@ from nnsched._errors import (
 from nnsched._memory.pool import MemoryPool
 from nnsched._options import Level, Preference, Priority
 from nnsched._runtime.blocking import BlockingRuntime
+from nnsched._runtime.buffer import DeviceBuffer
 from nnsched._runtime.device import Device
 from nnsched._runtime.execution import Execution
 from nnsched._runtime.fence import Fence
 from nnsched._runtime.model import CompiledModel
 from nnsched._runtime.result import Result
 from nnsched._runtime.runtime import Runtime
+from nnsched._runtime.validation import validate
 
 __all__ = [
     "BlockingRuntime",
@@ -39,6 +41,7 @@ __all__ = [
     "DeadlineMissedError",
     "DependencyError",
     "Device",
+    "DeviceBuffer",
     "DeviceLostError",
     "Error",
     "Execution",
@@ -57,4 +60,5 @@ __all__ = [
     "Runtime",
     "SupersededError",
     "UnsupportedError",
+    "validate",
 ]

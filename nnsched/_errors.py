@@ -1,5 +1,6 @@
 """Every error that nnsched raises."""
 
+import errno
 from collections.abc import Mapping
 from typing import Literal
 
@@ -77,6 +78,12 @@ class ClosedError(Error):
 
 class WrongLoopError(Error, RuntimeError):
     """An async class was used away from the event loop that its runtime runs on."""
+
+
+def refusal(text: str, error: BaseException, default: type[Error]) -> Error:
+    """For a system call that failed: `default`, unless the cause is a lack of descriptors or memory."""
+    lacking = getattr(error, "errno", None) in (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+    return (ResourceExhaustedError if lacking else default)(f"{text}: {getattr(error, 'strerror', None) or error}")
 
 
 def describe(error: BaseException) -> str:

@@ -6,8 +6,11 @@ from typing import Any, Literal
 import msgspec
 import numpy as np
 
+from nnsched._options import Level
+
 Shape = tuple[int, ...]
 Kind = Literal["tensor", "sequence", "map", "optional"]
+CONTROL_FLOW = "control flow"
 
 
 class ValueInfo(msgspec.Struct, frozen=True, gc=False):
@@ -35,7 +38,7 @@ class ValueInfo(msgspec.Struct, frozen=True, gc=False):
 
 
 class Operation(msgspec.Struct, frozen=True, gc=False):
-    """One operation. `index` is its position in the model file; `domain` is empty for standard ONNX."""
+    """One operation. `index` is its position in its graph; `domain` is empty for standard ONNX."""
 
     index: int
     name: str
@@ -63,6 +66,35 @@ class Graph(msgspec.Struct, frozen=True):
     nodes: tuple[Node, ...]
     inputs: tuple[str, ...]
     outputs: Mapping[str, str]
+
+
+class Body(msgspec.Struct, frozen=True):
+    """A subgraph, by the name of its attribute. `inputs` leaves out what it captures."""
+
+    name: str
+    inputs: tuple[ValueInfo, ...]
+    outputs: tuple[str, ...]
+
+
+class Control(msgspec.Struct, frozen=True):
+    """An If, with the branch for true first, or a Loop. The name of an omitted input or output is empty."""
+
+    operation: Operation
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    bodies: tuple[Body, ...]
+
+
+class Validation(msgspec.Struct, frozen=True):
+    """The lowest `level` and `opsets` that keep a model's meaning. `reasons` says what forces each."""
+
+    level: Level
+    opsets: dict[str, int]
+    reasons: tuple[str, ...]
+
+    def __str__(self) -> str:
+        opsets = ", ".join(f"{domain or 'ai.onnx'} {version}" for domain, version in self.opsets.items())
+        return "\n  ".join([f"level {self.level.name}; opsets: {opsets or 'none'}", *self.reasons])
 
 
 def format_shape(shape: tuple[int | str | None, ...] | None) -> str:

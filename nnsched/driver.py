@@ -10,6 +10,7 @@ The rest is optional.
 
 import abc
 import importlib.metadata
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Literal, Protocol
 
@@ -32,6 +33,7 @@ __all__ = [
     "Level",
     "Model",
     "Operation",
+    "Performance",
     "Preference",
     "PrepareOptions",
     "PreparedStep",
@@ -46,35 +48,61 @@ __all__ = [
 _GROUP = "nnsched.drivers"
 
 
+class Performance(msgspec.Struct, frozen=True, kw_only=True):
+    """The time and the power for one kind of work, on the scale of `Capabilities`."""
+
+    time: float = 1.0
+    power: float = 1.0
+
+
 class Capabilities(msgspec.Struct, frozen=True, kw_only=True):
     """The time and the power that a device takes, where ONNX Runtime on the CPU takes 1. Lower is better.
 
     A device whose time is 100 or more is a last resort: it gets only what no other can run. While a device that is
     not `steady` is allowed, nothing is measured, because a trial run there would hang or mislead.
+
+    Other figures may hold for an operation `by_type` of its first input, such as "float16"; for float32 in a model
+    that allows `reduced_precision`; and for `control_flow`.
     """
 
     time: float = 1.0
     power: float = 1.0
     steady: bool = True
+    by_type: dict[str, Performance] = {}
+    reduced_precision: Performance | None = None
+    control_flow: Performance | None = None
+
+    @property
+    def is_last_resort(self) -> bool:
+        """Whether its time is 100 or more."""
+        return self.time >= 100
 
 
 class Description(msgspec.Struct, frozen=True, kw_only=True):
-    """What a device says of itself. `extensions` names the other operation domains that it knows."""
+    """What a device says of itself. `extensions` names the other operation domains that it knows.
+
+    `opsets` has the newest version that it knows of some domains, with "" for standard ONNX. It is shown none newer.
+    """
 
     version: str
     type: Literal["cpu", "gpu", "accelerator", "other"] = "cpu"
     level: Level = Level.L1
     capabilities: Capabilities = Capabilities()
     extensions: tuple[str, ...] = ()
+    opsets: dict[str, int] = {}
 
 
 class PrepareOptions(msgspec.Struct, frozen=True, kw_only=True):
-    """How to compile a step. `threads` is the most that the engine should use."""
+    """How to compile a step. `threads` is the most that the engine should use.
+
+    After `deadline`, on `time.monotonic()`, nobody waits for the step any more, so a driver may give up.
+    """
 
     threads: int = 1
     preference: Preference = Preference.LATENCY
     priority: Priority = Priority.MEDIUM
     reduced_precision: bool = False
+    deadline: float = math.inf
 
 
 class StepModel(msgspec.Struct, frozen=True, kw_only=True):
@@ -98,7 +126,11 @@ class Model(Protocol):
 
     @property
     def operations(self) -> Sequence[Operation]:
-        """The operations, producers first."""
+        """The operations, producers first.
+
+        One with subgraphs is followed by those inside it, and a function's call is replaced by them. They have its
+        `index`, and it goes to a device only if all are supported.
+        """
 
     def whole(self) -> StepModel | None:
         """All the operations as one step, or None if the type of a value that enters or leaves it is unknown."""
@@ -114,7 +146,7 @@ class PreparedStep(abc.ABC):
     """A step compiled for one device. It runs one request at a time."""
 
     @abc.abstractmethod
-    def execute(self, inputs: Sequence[Any], outputs: Sequence[NDArray[Any] | None]) -> Sequence[Any]:
+    def execute(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> Sequence[Any]:
         """Run once, and return a value for each output, in the step's order.
 
         Tensors in `inputs` are contiguous, of the declared type, and must not be written. Sequences are lists, maps
@@ -124,8 +156,15 @@ class PreparedStep(abc.ABC):
         return that same array to save a copy, or return any other array. For an output without a fixed shape the
         offer is a guess, so use it only if the engine checks it: after an exception the step runs again with none.
 
-        Raise `DeviceLostError` if the device is at fault. Any other exception blames the request's data.
+        An input or an offer may also be a `Buffer`, if `Driver.allocate` gives any.
+
+        Raise `DeviceLostError` if the device is at fault. Any other exception blames the request's data. A worker that
+        uses no processor time for 10 seconds, or 30 if the device is not a CPU, counts as hung: wake up in a long wait.
         """
+
+    def timing(self) -> float | None:
+        """Optional, from L3: the seconds that the latest `execute` spent on the hardware itself."""
+        return None
 
     def abort(self) -> None:  # noqa: B027
         """Optional, from L4: make a running `execute` end soon.
@@ -149,13 +188,17 @@ class CacheFiles(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Buffer(Protocol):
-    """A tensor in a device's own memory."""
+    """Room for a tensor in a device's own memory. `read` and `write` may be called while another is in `execute`."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of the tensor written last, by `write` or by a step."""
 
     def read(self) -> NDArray[Any]:
         """Copy the tensor out."""
 
     def write(self, array: NDArray[Any]) -> None:
-        """Copy a tensor in."""
+        """Copy a tensor in. It has no more elements than were allocated."""
 
 
 class Driver(abc.ABC):
@@ -169,6 +212,10 @@ class Driver(abc.ABC):
     @abc.abstractmethod
     def describe(self) -> Description:
         """Say what this device is. The answer must not change."""
+
+    def status(self) -> Literal["available", "offline"]:
+        """Optional: asked when a worker starts, and after a fault. An offline one is ended, and tried again later."""
+        return "available"
 
     @abc.abstractmethod
     def supported_operations(self, model: Model) -> Sequence[bool]:
@@ -203,7 +250,10 @@ class Driver(abc.ABC):
         return None
 
     def allocate(self, value: ValueInfo) -> Buffer | None:
-        """Optional, from L4: device memory for `value`, or None to leave it in shared memory."""
+        """Optional, from L4: device memory as large as `value`, or None to leave it in shared memory.
+
+        It is freed with its last reference. A CPU device is not asked, since shared memory is its own.
+        """
         return None
 
 

@@ -7,7 +7,7 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-import huggingface_hub
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
 _CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nnsched-models"
 _MINILM = "Xenova/all-MiniLM-L6-v2"
@@ -42,8 +42,8 @@ def ocr_recogniser() -> Path:
 
 
 def _from_hub(repository: str, name: str) -> Path:
-    cached = huggingface_hub.try_to_load_from_cache(repository, name)
-    return Path(cached if isinstance(cached, str) else huggingface_hub.hf_hub_download(repository, name))
+    cached = try_to_load_from_cache(repository, name)
+    return Path(cached if isinstance(cached, str) else hf_hub_download(repository, name))
 
 
 def _from_wheel(requirement: str, member: str) -> Path:

@@ -16,6 +16,8 @@ def parse(text, *, opset=17, domains="", **weights):
 RELU = parse("(float[N] x) => (float[N] y) { y = Relu(x) }")
 NEG = parse("(float[N] x) => (float[N] y) { y = Neg(x) }")
 CHAIN = parse("(float[N] x) => (float[N] y) { a = Relu(x) y = Neg(a) }")
+CUSTOM = ', "com.example": 1'
+DOUBLE = parse("(float[4] x) => (float[4] y) { y = com.example.Double(x) }", domains=CUSTOM)
 X = {"x": np.array([-1, 2, -3, 4], np.float32)}
 RELU_OF_X = [0, 2, 0, 4]
 
@@ -44,3 +46,7 @@ def layout(model):
 
 def alternating(*devices):
     return lambda operation: devices[operation.index % len(devices)]
+
+
+def where(result):
+    return [step.device for step in result.timing.steps]

@@ -15,6 +15,7 @@ from nnsched._cli.load import load
 from nnsched._errors import InvalidRequestError
 from nnsched._graph import ValueInfo
 from nnsched._options import Preference
+from nnsched._runtime import validation
 from nnsched._runtime.blocking import BlockingRuntime
 from nnsched._runtime.plan import Plan, format_table
 
@@ -48,6 +49,16 @@ def devices(as_json: Json = False) -> None:
         return
     rows = [(name, info.type, info.level.name, info.status, info.version) for name, info in found.items()]
     print(format_table([("device", "type", "level", "status", "version"), *rows]))
+
+
+@app.command()
+def validate(model: Model, as_json: Json = False) -> None:
+    """Check a model, and show the lowest level and opsets that it needs, with what forces each."""
+    found = validation.validate(model)
+    if as_json:
+        _print_json({"level": found.level.name, "opsets": found.opsets, "reasons": found.reasons})
+    else:
+        print(found)
 
 
 @app.command()
@@ -143,11 +154,11 @@ def _inputs(files: list[str] | None, shapes: list[str] | None, expected: Mapping
 
 
 def _plan_fields(plan: Plan) -> dict[str, Any]:
-    fields = ("device", "after", "threads", "reason", "from_cache", "operations")
+    fields = ("device", "after", "threads", "reason", "from_cache", "subgraph", "operations")
     first, *replicas = (
         [{field: getattr(step, field) for field in fields} for step in steps] for steps in (plan.steps, *plan.replicas)
     )
-    return {"steps": first, "replicas": replicas, "basis": plan.basis, "trials": plan.trials}
+    return {"steps": first, "replicas": replicas, "basis": plan.basis, "trials": plan.trials, "failures": plan.failures}
 
 
 def _print_json(document: dict[str, Any]) -> None:

@@ -1,7 +1,8 @@
 """Hands out blocks of shared memory, and takes them back when the last reference goes.
 
 A new mapping costs a page fault for every page in every process that touches it, many times the cost of a copy. So
-segments are few, large and sparse, and a freed block waits, pages and all, for the next request of its size class.
+segments are few, large and sparse, and a freed block waits, pages and all, for the next request of its size class,
+or until `trim` has twice found it unused.
 """
 
 import collections
@@ -14,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nnsched._errors import ClosedError, ResourceExhaustedError
+from nnsched._errors import ClosedError, ResourceExhaustedError, WrongLoopError
 from nnsched._memory.pool import Segment
 
 _ALIGNMENT = 64
@@ -24,6 +25,7 @@ _LARGEST_SEGMENT = 1 << 30
 _SLACK = 1 << 26
 
 _Place = tuple[Segment, int]
+_Places = collections.defaultdict[int, list[_Place]]  # by size
 
 
 class Block:
@@ -60,8 +62,9 @@ class Allocator:
         self._closed = False
         # `Block.__del__` may run inside `allocate`, so it leaves a note here and takes no lock.
         self._returned: collections.deque[tuple[Segment, int, int]] = collections.deque()
-        self._warm: collections.defaultdict[int, list[_Place]] = collections.defaultdict(list)
-        self._cold: collections.defaultdict[int, list[_Place]] = collections.defaultdict(list)
+        self._warm: _Places = collections.defaultdict(list)
+        self._stale: _Places = collections.defaultdict(list)  # warm, and unused since the last trim
+        self._cold: _Places = collections.defaultdict(list)
         self._segment: Segment | None = None
         self._top = 0
         self._in_use = self._peak = self._warm_bytes = 0
@@ -79,7 +82,7 @@ class Allocator:
                     f"would pass the memory_limit of {self._limit}",
                     transient=size <= self._limit,
                 )
-            if warm := self._warm[size]:
+            if warm := self._warm[size] or self._stale[size]:
                 self._warm_bytes -= size
                 place = warm.pop()
             else:
@@ -102,7 +105,22 @@ class Allocator:
         """In bytes."""
         with self._lock:
             self._collect()
-            return {"in_use": self._in_use, "peak": self._peak, "limit": self._limit}
+            return {"in_use": self._in_use, "spare": self._warm_bytes, "peak": self._peak, "limit": self._limit}
+
+    def check_process(self) -> None:
+        if os.getpid() != self._pid:
+            raise WrongLoopError("this runtime belongs to another process; a forked child must start its own")
+
+    def trim(self) -> None:
+        """Give back the pages of the blocks that nobody has wanted since the last call. It may take a while."""
+        with self._lock:
+            self._collect()
+            unwanted, self._stale, self._warm = self._stale, self._warm, collections.defaultdict(list)
+            self._warm_bytes -= sum(size * len(places) for size, places in unwanted.items())
+        _release_all(unwanted)
+        with self._lock:
+            for size, places in () if self._closed else unwanted.items():
+                self._cold[size] += places
 
     def close(self) -> None:
         """Blocks in use stay valid, and pin no pages but their own."""
@@ -121,11 +139,11 @@ class Allocator:
             self._warm_bytes += size
 
     def _cool(self) -> None:
-        for size, places in self._warm.items():
-            for segment, offset in places:
-                _release_pages(segment, offset, size)
-            self._cold[size] += places
-        self._warm.clear()
+        for unused in self._warm, self._stale:
+            _release_all(unused)
+            for size, places in unused.items():
+                self._cold[size] += places
+            unused.clear()
         self._warm_bytes = 0
 
     def _carve(self, size: int) -> _Place:
@@ -146,6 +164,19 @@ def _round_up(size: int, unit: int) -> int:
 def _size_class(size: int) -> int:
     """Four classes to each doubling."""
     return _round_up(max(size, 1), max(_ALIGNMENT, 1 << size.bit_length() >> 3))
+
+
+def _release_all(blocks: _Places) -> None:
+    """Neighbours together, since small blocks share their pages."""
+    runs: list[tuple[Segment, int, int]] = []
+    spans = ((segment, offset, size) for size, places in blocks.items() for segment, offset in places)
+    for segment, offset, size in sorted(spans, key=lambda span: (span[0].id, span[1])):
+        if runs and runs[-1][0] is segment and sum(runs[-1][1:]) == offset:
+            _, offset, earlier = runs.pop()
+            size += earlier
+        runs.append((segment, offset, size))
+    for run in runs:
+        _release_pages(*run)
 
 
 def _release_pages(segment: Segment, offset: int, size: int) -> None:

@@ -90,6 +90,8 @@ def as_packable(given: Any, info: ValueInfo, subject: str) -> object:
     if info.kind == "optional" and given is None:
         return None
     if info.kind == "map" and isinstance(given, Mapping):
+        if wrong := [key for key in given if not isinstance(key, str | int | np.integer)]:
+            raise InvalidRequestError(f"{subject} has the key {wrong[0]!r}; expected strings or integers")
         return {key: _element(item, info.dtype, subject).tolist() for key, item in given.items()}
     # A list for an optional is a sequence if it holds arrays, and one tensor if it holds numbers.
     if isinstance(given, list | tuple) and (
@@ -108,4 +110,8 @@ def _element(given: Any, dtype: np.dtype[Any], subject: str) -> NDArray[Any]:
     for item in array.flat:
         if not isinstance(item, str):
             raise InvalidRequestError(f"{subject} holds a {type(item).__name__}; expected str")
+        try:
+            item.encode()
+        except UnicodeEncodeError:
+            raise InvalidRequestError(f"{subject} holds {item!r}, which is not valid Unicode") from None
     return array

@@ -17,7 +17,7 @@ from typing import Any, Self, SupportsIndex
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from nnsched._errors import InvalidRequestError, ResourceExhaustedError
+from nnsched._errors import InvalidRequestError, ResourceExhaustedError, refusal
 
 ShapeLike = SupportsIndex | Iterable[SupportsIndex]
 _WRITE_SEALS = fcntl.F_SEAL_WRITE | 0x10  # F_SEAL_FUTURE_WRITE
@@ -36,6 +36,9 @@ class Segment(mmap.mmap):
     def adopt(cls, fd: int) -> Self:
         """Map all of `fd`, and take over closing it."""
         try:
+            # Touching a page that someone has cut off kills the process with SIGBUS.
+            with contextlib.suppress(OSError):  # only a memfd that allows it can be sealed
+                fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
             status = os.fstat(fd)
             writable = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDWR
             with contextlib.suppress(OSError):  # most kinds of file have no seals
@@ -57,8 +60,6 @@ class Segment(mmap.mmap):
         try:
             with open(os.memfd_create("nnsched", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING), "r+b") as file:
                 file.truncate(size)
-                # Touching a page that someone has cut off kills the process with SIGBUS.
-                fcntl.fcntl(file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
                 return cls.adopt(os.dup(file.fileno()))
         except (OSError, OverflowError) as error:
             raise ResourceExhaustedError(f"cannot create {size} bytes of shared memory: {error}") from None
@@ -116,12 +117,15 @@ class MemoryPool:
 
     @classmethod
     def from_fd(cls, fd: int) -> Self:
-        """Map the whole of an open file, writable if the descriptor is. The caller keeps `fd`, and may close it."""
+        """Map the whole of an open file, writable if the descriptor is. The caller keeps `fd`, and may close it.
+
+        A memfd that allows it is sealed against shrinking. Any other file must not be truncated while it is mapped.
+        """
         pool = cls.__new__(cls)
         try:
             pool._segment = Segment.adopt(os.dup(fd))
         except (OSError, ValueError, TypeError) as error:
-            raise InvalidRequestError(f"cannot map descriptor {fd!r} as a pool: {error}") from None
+            raise refusal(f"cannot map descriptor {fd!r} as a pool", error, InvalidRequestError) from None
         return pool
 
     @classmethod
@@ -131,7 +135,7 @@ class MemoryPool:
         try:
             pool._segment = Segment.adopt(os.open(path, os.O_RDWR if writable else os.O_RDONLY))
         except (OSError, ValueError) as error:
-            raise InvalidRequestError(f"cannot map {os.fspath(path)!r} as a pool: {error}") from None
+            raise refusal(f"cannot map {os.fspath(path)!r} as a pool", error, InvalidRequestError) from None
         return pool
 
     @property

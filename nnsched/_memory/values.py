@@ -68,8 +68,20 @@ class Inline(msgspec.Struct, frozen=True, array_like=True, gc=False, tag=1):
     dtype: str
     shape: Shape
 
-    def read(self) -> NDArray[Any]:
-        return np.ndarray(self.shape, dtype_named(self.dtype), self.data)
+    @classmethod
+    def of(cls, array: NDArray[Any]) -> "Inline":
+        if array.dtype.kind == "O":
+            return cls(data := pack(array).tobytes(), PACKED, (len(data),))
+        return cls(array.tobytes(), dtype_name(array.dtype), array.shape)
+
+    def read(self) -> Any:
+        return unpack(self.data) if self.dtype == PACKED else np.ndarray(self.shape, dtype_named(self.dtype), self.data)
+
+
+class Held(msgspec.Struct, frozen=True, array_like=True, gc=False, tag=2):
+    """A buffer that the worker has in its device's memory."""
+
+    buffer: int
 
 
 def locate(array: NDArray[Any]) -> Value | None:

@@ -7,17 +7,18 @@ from onnx import ModelProto, helper
 
 from nnsched._errors import UnsupportedError
 from nnsched._model import stamp, types
-from nnsched._model.load import OnnxModel
+from nnsched._model.model import OnnxModel
 from nnsched._model.walk import nested, reads
 from nnsched.driver import StepModel
 
 
 class Cutter:
-    def __init__(self, model: OnnxModel, weights: memoryview) -> None:
+    def __init__(self, model: OnnxModel, weights: memoryview, ceiling: int | None = None) -> None:
+        """`ceiling` is the newest standard opset that the steps' device knows."""
         self.model = model
         self._weights = weights
         self.opsets_of = functools.cache(
-            lambda position: stamp.lowest_opsets(model.protos[position], model.opsets, model.types)
+            lambda position: stamp.lowest_opsets(model.protos[position], model.opsets, model.types, ceiling)
         )
 
     def can_cut_at(self, names: Sequence[str]) -> bool:

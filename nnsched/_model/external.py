@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from io import BufferedReader
 from pathlib import Path
 
@@ -12,21 +12,19 @@ _CHUNK_BYTES = 1 << 24
 
 
 class ExternalData:
-    """`folder` is None for a model that came without a path."""
-
-    def __init__(self, folder: Path | None) -> None:
+    def __init__(self, folder: Path | None, held: Mapping[str, int] | None = None) -> None:
+        """`folder` is None for a model that came without a path. `held` has files that are open already."""
         self.seen: dict[str, tuple[int, ...]] = {}  # by location: how the file looked when it was first opened
-        self._folder = folder
+        self._folder, self._held = folder, held or {}
 
     def read(self, weight: str, location: str, offset: int, length: int) -> Iterator[bytes]:
         subject = f"weight {weight!r} is in the external file {location!r}"
         with self._open(location, subject) as source:
+            if (lacking := offset + length - self.seen[location][1]) > 0:
+                pointer = "; it is a Git LFS pointer" * source.read(64).startswith(b"version https://git-lfs")
+                raise InvalidModelError(f"{subject}, which ends {lacking} bytes too soon{pointer}")
             source.seek(offset)
-            while length:
-                if not (chunk := source.read(min(length, _CHUNK_BYTES))):
-                    raise InvalidModelError(f"{subject}, which ends {length} bytes too soon")
-                length -= len(chunk)
-                yield chunk
+            yield from (source.read(min(length - done, _CHUNK_BYTES)) for done in range(0, length, _CHUNK_BYTES))
             self._check_unchanged(location, source)
 
     def digest(self, location: str) -> bytes:
@@ -41,8 +39,13 @@ class ExternalData:
         # Judged by spelling alone: in a Hugging Face cache every file is a symbolic link out of the folder.
         if os.path.isabs(location) or os.path.normpath(location).split(os.sep)[0] == os.pardir:
             raise InvalidModelError(f"{subject}, which is outside the model's folder")
-        if not (path := self._folder / location).is_file():
+        path = self._folder / os.path.normpath(location)
+        if location in self._held:
+            path = Path(f"/proc/self/fd/{self._held[location]}")
+        if not os.path.isfile(path):
             raise InvalidModelError(f"{subject}, which is missing from {self._folder}")
+        if not os.access(path, os.R_OK):
+            raise InvalidModelError(f"{subject}, which may not be read")
         self.seen.setdefault(location, _looks(path.stat()))
         return open(path, "rb")
 

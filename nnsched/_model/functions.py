@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from onnx import AttributeProto, FunctionProto, NodeProto, helper
 
 from nnsched._errors import InvalidModelError
+from nnsched._model import limits
 from nnsched._model.walk import bodies, nested
 
 
@@ -16,22 +17,28 @@ class Inliner:
     def __init__(self, functions: Iterable[FunctionProto]) -> None:
         self._functions = {(function.domain, function.name, function.overload): function for function in functions}
         self._calls = itertools.count()
+        self._expanded = 0
 
-    def expand(self, node: NodeProto, callers: tuple[FunctionProto, ...] = ()) -> list[NodeProto]:
+    def expand(self, node: NodeProto) -> list[NodeProto]:
         """The nodes that do what `node` does. Calls inside its bodies are replaced in place."""
         if not self._functions:
             return [node]
         function = self._functions.get((node.domain, node.op_type, node.overload))
         if function is None:
             for body in bodies(node):
-                expanded = [plain for inner in body.node for plain in self.expand(inner, callers)]
+                expanded = [plain for inner in body.node for plain in self.expand(inner)]
                 del body.node[:]
                 body.node.extend(expanded)
             return [node]
-        if any(function is caller for caller in callers):
-            raise InvalidModelError(f"function {function.name!r} calls itself")
+        for what, given, formal in ("inputs", node.input, function.input), ("outputs", node.output, function.output):
+            if len(given) > len(formal):
+                raise InvalidModelError(f"a call of {function.name!r} has {len(given)} {what}; expected {len(formal)}")
         instance = self._instantiate(function, node)
-        return [plain for inner in instance for plain in self.expand(inner, (*callers, function))]
+        # The count beforehand cannot see a subgraph that is passed as an argument, and used twice.
+        self._expanded += sum(1 for _ in nested(instance))
+        if self._expanded > limits.OPERATIONS:
+            raise limits.too_many()
+        return [plain for inner in instance for plain in self.expand(inner)]
 
     def _instantiate(self, function: FunctionProto, call: NodeProto) -> list[NodeProto]:
         prefix = f"{function.name}#{next(self._calls)}/"

@@ -1,45 +1,68 @@
-"""The lowest level of driver that may be shown each operation."""
+"""The lowest level of driver that may be shown each operation, and why."""
 
-import math
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from onnx import NodeProto, TensorProto
 
+from nnsched._graph import ValueInfo, format_shape
 from nnsched._model import types
-from nnsched._model.load import OnnxModel
-from nnsched._model.walk import bodies, nested, reads
+from nnsched._model.model import OnnxModel
+from nnsched._model.quantisation import quantised_tensors
+from nnsched._model.walk import bodies, is_standard, nested, reads
 from nnsched._options import Level
 
-_BASIC_TYPES = {TensorProto.FLOAT, TensorProto.INT32, TensorProto.INT64, TensorProto.UINT8}
-# The positions of the scales among each quantised operation's inputs.
-_SCALES = {
-    "QuantizeLinear": (1,),
-    "DequantizeLinear": (1,),
-    "QLinearConv": (1, 4, 6),
-    "QLinearMatMul": (1, 4, 6),
-    "ConvInteger": (2, 3),
-    "MatMulInteger": (2, 3),
-}
+_BASIC_TYPES = {"float32", "int32", "int64", "uint8"}
 
 
-def required_levels(model: OnnxModel) -> list[Level]:
-    """One level for each node of the graph. Levels combine by maximum, through bodies and functions."""
-    return [max((_level(node, model) for node in nested(protos)), default=Level.L1) for protos in model.protos]
+class Need(NamedTuple):
+    """`feature` is one of a few phrases. `detail` names the value."""
+
+    level: Level
+    feature: str
+    detail: str = ""
 
 
-def _level(node: NodeProto, model: OnnxModel) -> Level:
-    names = [name for name in (*reads(node), *node.output) if name]
-    values = {name: types.value_info(name, model.types[name]) for name in names if name in model.types}
-    element_types = {types.element_type(model.types[name]) for name in values}
-    fixed = all(name in values and values[name].fixed_shape is not None for name in names)
-    scales = [values.get(name) for index, name in enumerate(node.input) if index in _SCALES.get(node.op_type, ())]
-    per_channel = any(scale and math.prod(scale.fixed_shape or ()) > 1 for scale in scales)
+NOTHING = Need(Level.L1, "fixed shapes and basic types")
 
-    if not all(value.is_numeric for value in values.values()):
-        return Level.L5
-    if any(bodies(node)):
-        return Level.L4 if fixed else Level.L5
-    if node.op_type in _SCALES and TensorProto.INT8 in element_types and not per_channel:
-        return Level.L4
-    if node.domain or per_channel or not fixed or not element_types <= _BASIC_TYPES:
-        return Level.L3
-    return Level.L1
+
+def needs(model: OnnxModel, position: int) -> list[Need]:
+    """Those of one node of the graph, through its bodies and functions."""
+    return [need for node in nested(model.protos[position]) for need in _of_node(node, model)]
+
+
+def highest_need(model: OnnxModel, position: int) -> Need:
+    return max(needs(model, position), key=lambda need: need.level, default=NOTHING)
+
+
+def needs_of_value(info: ValueInfo) -> Iterator[Need]:
+    if not info.is_numeric:
+        yield Need(Level.L5, "strings" if info.kind == "tensor" else f"{info.kind}s", repr(info.name))
+        return
+    if info.fixed_shape is None:
+        yield Need(Level.L3, "shapes that are not fixed", f"{info.name!r} has {format_shape(info.shape)}")
+    if info.dtype.name not in _BASIC_TYPES:
+        yield Need(Level.L3, f"the type {info.dtype}", repr(info.name))
+
+
+def _of_node(node: NodeProto, model: OnnxModel) -> Iterator[Need]:
+    known = model.types
+    if node.domain:
+        yield Need(Level.L3, f"the domain {node.domain}")
+    edges = [value.name for body in bodies(node) for value in (*body.input, *body.output)]
+    for each in quantised_tensors(node):
+        if each.is_per_channel(known):
+            yield Need(Level.L3, "per-channel quantisation", repr(each.tensor))
+        elif each.tensor in known and types.element_type(known[each.tensor]) == TensorProto.INT8:
+            yield Need(Level.L4, "int8 quantised per tensor", repr(each.tensor))
+    loose = []
+    for name in dict.fromkeys(filter(None, (*reads(node), *edges, *node.output))):
+        info = types.value_info(name, known[name]) if name in known else None
+        yield from needs_of_value(info) if info else [Need(Level.L3, "values of unknown type", repr(name))]
+        # A Loop's own results may have a row for each turn, though nothing in it changes size.
+        if (not info or info.fixed_shape is None) and not (is_standard(node, "Loop") and name in node.output):
+            loose.append(name)
+    if edges and loose:
+        yield Need(Level.L5, "control flow over shapes that are not fixed", repr(loose[0]))
+    elif edges:
+        yield Need(Level.L4, "control flow")

@@ -15,7 +15,7 @@ from nnsched._errors import InvalidRequestError
 from nnsched._graph import Operation, format_shape
 from nnsched._model import sizes, types
 from nnsched._model.axes import RULES, Call, Pattern, UnclearError
-from nnsched._model.load import OnnxModel
+from nnsched._model.model import OnnxModel
 from nnsched._model.sizes import BATCH, OTHER, Small
 from nnsched._model.walk import reads
 

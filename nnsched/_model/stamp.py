@@ -15,8 +15,10 @@ from nnsched._model.walk import bodies, nested
 
 # ONNX Runtime vouches for nothing older.
 _OLDEST_OPSET = 7
-# Every engine knows the revisions up to here, so there is nothing to gain by looking for older ones.
+# An engine that does not say otherwise knows the revisions up to here, so nothing is gained by older ones.
 _SETTLED_OPSET = 21
+# Later revisions of If, Loop and Scan only add types.
+_SETTLED_CONTROL_FLOW = 11
 # Before this, every initializer had to be an input too.
 _OLDEST_IR_VERSION = 4
 _IR_VERSION_OF_TYPES = (
@@ -38,20 +40,28 @@ def schema_at(op_type: str, domain: str, version: int) -> OpSchema | None:
 
 
 def lowest_opsets(
-    nodes: Iterable[NodeProto], opsets: Mapping[str, int], known: Mapping[str, TypeProto]
+    nodes: Iterable[NodeProto], opsets: Mapping[str, int], known: Mapping[str, TypeProto], ceiling: int | None = None
 ) -> dict[str, int]:
-    """For each domain that the nodes use, the lowest version that means what `opsets` means."""
-    lowest = {"": min(opsets[""], _OLDEST_OPSET)}
+    """For each domain that the nodes use, the lowest version that means what `opsets` means.
+
+    `ceiling` is the newest standard opset that the engine knows, if that may be a reason to look further back.
+    """
+    settled = min(ceiling or _SETTLED_OPSET, _SETTLED_OPSET)
+    lowest = {"": min(opsets[""], _OLDEST_OPSET, settled)}
     for node in nested(nodes):
-        version = opsets[node.domain]
-        schema = schema_at(node.op_type, node.domain, version)
-        # An opset newer than this onnx may have changed any operation.
-        if schema and (node.domain or version <= onnx.defs.onnx_opset_version()):
-            while older := _older_equivalent(node, schema, known):
-                schema = older
-            version = schema.since_version
-        lowest[node.domain] = max(lowest.get(node.domain, 1), version)
+        lowest[node.domain] = max(lowest.get(node.domain, 1), lowest_version(node, opsets[node.domain], known, settled))
     return lowest
+
+
+def lowest_version(node: NodeProto, version: int, known: Mapping[str, TypeProto], settled: int = _SETTLED_OPSET) -> int:
+    """For this node alone, without its bodies."""
+    schema = schema_at(node.op_type, node.domain, version)
+    # An opset newer than this onnx may have changed any operation.
+    if schema is None or (not node.domain and version > onnx.defs.onnx_opset_version()):
+        return version
+    while schema.since_version > settled and (older := _older_equivalent(node, schema, known)):
+        schema = older
+    return schema.since_version
 
 
 def lowest_ir_version(opsets: Mapping[str, int], element_types: Iterable[int]) -> int:
@@ -63,7 +73,7 @@ def lowest_ir_version(opsets: Mapping[str, int], element_types: Iterable[int]) -
 
 def _older_equivalent(node: NodeProto, schema: OpSchema, known: Mapping[str, TypeProto]) -> OpSchema | None:
     """The revision before `schema`, if this node uses nothing that was added since."""
-    if node.domain or schema.since_version <= _SETTLED_OPSET or any(bodies(node)):
+    if node.domain or (bodies(node) and schema.since_version <= _SETTLED_CONTROL_FLOW):
         return None
     older = schema_at(node.op_type, "", schema.since_version - 1)
     if older is None or older.deprecated or any(name not in known for name in (*node.input, *node.output) if name):
@@ -72,9 +82,11 @@ def _older_equivalent(node: NodeProto, schema: OpSchema, known: Mapping[str, Typ
         return None
     for names, formals in (node.input, older.inputs), (node.output, older.outputs):
         for position, name in enumerate(names):
-            if name and types.type_name(known[name]) not in formals[min(position, len(formals) - 1)].types:
+            if name and not (
+                formals and types.type_name(known[name]) in formals[min(position, len(formals) - 1)].types
+            ):
                 return None
-    return older if _converts_unchanged(node, schema.since_version, known) else None
+    return older if bodies(node) or _converts_unchanged(node, schema.since_version, known) else None
 
 
 def _converts_unchanged(node: NodeProto, version: int, known: Mapping[str, TypeProto]) -> bool:

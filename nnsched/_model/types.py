@@ -7,12 +7,15 @@ import numpy as np
 import onnx
 from onnx import ModelProto, NodeProto, TensorProto, TypeProto, ValueInfoProto, helper
 
+from nnsched._errors import InvalidModelError
 from nnsched._graph import Kind, ValueInfo
+from nnsched._model.carried import settle_loops
 from nnsched._model.walk import bodies, nested, reads
 
 _KINDS: dict[str, Kind] = {"sequence_type": "sequence", "map_type": "map", "optional_type": "optional"}
 # onnx follows shape arithmetic (Shape, Gather, Concat, Reshape) only from this opset on.
 _PROPAGATING_OPSET = 14
+_ELEMENT_TYPES = frozenset(helper.get_all_tensor_dtypes())
 _ROUNDING = {"AveragePool", "LpPool", "MaxPool", "Resize", "Upsample"}
 
 
@@ -20,7 +23,7 @@ def element_type(value: TypeProto) -> int:
     """The ONNX type of the elements, however deep they lie; 0 if unknown."""
     match value.WhichOneof("value"):
         case "tensor_type":
-            return value.tensor_type.elem_type
+            return value.tensor_type.elem_type if value.tensor_type.elem_type in _ELEMENT_TYPES else 0
         case "map_type":
             return element_type(value.map_type.value_type)
         case "sequence_type" | "optional_type" as field:
@@ -39,6 +42,9 @@ def type_name(value: TypeProto) -> str:
             return f"seq({type_name(value.sequence_type.elem_type)})"
         case "optional_type":
             return f"optional({type_name(value.optional_type.elem_type)})"
+        case "map_type":
+            key = TensorProto.DataType.Name(value.map_type.key_type).lower()
+            return f"map({key},{type_name(value.map_type.value_type)})"
     return f"tensor({TensorProto.DataType.Name(element_type(value)).lower()})"
 
 
@@ -78,27 +84,38 @@ def infer(
                 elif not fixed:
                     _forget_sizes(hint.type)
 
-    types = dict(_inferred(model))
-    if opsets.get("", _PROPAGATING_OPSET) < _PROPAGATING_OPSET and any(rank(value) is None for value in types.values()):
-        with contextlib.suppress(RuntimeError, onnx.version_converter.ConvertError):
-            converted = onnx.version_converter.convert_version(model, _PROPAGATING_OPSET)
-            for name, value in _inferred(converted):
-                if name in types and _precision(value) > _precision(types[name]):
-                    types[name] = value
+    types = settle_loops(graph, lambda: _best_inferred(model, opsets[""]))
     # Names of dimensions are only an exporter's opinion, yet ONNX Runtime plans its memory by them.
-    for value in types.values():
-        for dim in value.tensor_type.shape.dim:
+    for name in types.keys() - {value.name for value in graph.input}:
+        for dim in types[name].tensor_type.shape.dim:
             if dim.dim_param or dim.dim_value < 0:
                 dim.Clear()
-    types.update({name: helper.make_tensor_type_proto(t.data_type, t.dims) for name, t in weights.items()})
-    types.update({value.name: value.type for value in graph.input})
     doubtful: set[str] = set()
     for node in graph.node:
-        if not doubtful.isdisjoint(reads(node)) or _engines_round_otherwise(node, types, weights):
-            doubtful.update(filter(None, node.output))
+        parts = list(nested([node]))
+        rounded = any(_engines_round_otherwise(part, types, weights) for part in parts)
+        if rounded or (doubtful and not doubtful.isdisjoint(reads(node))):
+            doubtful.update(name for part in parts for name in part.output if name)
+            doubtful.update(value.name for part in parts for body in bodies(part) for value in body.input)
     for name in doubtful & types.keys():
         _forget_sizes(types[name])
     return types
+
+
+def _best_inferred(model: ModelProto, opset: int) -> dict[str, TypeProto]:
+    types = dict(_inferred(model))
+    if opset < _PROPAGATING_OPSET and any(rank(value) is None for value in types.values()):
+        with contextlib.suppress(
+            RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError, InvalidModelError
+        ):
+            for name, value in _inferred(onnx.version_converter.convert_version(model, _PROPAGATING_OPSET)):
+                if name in types and _precision(value) > _precision(types[name]):
+                    types[name] = value
+    return types | {value.name: value.type for value in model.graph.input} | _of_weights(model.graph.initializer)
+
+
+def _of_weights(tensors: Iterable[TensorProto]) -> dict[str, TypeProto]:
+    return {tensor.name: helper.make_tensor_type_proto(tensor.data_type, tensor.dims) for tensor in tensors}
 
 
 def _precision(value: TypeProto) -> int:
@@ -161,14 +178,12 @@ def _assemble(
 
 
 def _inferred(model: ModelProto) -> Iterator[tuple[str, TypeProto]]:
-    graph = onnx.shape_inference.infer_shapes(model, data_prop=True).graph
+    try:
+        graph = onnx.shape_inference.infer_shapes(model, data_prop=True).graph
+    except (ValueError, onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
+        raise InvalidModelError(f"its types cannot be inferred: {' '.join(str(error).split())}") from None
     values = list(graph.value_info)
-    # Inner values tell the stamper which types the operations in a body use. Outer names win a clash.
     inner = [body for node in nested(graph.node) for body in bodies(node)]
-    values[:0] = [value for body in inner for value in (*body.input, *body.value_info, *body.output)]
-    yield from (
-        (tensor.name, helper.make_tensor_type_proto(tensor.data_type, tensor.dims))
-        for body in inner
-        for tensor in body.initializer
-    )
+    values[:0] = [value for body in inner for value in (*body.value_info, *body.output, *body.input)]
     yield from ((value.name, value.type) for value in values if element_type(value.type))
+    yield from _of_weights(tensor for body in inner for tensor in body.initializer).items()

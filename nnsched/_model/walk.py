@@ -5,12 +5,17 @@ from collections.abc import Iterable, Iterator
 from onnx import AttributeProto, GraphProto, NodeProto
 
 
-def bodies(node: NodeProto) -> Iterator[GraphProto]:
+def named_bodies(node: NodeProto) -> Iterator[tuple[str, GraphProto]]:
+    """Each with the name of its attribute."""
     for attribute in node.attribute:
         if attribute.type == AttributeProto.GRAPH:
-            yield attribute.g
+            yield attribute.name, attribute.g
         elif attribute.type == AttributeProto.GRAPHS:
-            yield from attribute.graphs
+            yield from ((attribute.name, body) for body in attribute.graphs)
+
+
+def bodies(node: NodeProto) -> list[GraphProto]:
+    return [body for _, body in named_bodies(node)] if node.attribute else []
 
 
 def nested(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
@@ -31,3 +36,7 @@ def reads(node: NodeProto) -> list[str]:
         wanted = [name for inner in body.node for name in reads(inner)] + [value.name for value in body.output]
         names += [name for name in wanted if name not in local]
     return names
+
+
+def is_standard(node: NodeProto, *op_types: str) -> bool:
+    return node.op_type in op_types and not node.domain

@@ -1,98 +1,158 @@
-"""Moves a model's weights into its `ModelFile`, and leaves a graph that is cheap to copy."""
+"""Checks a model's weights and moves them into its `ModelFile`, which leaves a graph that is cheap to copy."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from onnx import AttributeProto, GraphProto, NodeProto, SparseTensorProto, TensorProto, helper, numpy_helper
 
 from nnsched._errors import InvalidModelError
+from nnsched._model import limits
 from nnsched._model.external import ExternalData
 from nnsched._model.file import ModelFile
-from nnsched._model.walk import bodies, nested
+from nnsched._model.walk import bodies, is_standard, nested
 from nnsched.driver import StepModel
 
 # Shape inference and the engines read the values of small tensors: shapes, axes, scales. Those stay in the graph.
 _INLINE_BYTES = 1024
 _CONSTANT_TYPES = {"value_float": np.float32, "value_int": np.int64, "value_string": object}
+# These are saved in a wider field, from which a value out of range would wrap around.
+_NARROW_INTEGERS = TensorProto.INT8, TensorProto.UINT8, TensorProto.INT16, TensorProto.UINT16
 
 
 def is_constant(node: NodeProto) -> bool:
-    return node.op_type == "Constant" and not node.domain
+    return is_standard(node, "Constant")
 
 
-def collect_weights(graph: GraphProto, external: ExternalData, file: ModelFile) -> dict[str, TensorProto]:
-    """Initializers and Constant nodes alike, by name."""
-    named = [(tensor.name, tensor) for tensor in graph.initializer]
-    named += [(sparse.values.name, _dense(sparse)) for sparse in graph.sparse_initializer]
-    named += [(node.output[0], _constant_value(node)) for node in graph.node if is_constant(node)]
-    return {name: _store(name, tensor, external, file) for name, tensor in named}
+def constants(initializers: Iterable[TensorProto], nodes: Iterable[NodeProto]) -> dict[str, TensorProto]:
+    """Initializers and Constant nodes alike, by name. A tensor's own name may be another."""
+    named: dict[str, TensorProto] = {}
+    for tensor in initializers:
+        # Merging two models repeats the weights that they share.
+        if (first := named.setdefault(tensor.name, tensor)) is not tensor and first != tensor:
+            raise InvalidModelError(f"value {tensor.name!r} is written twice, by two different initializers")
+    for node in filter(is_constant, nodes):
+        tensor = _constant_value(node)
+        if named.setdefault(node.output[0], tensor) is not tensor:
+            raise InvalidModelError(f"value {node.output[0]!r} is written twice, the second time by a Constant")
+    return named
+
+
+def densify(graph: GraphProto) -> None:
+    graph.initializer.extend(map(_dense, graph.sparse_initializer))
+    del graph.sparse_initializer[:]
 
 
 def embed_nested_weights(nodes: list[NodeProto], external: ExternalData) -> None:
-    """Read external data that attributes and bodies refer to into the nodes themselves."""
+    """Check the tensors in attributes and bodies, and read their external data into the nodes themselves."""
     for node in nested(nodes):
-        tensors = [attribute.t for attribute in node.attribute if attribute.type == AttributeProto.TENSOR]
-        tensors += [tensor for body in bodies(node) for tensor in body.initializer]
-        for tensor in tensors:
+        subject = next(iter(node.output), node.op_type)
+        tensors = [(subject, attribute.t) for attribute in node.attribute if attribute.type == AttributeProto.TENSOR]
+        tensors += [(tensor.name, tensor) for body in bodies(node) for tensor in body.initializer]
+        for name, tensor in tensors:
+            chunks = _content(name, tensor, external)[1]
             if tensor.data_location == TensorProto.EXTERNAL:
-                tensor.raw_data = b"".join(_read_external(tensor, external))
+                tensor.raw_data = b"".join(chunks)
                 tensor.ClearField("data_location")
                 tensor.ClearField("external_data")
 
 
-def _store(name: str, tensor: TensorProto, external: ExternalData, file: ModelFile) -> TensorProto:
+def store(name: str, tensor: TensorProto, external: ExternalData, file: ModelFile) -> TensorProto:
     stored = TensorProto(name=name, data_type=tensor.data_type, dims=tensor.dims)
+    size, chunks = _content(name, tensor, external)
     if tensor.data_type == TensorProto.STRING:
         stored.string_data.extend(tensor.string_data)
-        return stored
-    if tensor.data_location == TensorProto.EXTERNAL:
-        chunks = _read_external(tensor, external)
-    elif tensor.HasField("raw_data"):
-        chunks = iter([tensor.raw_data])
-    else:
-        chunks = iter([numpy_helper.from_array(numpy_helper.to_array(tensor)).raw_data])
-    expected = _byte_size(tensor)
-    if expected <= _INLINE_BYTES:
+    elif size <= _INLINE_BYTES:
         stored.raw_data = b"".join(chunks)
-        length = len(stored.raw_data)
     else:
         offset, length = file.append(chunks)
         stored.data_location = TensorProto.EXTERNAL
         for key, value in ("location", StepModel.WEIGHTS), ("offset", offset), ("length", length):
             stored.external_data.add(key=key, value=str(value))
-    if length != expected:
-        raise InvalidModelError(f"weight {name!r} has {length} bytes; its shape {tuple(tensor.dims)} needs {expected}")
     return stored
 
 
-def _byte_size(tensor: TensorProto) -> int:
+def as_array(tensor: TensorProto, file: memoryview) -> NDArray[Any]:
+    """The values of a weight that was stored in `file`, or left in the graph."""
+    if tensor.data_location == TensorProto.EXTERNAL:
+        offset, length = (int(entry.value) for entry in tensor.external_data[1:])
+        tensor = TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=bytes(file[offset:][:length]))
+    return numpy_helper.to_array(tensor)
+
+
+def _content(name: str, tensor: TensorProto, external: ExternalData) -> tuple[int, Iterator[bytes]]:
+    """How many bytes a weight has, and those bytes."""
+    subject, shape = f"weight {name!r}", tuple(tensor.dims)
+    if tensor.data_type not in helper.get_all_tensor_dtypes():
+        raise InvalidModelError(f"{subject} has the unknown element type {tensor.data_type}")
+    bits = _bits(tensor.data_type)
+    limits.check_tensor(subject, shape, -(-bits // 8))
+    count = int(np.prod(shape, dtype=object))
+    size = -(-count * bits // 8)
+    if tensor.data_type == TensorProto.STRING:
+        if len(tensor.string_data) != count:
+            raise InvalidModelError(f"{subject} has {len(tensor.string_data)} values; its shape {shape} needs {count}")
+        return 0, iter(())
+    if tensor.data_location == TensorProto.EXTERNAL:
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        offset, length = entries.get("offset") or "0", entries.get("length") or str(size)
+        if not offset.isdecimal() or not length.isdecimal() or int(length) not in (0, size):
+            where = f"offset {offset!r} and length {length!r}"
+            raise InvalidModelError(f"{subject} has external data with {where}; its shape {shape} needs {size} bytes")
+        return size, external.read(name, entries.get("location", ""), int(offset), size)
+    data = tensor.raw_data if tensor.HasField("raw_data") else _from_numbers(subject, tensor, count)
+    if len(data) != size:
+        raise InvalidModelError(f"{subject} has {len(data)} bytes; its shape {shape} needs {size}")
+    return size, iter([data])
+
+
+def _from_numbers(subject: str, tensor: TensorProto, count: int) -> bytes:
+    numbers = getattr(tensor, helper.tensor_dtype_to_field(tensor.data_type))
+    if tensor.data_type in _NARROW_INTEGERS and numbers:
+        bounds = np.iinfo(helper.tensor_dtype_to_np_dtype(tensor.data_type))
+        for number in min(numbers), max(numbers):
+            if not bounds.min <= number <= bounds.max:
+                raise InvalidModelError(f"{subject} holds {number}, which is out of range for {bounds.dtype}")
+    try:
+        if len(numbers) * 8 >= count:  # several narrow values may share a number
+            return numpy_helper.from_array(numpy_helper.to_array(tensor)).raw_data
+    except ValueError:
+        pass
+    raise InvalidModelError(f"{subject} has {len(numbers)} values; its shape {tuple(tensor.dims)} needs {count}")
+
+
+@functools.cache
+def _bits(data_type: int) -> int:
     # Types under a byte wide are packed, so let onnx measure eight elements.
-    dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
-    bits = len(numpy_helper.from_array(np.zeros(8, dtype)).raw_data) if dtype.itemsize == 1 else 8 * dtype.itemsize
-    return -(-int(np.prod(tensor.dims, dtype=object)) * bits // 8)
-
-
-def _read_external(tensor: TensorProto, external: ExternalData) -> Iterator[bytes]:
-    entries = {entry.key: entry.value for entry in tensor.external_data}
-    return external.read(tensor.name, entries.get("location", ""), int(entries.get("offset", 0)), _byte_size(tensor))
+    dtype = helper.tensor_dtype_to_np_dtype(data_type)
+    return len(numpy_helper.from_array(np.zeros(8, dtype)).raw_data) if dtype.itemsize == 1 else 8 * dtype.itemsize
 
 
 def _constant_value(node: NodeProto) -> TensorProto:
-    (attribute,) = node.attribute
-    if attribute.name == "value":
-        tensor: TensorProto = attribute.t
+    kind = node.attribute[0].name.removesuffix("s") if len(node.attribute) == len(node.output) == 1 else None
+    if kind == "value":
+        tensor: TensorProto = node.attribute[0].t
         return tensor
-    if attribute.name == "sparse_value":
-        return _dense(attribute.sparse_tensor)
-    dtype = _CONSTANT_TYPES[attribute.name.removesuffix("s")]
-    return numpy_helper.from_array(np.array(helper.get_attribute_value(attribute), dtype))
+    if kind == "sparse_value":
+        return _dense(node.attribute[0].sparse_tensor)
+    if kind not in _CONSTANT_TYPES:
+        raise InvalidModelError(f"the Constant for {list(node.output)} needs exactly one value and one output")
+    return numpy_helper.from_array(np.array(helper.get_attribute_value(node.attribute[0]), _CONSTANT_TYPES[kind]))
 
 
 def _dense(sparse: SparseTensorProto) -> TensorProto:
+    subject = f"sparse weight {sparse.values.name!r}"
+    for part in sparse.values, sparse.indices:
+        if part.data_location == TensorProto.EXTERNAL:
+            raise InvalidModelError(f"{subject} is external data, which only a dense weight may be")
+        _content(sparse.values.name, part, ExternalData(None))
     values, indices = numpy_helper.to_array(sparse.values), numpy_helper.to_array(sparse.indices)
+    limits.check_tensor(subject, sparse.dims, values.itemsize, limits.SPARSE_BYTES)
     dense = np.zeros(sparse.dims, values.dtype)
-    if indices.ndim == 1:
-        dense.flat[indices] = values
-    else:
-        dense[tuple(indices.T)] = values
-    return numpy_helper.from_array(dense)
+    try:
+        dense.reshape(-1)[np.ravel_multi_index(tuple(indices.T), dense.shape) if indices.ndim > 1 else indices] = values
+    except (IndexError, TypeError, ValueError):
+        raise InvalidModelError(f"{subject} has indices that do not fit its values or its shape") from None
+    return numpy_helper.from_array(dense, sparse.values.name)

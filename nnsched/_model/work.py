@@ -1,15 +1,15 @@
-"""A rough count of each operation's arithmetic, and whether a model's results can be compared between engines."""
+"""What kind of work each operation is, roughly how much, and whether engines should agree on its results."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from onnx import ValueInfoProto, helper
 
-from nnsched._graph import Shape
+from nnsched._graph import CONTROL_FLOW, Shape
 from nnsched._model import types
-from nnsched._model.load import OnnxModel
+from nnsched._model.model import OnnxModel
 from nnsched._model.stamp import schema_at
-from nnsched._model.walk import nested
+from nnsched._model.walk import bodies, is_standard, nested
 
 # Operations that only pass over memory manage far fewer elements a second than a matrix product does.
 _PER_ELEMENT = 8
@@ -40,6 +40,17 @@ def estimate_work(model: OnnxModel, shapes: Mapping[str, Shape]) -> list[float]:
             total += each * sum(math.prod(sizes(name)) for name in proto.output)
         work.append(float(total))
     return work
+
+
+def kind_of_work(model: OnnxModel, position: int) -> str:
+    """What a device's declared figures go by: `CONTROL_FLOW`, or the type of the first input."""
+    node = model.protos[position][0]
+    typed = (name for name in (*node.input, *node.output) if name in model.types)
+    return CONTROL_FLOW if bodies(node) else next((types.value_info("", model.types[n]).dtype.name for n in typed), "")
+
+
+def has_loop(model: OnnxModel, positions: Iterable[int]) -> bool:
+    return any(is_standard(node, "Loop") for position in positions for node in nested(model.protos[position]))
 
 
 def is_reproducible(model: OnnxModel) -> bool:

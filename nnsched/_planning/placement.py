@@ -3,21 +3,27 @@
 import dataclasses
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from nnsched._errors import UnsupportedError
 from nnsched._graph import Graph
 
 DECLARED, MEASURED = "best declared device", "fastest measured"
+_RUNTIME = "\0"  # no device's name starts so
 
 
 @dataclasses.dataclass(frozen=True)
 class Candidate:
-    """An allowed device. `support` gives a flag for each node; it may take seconds, so it is called only at need."""
+    """An allowed device. `support` gives a flag for each node; it may take seconds, so it is called only at need.
+
+    `costs` has exceptions to `cost`, by the kind of work. `obstacle` says why a node was not even put to the device.
+    """
 
     name: str
     cost: float
     support: Callable[[], Sequence[bool]]
+    costs: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    obstacle: Callable[[int], str | None] = lambda position: None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,23 +36,38 @@ class Placement:
 
 
 def place(
-    graph: Graph, candidates: Sequence[Candidate], pins: Mapping[int, str], wishes: Mapping[int, str] | None = None
+    graph: Graph,
+    candidates: Sequence[Candidate],
+    pins: Mapping[int, str],
+    wishes: Mapping[int, str] | None = None,
+    *,
+    steered: Collection[int] = (),
+    kind_of: Callable[[int], str] = lambda position: "",
 ) -> Placement:
     """`pins` maps positions to the devices that the caller chose, and `wishes` to those to use if they can.
 
-    Raises `UnsupportedError`.
+    The runtime itself runs the `steered` nodes, so each gets a device of its own. Raises `UnsupportedError`.
     """
-    return _Placer(graph, candidates, pins, wishes or {}).place()
+    return _Placer(graph, candidates, pins, wishes or {}, steered, kind_of).place()
 
 
 class _Placer:
     def __init__(
-        self, graph: Graph, candidates: Sequence[Candidate], pins: Mapping[int, str], wishes: Mapping[int, str]
+        self,
+        graph: Graph,
+        candidates: Sequence[Candidate],
+        pins: Mapping[int, str],
+        wishes: Mapping[int, str],
+        steered: Collection[int],
+        kind_of: Callable[[int], str],
     ) -> None:
         self._graph = graph
         self._nodes = graph.nodes
         self._pins, self._wishes = pins, wishes
-        self._candidates = candidates
+        self._candidates = {candidate.name: candidate for candidate in candidates}
+        self._steered = steered
+        self._kind_of = kind_of if any(candidate.costs for candidate in candidates) else lambda position: ""
+        self._rankings: dict[str, list[str]] = {}
         self._support = {candidate.name: functools.cache(candidate.support) for candidate in candidates}
         self._producer = {name: position for position, node in enumerate(self._nodes) for name in node.outputs}
         self._consumers: defaultdict[int, list[int]] = defaultdict(list)
@@ -59,6 +80,7 @@ class _Placer:
             if not self._runs(device, position):
                 raise UnsupportedError(
                     f"placement puts {self._nodes[position].operation} on {device}, which cannot run it"
+                    f"{self._obstacles([device], position)}"
                 )
         followers = self._followers()
         groups: dict[int, list[int]] = {}
@@ -85,23 +107,31 @@ class _Placer:
         return placement
 
     def _runs(self, device: str, position: int) -> bool:
-        return self._support[device]()[position]
+        return device in self._support and position not in self._steered and self._support[device]()[position]
+
+    def _obstacles(self, devices: Collection[str], position: int) -> str:
+        found = "; ".join(filter(None, (self._candidates[device].obstacle(position) for device in devices)))
+        return found and f" ({found})"
 
     def _producers(self, position: int) -> list[int]:
         return list({self._producer[name]: None for name in self._nodes[position].inputs if name in self._producer})
 
-    @functools.cached_property
-    def _ranking(self) -> list[str]:
+    def _ranking(self, kind: str) -> list[str]:
         """Cheapest first; among equals, the one that covers most, because every cut costs something."""
-        scored: list[tuple[float, int, int, str]] = []
-        for candidate in sorted(self._candidates, key=lambda candidate: candidate.cost):
-            lacking = sum(not supported for supported in self._support[candidate.name]())
-            scored.append((candidate.cost, lacking, len(scored), candidate.name))
-            if not lacking:
-                break
-        return [name for *_, name in sorted(scored)]
+        if kind not in self._rankings:
+            costs = {name: candidate.costs.get(kind, candidate.cost) for name, candidate in self._candidates.items()}
+            scored: list[tuple[float, int, int, str]] = []
+            for name in sorted(costs, key=costs.__getitem__):
+                lacking = sum(not supported for supported in self._support[name]())
+                scored.append((costs[name], lacking, len(scored), name))
+                if not lacking:
+                    break
+            self._rankings[kind] = [name for *_, name in sorted(scored)]
+        return self._rankings[kind]
 
     def _choose(self, position: int, groups: list[list[int]]) -> tuple[str, str]:
+        if position in self._steered:
+            return f"{_RUNTIME}{position}", ""
         if position in self._pins:
             return self._pins[position], "placement"
         for group in groups:
@@ -111,14 +141,16 @@ class _Placer:
             wish = self._wishes.get(group[0])
             if wish and all(self._runs(wish, member) for member in group):
                 return wish, MEASURED
-            for device in self._ranking:
+            for device in (ranking := self._ranking(self._kind_of(group[0]))):
                 if all(self._runs(device, member) for member in group):
-                    best = wish or self._ranking[0]
-                    return device, DECLARED if device == best else f"not supported by {best}"
-        tried = ", ".join(candidate.name for candidate in self._candidates)
-        culprit = next(p for p in range(position + 1) if not any(self._runs(name, p) for name in self._support))
+                    best = wish or ranking[0]
+                    obstacles = filter(None, map(self._candidates[best].obstacle, group))
+                    return device, DECLARED if device == best else next(obstacles, f"not supported by {best}")
+        placeless = (p for p in range(position + 1) if not any(self._runs(name, p) for name in self._support))
+        culprit = next(p for p in placeless if p not in self._steered)
         raise UnsupportedError(
-            f"no device runs {self._nodes[culprit].operation}; tried {tried}. Allow, or install, a driver that has it"
+            f"no device runs {self._nodes[culprit].operation}; tried {', '.join(self._candidates)}"
+            f"{self._obstacles(self._candidates, culprit)}. Allow, or install, a driver that has it"
         )
 
     def _followers(self) -> dict[int, int]:

@@ -14,9 +14,9 @@ _MINOR_BRANCH = 4
 def count_threads(
     cuts: Sequence[Cut], cores: Mapping[str, int], rivals: Mapping[str, Collection[str]], preference: Preference
 ) -> list[int]:
-    """`rivals` names, for each device, the others that share its cores."""
+    """`rivals` names, for each device, the others that share its cores. The runtime's own steps are in neither."""
     if preference is Preference.THROUGHPUT:
-        return [-(-cores[cut.device] // _MOST_SIDE_BY_SIDE) for cut in cuts]
+        return [-(-cores.get(cut.device, 1) // _MOST_SIDE_BY_SIDE) for cut in cuts]
 
     producer = {name: step for step, cut in enumerate(cuts) for name in cut.outputs}
     before: list[set[int]] = []
@@ -26,7 +26,7 @@ def count_threads(
         before.append(direct.union(*(before[earlier] for earlier in direct)))
         for other in set(range(step)) - before[step]:
             small, large = sorted((len(cut.positions), len(cuts[other].positions)))
-            if cuts[other].device in rivals[cut.device] and small * _MINOR_BRANCH >= large:
+            if cuts[other].device in rivals.get(cut.device, ()) and small * _MINOR_BRANCH >= large:
                 beside[step].add(cuts[other].device)
                 beside[other].add(cut.device)
-    return [max(1, cores[cut.device] // (1 + len(others))) for cut, others in zip(cuts, beside, strict=True)]
+    return [max(1, cores.get(cut.device, 1) // (1 + len(others))) for cut, others in zip(cuts, beside, strict=True)]

@@ -11,16 +11,18 @@ from typing import Any, Self
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 from numpy.typing import DTypeLike, NDArray
 
-from nnsched._errors import ClosedError
+from nnsched._errors import ClosedError, WrongLoopError
+from nnsched._graph import ValueInfo
 from nnsched._memory.pool import ShapeLike
+from nnsched._runtime.buffer import DeviceBuffer
 from nnsched._runtime.device import Device, DeviceInfo
 from nnsched._runtime.execution import Execution, PendingOutput
 from nnsched._runtime.fence import Fence
-from nnsched._runtime.helper_link import Source
 from nnsched._runtime.model import CompiledModel
 from nnsched._runtime.plan import Plan
 from nnsched._runtime.result import Result
 from nnsched._runtime.runtime import Runtime
+from nnsched._runtime.source import ModelLike
 
 
 class BlockingRuntime:
@@ -31,6 +33,7 @@ class BlockingRuntime:
         self._portal: BlockingPortal | None = None
         self._lock = threading.Lock()
         self._cleanup = contextlib.ExitStack()
+        self._pid = os.getpid()
 
     def __enter__(self) -> Self:
         return self.start()
@@ -40,6 +43,8 @@ class BlockingRuntime:
 
     def start(self) -> Self:
         """As `Runtime.start`."""
+        self._pid = self._pid if self._portal else os.getpid()
+        self._check_process()
         with self._lock, contextlib.ExitStack() as cleanup:
             portal = cleanup.enter_context(start_blocking_portal())
             portal.call(self._runtime.start)
@@ -49,6 +54,8 @@ class BlockingRuntime:
 
     def close(self) -> None:
         """As `Runtime.aclose`."""
+        if os.getpid() != self._pid:  # a forked child is leaving the `with` block, and the parent goes on
+            return
         with self._lock:
             self._portal = None
             self._cleanup.close()
@@ -62,9 +69,13 @@ class BlockingRuntime:
         """As `Runtime.empty`."""
         return self._runtime.empty(shape, dtype)
 
-    def compile(self, model: Source, **options: Any) -> "BlockingModel":
+    def compile(self, model: ModelLike, **options: Any) -> "BlockingModel":
         """As `Runtime.compile`. `placement` is called on the runtime's thread."""
         return BlockingModel(self, self._call(self._runtime.compile, model, **options))
+
+    def device_buffer(self, *roles: ValueInfo, shape: ShapeLike | None = None) -> "BlockingBuffer":
+        """As `Runtime.device_buffer`."""
+        return BlockingBuffer(self, self._call(self._runtime.device_buffer, *roles, shape=shape))
 
     def stats(self) -> dict[str, Any]:
         """As `Runtime.stats`."""
@@ -86,7 +97,12 @@ class BlockingRuntime:
                 with contextlib.suppress(ClosedError):
                     self._call(recording.close)
 
+    def _check_process(self) -> None:
+        if os.getpid() != self._pid:
+            raise WrongLoopError("this runtime belongs to another process; a forked child must start its own")
+
     def _call(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        self._check_process()
         # Under the lock, so that no call is sent to a loop that is ending.
         with self._lock:
             if self._portal is None:
@@ -114,17 +130,50 @@ class BlockingModel:
 
     def submit(self, inputs: Mapping[str, Any], **options: Any) -> "BlockingExecution":
         """As `CompiledModel.submit`."""
-        return BlockingExecution(self._runtime, self._runtime._call(_boxed, self._model.submit, inputs, **options)[0])
+        boxed = self._runtime._call(_boxed, self._model.submit, _unwrapped(inputs), **_with_buffers(options))
+        return BlockingExecution(self._runtime, boxed[0], options.get("into"))
 
     def run(self, inputs: Mapping[str, Any], **options: Any) -> Result:
         """As `CompiledModel.run`."""
-        result: Result = self._runtime._call(self._model.run, inputs, **options)
-        return result
+        result: Result = self._runtime._call(self._model.run, _unwrapped(inputs), **_with_buffers(options))
+        return _rewrapped(result, options.get("into"))
 
     def close(self) -> None:
         """As `CompiledModel.aclose`."""
         with contextlib.suppress(ClosedError):
             self._runtime._call(self._model.aclose)
+
+
+class BlockingBuffer:
+    """A `DeviceBuffer` that any thread may call."""
+
+    def __init__(self, runtime: BlockingRuntime, buffer: DeviceBuffer) -> None:
+        self._runtime, self._buffer = runtime, buffer
+        self.dtype, self.shape, self.device = buffer.dtype, buffer.shape, buffer.device
+
+    def read(self) -> NDArray[Any]:
+        """As `DeviceBuffer.read`."""
+        array: NDArray[Any] = self._runtime._call(self._buffer.read)
+        return array
+
+    def write(self, array: Any) -> None:
+        """As `DeviceBuffer.write`."""
+        self._runtime._call(self._buffer.write, array)
+
+
+def _unwrapped(given: Any) -> Any:
+    if not isinstance(given, Mapping):
+        return given
+    return {name: each._buffer if isinstance(each, BlockingBuffer) else each for name, each in given.items()}
+
+
+def _with_buffers(options: dict[str, Any]) -> dict[str, Any]:
+    return options | {"into": _unwrapped(options.get("into"))}
+
+
+def _rewrapped(result: Result, into: Mapping[str, Any] | None) -> Result:
+    buffers = {name: each for name, each in (into or {}).items() if isinstance(each, BlockingBuffer)}
+    return Result({**result, **buffers}, result.timing) if buffers else result
 
 
 def _boxed(function: Callable[..., Execution], *arguments: Any, **options: Any) -> tuple[Execution]:
@@ -135,8 +184,8 @@ def _boxed(function: Callable[..., Execution], *arguments: Any, **options: Any) 
 class BlockingExecution:
     """An `Execution` that any thread may wait for."""
 
-    def __init__(self, runtime: BlockingRuntime, execution: Execution) -> None:
-        self._runtime, self._execution = runtime, execution
+    def __init__(self, runtime: BlockingRuntime, execution: Execution, into: Mapping[str, Any] | None) -> None:
+        self._runtime, self._execution, self._into = runtime, execution, into and dict(into)
 
     @property
     def fence(self) -> Fence:
@@ -149,10 +198,11 @@ class BlockingExecution:
 
     def result(self) -> Result:
         """Wait for the result, or raise the error that the execution ended with."""
+        self._runtime._check_process()
         ended = threading.Event()
         self.fence._subscribe(ended.set)
         ended.wait()
-        return self._execution._result()
+        return _rewrapped(self._execution._result(), self._into)
 
     def cancel(self) -> None:
         """As `Execution.cancel`."""

@@ -8,23 +8,25 @@ import math
 import time
 
 import anyio
-from anyio.abc import TaskGroup
+import msgspec
 
-from nnsched._errors import Error, InvalidModelError, InvalidRequestError, ResourceExhaustedError
+from nnsched._errors import DeviceLostError, Error, InvalidModelError, InvalidRequestError, ResourceExhaustedError
 from nnsched._options import Preference, Priority
-from nnsched._runtime import samples
+from nnsched._runtime import detours, samples
 from nnsched._runtime.dispatcher import Dispatcher
-from nnsched._runtime.helper_link import HelperLink, Placement, Turn, ask_placement
+from nnsched._runtime.fallback import Fallback
+from nnsched._runtime.helper_link import HelperLink, HelperLostError, Placement, Turn, ask_placement
 from nnsched._runtime.machine import Machine
 from nnsched._runtime.measuring import DISAGREES, NO_CHOICE, Contest, Inputs
 from nnsched._runtime.memfd import Memfd
 from nnsched._runtime.model import CompiledModel
 from nnsched._runtime.plan import Plan, describe_plan
 from nnsched._runtime.preparing import Preparation, StaleError
-from nnsched._runtime.program import TRIAL, Program
+from nnsched._runtime.program import TRIAL, Bars, Program
 from nnsched._runtime.roster import Roster
+from nnsched._runtime.source import Source
 from nnsched._workers import messages
-from nnsched._workers.host import Host
+from nnsched._workers.host import DeviceFailedError, Host
 from nnsched.driver import PrepareOptions
 
 _MEASURING_SECONDS = 30.0
@@ -33,12 +35,11 @@ _LEARNING_ATTEMPTS = 3
 
 @dataclasses.dataclass(frozen=True)
 class Order:
-    """What `compile` was asked for. `where` names the model in errors."""
+    """What `compile` was asked for. One that is made again has the `digest` of what was first compiled."""
 
     number: int
     name: str
-    where: str
-    source: bytes | Memfd
+    source: Source
     hosts: list[Host]
     placement: Placement | None
     options: PrepareOptions
@@ -46,6 +47,7 @@ class Order:
     samples: list[Inputs]
     token: bytes | None
     deadline: float
+    digest: bytes | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,37 +58,54 @@ class _Built:
     setup: messages.Setup
     digest: bytes
     measured: bool  # in this compile
+    failures: list[DeviceFailedError]
 
 
 class Compiler:
-    def __init__(self, helper: HelperLink, dispatcher: Dispatcher, machine: Machine, tasks: TaskGroup) -> None:
-        self._helper, self._dispatcher, self._machine, self._tasks = helper, dispatcher, machine, tasks
+    def __init__(self, helper: HelperLink, dispatcher: Dispatcher, machine: Machine) -> None:
+        self._helper, self._dispatcher, self._machine = helper, dispatcher, machine
         self._numbers = itertools.count()
         self._lessons: set[anyio.CancelScope] = set()
 
     async def compile(self, order: Order) -> tuple[Roster, list[str]]:
         """Also gives what the user should be warned of."""
-        for lesson in self._lessons:  # it would hold the helper up, and can start again later
-            lesson.cancel()
+        self._make_way()
         built = await self._build(order, None)
-        roster = Roster(built.programs, built.plan)
+        roster, fallbacks = Roster(built.programs, built.plan), self._dispatcher.fallbacks
+        again = dataclasses.replace(order, placement=None, samples=[], deadline=math.inf, digest=built.digest)
         if not built.choice.settled:
-            order = dataclasses.replace(order, placement=None, samples=[], deadline=math.inf)
-            self._await_sample(roster, order, built, _LEARNING_ATTEMPTS)
+            self._await_sample(roster, again, built.setup, _LEARNING_ATTEMPTS)
+        build = functools.partial(self._build_fallback, again, built.setup) if len(order.hosts) > 1 else None
+        hosts = {host.config.name: host for host in order.hosts}
+        fallbacks[order.number] = Fallback(roster, hosts, build, self._dispatcher)
+        roster.on_close.append(functools.partial(fallbacks.pop, order.number))
         return roster, _disagreements(order, built)
 
-    def _await_sample(self, roster: Roster, order: Order, built: _Built, attempts: int) -> None:
-        roster.learn = lambda sample: self._tasks.start_soon(self._learn, roster, order, built, attempts, sample)
+    def _make_way(self) -> None:
+        for lesson in self._lessons:  # it would hold the helper up, and can start again later
+            lesson.cancel()
 
-    async def _learn(self, roster: Roster, order: Order, earlier: _Built, attempts: int, sample: Inputs) -> None:
+    async def _build_fallback(
+        self, order: Order, setup: messages.Setup, failed: Program, bars: Bars
+    ) -> tuple[Program, Plan]:
+        self._make_way()
+        built = await self._build(order, detours.avoiding(setup, failed.planned, bars), measure=False)
+        built.programs[0].bars = bars
+        return built.programs[0], built.plan
+
+    def _await_sample(self, roster: Roster, order: Order, setup: messages.Setup, attempts: int) -> None:
+        learn = functools.partial(self._learn, roster, order, setup, attempts)
+        roster.learn = lambda sample: self._dispatcher.start_task(functools.partial(learn, sample))
+
+    async def _learn(self, roster: Roster, order: Order, setup: messages.Setup, attempts: int, sample: Inputs) -> None:
         log = self._dispatcher.monitor.log
         with anyio.CancelScope() as lesson:
             self._lessons.add(lesson)
             roster.on_close.append(lesson.cancel)
             try:
-                if not roster.programs[0].retired:
-                    built = await self._build(dataclasses.replace(order, samples=[sample]), earlier)
-                    if roster.programs[0].retired:
+                if not roster.closed:
+                    built = await self._build(dataclasses.replace(order, samples=[sample]), setup, recall=False)
+                    if roster.closed:
                         Roster(built.programs, built.plan).close()
                         return
                     for text in _disagreements(order, built):
@@ -99,24 +118,43 @@ class Compiler:
             finally:
                 self._lessons.remove(lesson)
             attempts -= 1
-        if attempts > 0 and not roster.programs[0].retired:
-            self._await_sample(roster, order, earlier, attempts)
+        if attempts > 0 and not roster.closed:
+            self._await_sample(roster, order, setup, attempts)
 
-    async def _build(self, order: Order, earlier: _Built | None) -> _Built:
-        """`earlier` is the compile to improve on. Each attempt takes less from the cache."""
-        for plan in (False,) if earlier else (True, False):
-            with contextlib.suppress(StaleError):
-                return await self._attempt(order, earlier, cached_plan=plan, cached_steps=True)
-        return await self._attempt(order, earlier, cached_plan=False, cached_steps=False)
+    async def _build(
+        self, order: Order, setup: messages.Setup | None, *, recall: bool = True, measure: bool = True
+    ) -> _Built:
+        """`setup` is that of an earlier compile, to improve on or to fall back from."""
 
-    async def _attempt(self, order: Order, earlier: _Built | None, *, cached_plan: bool, cached_steps: bool) -> _Built:
-        file, key, choice = Memfd("model"), None, None
-        async with self._helper.turn(order.where, order.hosts) as helper:
-            path, files = (order.source, [file]) if isinstance(order.source, bytes) else (None, [file, order.source])
-            loaded = await helper.ask(messages.Load(path, order.placement is not None), messages.Loaded, *files)
-            if earlier and earlier.digest != loaded.digest:
-                raise InvalidModelError(f"{order.where} has changed since it was compiled")
-            setup = earlier.setup if earlier else await self._set_up(order, loaded)
+        async def build(its: messages.Setup | None) -> _Built:
+            attempt = functools.partial(self._attempt, order, its, measure=measure and its is setup)
+            # Each attempt takes less from the cache, and the helper may have been killed for reasons of its own.
+            for plan in (True, False) if recall else (False,):
+                with contextlib.suppress(StaleError, HelperLostError):
+                    return await attempt(cached_plan=plan, cached_steps=True)
+            try:
+                return await attempt(cached_plan=False, cached_steps=False)
+            except HelperLostError as error:
+                raise InvalidModelError(str(error)) from None
+
+        built, failures = await detours.first_that_works(build, setup)
+        reasons = {str(failure): failure.device for failure in (*failures, *built.failures)}
+        for reason, device in reasons.items():
+            self._dispatcher.monitor.fell_back(order.name, device, sorted(built.programs[0].devices), reason)
+        return dataclasses.replace(built, plan=dataclasses.replace(built.plan, failures=tuple(reasons)))
+
+    async def _attempt(
+        self, order: Order, setup: messages.Setup | None, *, measure: bool, cached_plan: bool, cached_steps: bool
+    ) -> _Built:
+        file, key, choice, failures = Memfd("model"), None, None, list[DeviceFailedError]()
+        async with self._helper.turn(order.source.where, order.hosts) as helper:
+            request, files = order.source.request(file, list_operations=order.placement is not None)
+            loaded = await helper.ask(request, messages.Loaded, *files)
+            if order.digest not in (None, loaded.digest):
+                raise InvalidModelError(f"{order.source.where} has changed since it was compiled")
+            if loaded.external:
+                await anyio.to_thread.run_sync(order.source.hold, loaded.external)
+            setup = setup or await self._set_up(order, loaded)
             if self._helper.cache:
                 recalled = await helper.ask(
                     messages.Recall(setup, cached_plan), messages.Recalled, stored := Memfd("model")
@@ -124,7 +162,10 @@ class Compiler:
                 key, choice = recalled.key, recalled.choice
                 file = stored if choice else file
             fresh = choice is None
-            choice = choice or await self._choose(order, setup, helper, file)
+            try:
+                choice = choice or await self._choose(order, setup, helper, file, failures, measure=measure)
+            except DeviceFailedError as failure:
+                raise detours.PlanFailedError(failure, setup, None) from None
 
         with contextlib.ExitStack() as on_failure:
             preparations = []
@@ -132,16 +173,23 @@ class Compiler:
                 preparations.append(preparation := self._preparation(order, planned, file, order.number))
                 on_failure.callback(preparation.program.retire)
                 preparation.program.period = period
-                await (
-                    preparation.through_cache(self._helper, trust=cached_steps) if key else preparation.from_graphs()
-                )
-            if key and fresh:
+                failures += [DeviceFailedError(DeviceLostError(why), name) for name, why in planned.faults.items()]
+                try:
+                    await (
+                        preparation.through_cache(self._helper, trust=cached_steps)
+                        if key
+                        else preparation.from_graphs()
+                    )
+                except DeviceFailedError as failure:
+                    raise detours.PlanFailedError(failure, setup, planned) from None
+            # A device that has failed may be well again next time.
+            if key and fresh and not failures:
                 needed = any(each.needs_graphs() for each in preparations)
                 await self._helper.keep(key, [file if needed else Memfd("nothing")], choice)
             on_failure.pop_all()
         programs = [each.program for each in preparations]
         plan = describe_plan(choice, programs, [each.fetched for each in preparations], remembered=not fresh)
-        return _Built(programs, plan, choice, setup, loaded.digest, fresh)
+        return _Built(programs, plan, choice, setup, loaded.digest, fresh, failures)
 
     async def _set_up(self, order: Order, loaded: messages.Loaded) -> messages.Setup:
         devices = self._machine.facts(order.hosts)
@@ -149,10 +197,22 @@ class Compiler:
         sizes = list(map(samples.outline, order.samples))
         return messages.Setup(devices, pins, order.options, order.max_batch > 1, order.token, sizes)
 
-    async def _choose(self, order: Order, setup: messages.Setup, helper: Turn, file: Memfd) -> messages.Choice:
+    async def _choose(
+        self,
+        order: Order,
+        setup: messages.Setup,
+        helper: Turn,
+        file: Memfd,
+        failures: list[DeviceFailedError],
+        *,
+        measure: bool,
+    ) -> messages.Choice:
+        """Adds to `failures` those of the plans that it tried."""
         declared = await helper.ask(messages.Split(setup), messages.Planned)
         given = [samples.conformed(sample, declared.inputs, order.name) for sample in order.samples]
         unmeasured = functools.partial(messages.Choice, [declared], [1.0], [])
+        if not measure:
+            return unmeasured("around a failure", settled=True)
         if order.options.preference is Preference.LOW_POWER:
             return unmeasured("by declared power", settled=True)
         if unsteady := [name for name, facts in setup.devices.items() if not facts.description.capabilities.steady]:
@@ -178,6 +238,7 @@ class Compiler:
             # The other half is for preparing the winner.
             seconds = min(_MEASURING_SECONDS, (order.deadline - time.monotonic()) / 2)
             choice = await contest.run(declared, seconds, typical=bool(setup.sample))
+        failures += contest.failures
         if given and contest.rejection and not isinstance(contest.rejection, ResourceExhaustedError):
             raise InvalidRequestError(f"the sample cannot be run: {contest.rejection}")
         return choice
@@ -191,7 +252,9 @@ class Compiler:
 
         stage = functools.partial(self._machine.stage, order.options, order.max_batch, model == TRIAL)
         program = Program(number, model, order.name, planned, stage, release)
-        return Preparation(program, planned, file, hosts, order.options)
+        return Preparation(
+            program, planned, file, hosts, msgspec.structs.replace(order.options, deadline=order.deadline)
+        )
 
 
 def _disagreements(order: Order, built: _Built) -> list[str]:

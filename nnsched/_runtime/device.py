@@ -13,7 +13,7 @@ from nnsched._options import Level
 from nnsched._runtime.fence import Fence
 from nnsched._workers import messages
 from nnsched._workers.host import Host
-from nnsched._workers.process import Spawner
+from nnsched._workers.spawner import Spawner
 from nnsched.driver import Capabilities
 
 
@@ -48,6 +48,7 @@ class DeviceInfo:
     level: Level
     capabilities: Capabilities
     extensions: tuple[str, ...]
+    opsets: dict[str, int]
     status: Literal["available", "restarting", "offline"]
     pids: tuple[int, ...]
 

@@ -4,16 +4,19 @@ import collections
 import functools
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from typing import Protocol
 
 import anyio
+from anyio.abc import TaskGroup
 
 from nnsched._errors import DeviceLostError, Error, dependency_error
 from nnsched._memory.allocator import Allocator
+from nnsched._runtime.execution import PendingOutput
 from nnsched._runtime.fence import Fence
 from nnsched._runtime.flight import Flight
 from nnsched._runtime.job import Job
-from nnsched._runtime.loop import Loop
+from nnsched._runtime.loop import Loop, Starter
 from nnsched._runtime.program import Program
 from nnsched._runtime.stats import Monitor
 from nnsched._scheduling import events
@@ -22,10 +25,22 @@ from nnsched._workers import messages
 from nnsched._workers.courtesy import Courtesy
 from nnsched._workers.link import WorkerLink
 
+# Seconds of processor time. A job that has had less since it was aborted is not being slow to stop.
+_SIGN_OF_LIFE = 0.1
+
+
+class Rescuer(Protocol):
+    def rescue(self, flight: Flight, stranded: events.Stranded) -> None: ...
+    def avoid(self, program: Program, step: int, error: Error) -> None: ...
+
 
 class Dispatcher:
-    def __init__(self, loop: Loop, allocator: Allocator, monitor: Monitor, courtesy: Courtesy) -> None:
-        self.courtesy = courtesy
+    def __init__(
+        self, loop: Loop, allocator: Allocator, monitor: Monitor, courtesy: Courtesy, tasks: TaskGroup
+    ) -> None:
+        self.courtesy, self.start_task = courtesy, Starter(tasks).start
+        self.fallbacks: dict[int, Rescuer] = {}  # by model
+        self.has_device_buffers = False
         self.loop, self.allocator, self.monitor = loop, allocator, monitor
         self._scheduler = Scheduler()
         self._flights: dict[int, Flight] = {}
@@ -56,6 +71,53 @@ class Dispatcher:
     def stop(self, execution: int, error: Error) -> None:
         self._tell(events.Stopped(execution, error))
 
+    def fetch_strays(self, flight: Flight, pending: Collection[PendingOutput]) -> Fence | None:
+        """A fence for the copying of any inputs that lie in the wrong device's memory."""
+        if not pending and not flight.strays(flight.program):
+            return None
+        fetched, producers = Fence(), Fence.merge(*(each.execution.fence for each in pending))
+
+        async def fetch() -> None:
+            try:
+                await producers.wait()
+                await self._download(flight, flight.program)
+                fetched.signal()
+            except Error as error:
+                self.stop(flight.execution._number, error)
+
+        self.start_task(fetch)
+        return fetched
+
+    async def reroute(self, flight: Flight, program: Program) -> None:
+        """Have a stranded execution start again."""
+        program.active += 1  # so that it stays prepared meanwhile
+        try:
+            await self._download(flight, program)
+            if flight.execution._outcome is None:
+                self.monitor.count(program, "retried")
+                self._move(flight, program)
+        except Error as error:
+            self.stop(flight.execution._number, error)
+        finally:
+            program.let_go()
+
+    def evacuate(self, old: Collection[Program], new: Program) -> None:
+        """Move the executions that have not started."""
+        for flight in list(self._flights.values()):
+            unstarted = flight.on_leaving_queue and flight.program in old and not flight.has_device_inputs()
+            if unstarted and flight.execution._outcome is None and not new.retired:
+                self._move(flight, new)
+
+    async def _download(self, flight: Flight, program: Program) -> None:
+        for resident in flight.strays(program):
+            await resident.download(self.allocator)
+
+    def _move(self, flight: Flight, program: Program) -> None:
+        program.active += 1
+        flight.program.let_go()
+        flight.restart(program)
+        self._tell(events.Rerouted(flight.execution._number, program.route, flight.writes()))
+
     def close(self, concerns: Callable[[Program], bool], reason: str) -> None:
         """End the executions of some programs."""
         numbers = tuple(number for number, flight in self._flights.items() if concerns(flight.program))
@@ -74,17 +136,24 @@ class Dispatcher:
         self._tell(events.WorkerReady(worker.process.id, worker.device, worker.lane))
 
     def worker_lost(self, worker: WorkerLink, *, expected: bool) -> None:
-        process = worker.process
+        process, unread = worker.process, False
         if not expected:
             self.monitor.worker_lost(worker)
         for number in [number for number, job in self._jobs.items() if job.command.worker == process.id]:
+            for flight in filter(None, map(self._flights.get, self._jobs[number].command.executions)):
+                flight.lost_its_worker = True
+            unread = process.jobs.unread
             self._forget_job(number)
-        self._tell(events.WorkerLost(process.id, DeviceLostError(process.obituary)))
+        self._tell(events.WorkerLost(process.id, DeviceLostError(process.obituary), unread))
         del self._workers[process.id]
 
-    def device_offline(self, device: str, reason: str) -> None:
-        self.monitor.log.warning("device_offline", device=device, reason=reason)
-        self._tell(events.DeviceOffline(device, reason))
+    def device_offline(self, device: str, error: Error) -> None:
+        self.monitor.log.warning("device_offline", device=device, reason=str(error))
+        self._tell(events.DeviceOffline(device, type(error)(f"device {device!r} is offline: {error}")))
+
+    def device_online(self, device: str) -> None:
+        self.monitor.log.info("device_online", device=device)
+        self._tell(events.DeviceOnline(device))
 
     def job_replied(self, reply: messages.JobReply) -> None:
         # Apart, so that the job's spare memory is free before the next job looks for some.
@@ -94,16 +163,17 @@ class Dispatcher:
     def _take_reply(self, reply: messages.JobReply) -> events.JobEnded | None:
         job = self._jobs[reply.job]
         if isinstance(reply, messages.Ran) and reply.unplaced:
-            self._workers[job.command.worker].send(self._make_room(job, reply.unplaced), job.segments)
+            job.worker.send(self._make_room(job, reply.unplaced), job.segments)
             return None
         self._forget_job(reply.job)
         if isinstance(reply, messages.RunFailed):
             return events.JobEnded(reply.job, reply.failure.error())
+        job.worker.has_worked = True
         if job.failure:
             return events.JobEnded(reply.job, job.failure)
         for member, number in enumerate(job.command.executions):
             try:
-                if flight := self._flights.get(number):
+                if (flight := self._flights.get(number)) and number not in job.abandoned:
                     flight.record(job.command.step, job.outputs(member, reply), reply)
             except Error as error:
                 self.stop(number, error.with_traceback(None))
@@ -111,7 +181,9 @@ class Dispatcher:
 
     def _forget_job(self, number: int) -> None:
         self.monitor.job_ended(number, now := time.monotonic())
-        if self._jobs.pop(number).command.urgent:
+        job = self._jobs.pop(number)
+        job.worker.process.has_job = False
+        if job.command.urgent:
             self.courtesy.job_ended(number, now)
 
     def _make_room(self, job: Job, sizes: dict[int, int]) -> messages.Store:
@@ -146,10 +218,16 @@ class Dispatcher:
                         case events.PauseJob() | events.ResumeJob():
                             self._workers[command.worker].set_paused(paused := isinstance(command, events.PauseJob))
                             self.monitor.job_paused(command.job, paused, now)
+                        case events.Steer() if command.execution in self._flights:
+                            self._steer(command)
+                        case events.Stranded() if command.execution in self._flights:
+                            self._strand(command)
                         case events.KillWorker():
-                            self._workers[command.worker].process.kill()
+                            self._kill(self._workers[command.worker])
                         case events.AbortJob() if command.job in self._jobs:
-                            self._workers[command.worker].process.control.send(messages.Abort(command.job))
+                            worker = self._workers[command.worker]
+                            worker.aborted_at = worker.process.cpu_seconds()
+                            worker.process.control.send(messages.Abort(command.job))
         finally:
             self._busy = False
         if self._flights or self._jobs:
@@ -166,12 +244,13 @@ class Dispatcher:
 
     def _start(self, command: events.StartJob, now: float) -> None:
         flights = [self._flights[number] for number in command.executions]
+        worker = self._workers[command.worker]
         try:
-            job = self._jobs[command.job] = Job(command, flights, self.allocator)
+            job = self._jobs[command.job] = Job(command, flights, worker, self.allocator)
         except Error as error:
             self._tell(events.JobEnded(command.job, error.with_traceback(None)))
         else:
-            worker = self._workers[command.worker]
+            worker.process.has_job = True
             if command.urgent:
                 self.courtesy.job_started(command.job, worker.process, now)
             worker.send(job.request, job.segments)
@@ -180,6 +259,33 @@ class Dispatcher:
         for flight in flights:
             flight.leave_queue()
 
+    def _steer(self, command: events.Steer) -> None:
+        flight = self._flights[command.execution]
+        flight.leave_queue()
+        try:
+            self._tell(events.Steered(command.execution, command.step, flight.steer(command.step, self.allocator)))
+        except Error as error:
+            self.stop(command.execution, error.with_traceback(None))
+
+    def _strand(self, command: events.Stranded) -> None:
+        flight = self._flights[command.execution]
+        flight.leave_queue()
+        for job in self._jobs.values():
+            job.abandoned += (command.execution,) * (command.execution in job.command.executions)
+        if fallback := self.fallbacks.get(flight.program.model):
+            fallback.rescue(flight, command)
+        else:
+            self.stop(command.execution, command.error)
+
+    def _kill(self, worker: WorkerLink) -> None:
+        """Its aborted job has not stopped."""
+        process = worker.process
+        hung = worker.can_abort and process.cpu_seconds() - worker.aborted_at < _SIGN_OF_LIFE and not process.doomed
+        process.kill("hung, and was killed" if hung else "was killed, as an aborted job would not stop")
+        for job in self._jobs.values() if hung else ():
+            if job.worker is worker and (fallback := self.fallbacks.get(job.program.model)):
+                fallback.avoid(job.program, job.command.step, DeviceLostError(f"the worker of {worker.device!r} hung"))
+
     def _end(self, command: events.EndExecution, now: float) -> None:
         flight = self._flights.pop(command.execution)
         flight.leave_queue()
@@ -187,9 +293,7 @@ class Dispatcher:
             unsubscribe()
         self.monitor.request_ended(flight.program, command.error, flight.submitted, now)
         program = flight.program
-        program.active -= 1
-        if program.retired:
-            program.retire()
+        program.let_go()
         if command.error is None:
             program.completed += 1
             flight.finish(now, command.fenced)

@@ -15,6 +15,7 @@ from nnsched._memory.values import Value
 from nnsched._runtime.fence import Fence
 from nnsched._runtime.loop import Loop
 from nnsched._runtime.program import Program
+from nnsched._runtime.resident import Resident
 from nnsched._runtime.result import Result
 
 _numbers = itertools.count()
@@ -24,6 +25,8 @@ _making_fences = threading.Lock()
 class Execution:
     """A request on its way. Await it for the `Result`; cancelling the task that does so cancels it."""
 
+    _has_buffers = False
+
     def __init__(
         self, program: Program, loop: Loop, stop: Callable[[int, Error], None], into: dict[str, Value]
     ) -> None:
@@ -31,7 +34,7 @@ class Execution:
         self._number = next(_numbers)
         self._program, self._loop, self._stop, self._into = program, loop, stop, into
         self._outcome: Result | Error | None = None
-        self._values: dict[str, Value] = {}
+        self._values: dict[str, Value | Resident] = {}
         self._waiters: list[Callable[[], None]] = []
         self._fence: Fence | None = None
 
@@ -94,8 +97,8 @@ class Execution:
 
     def _end(self, outcome: Result | Error) -> None:
         self._outcome = outcome
-        for wake in self._waiters:
-            wake()
+        while self._waiters:
+            self._waiters.pop(0)()
         if self._fence is not None:
             self._fence._settle(outcome if isinstance(outcome, Error) else None)
 

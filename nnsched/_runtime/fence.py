@@ -8,7 +8,7 @@ from typing import Self
 
 import anyio
 
-from nnsched._errors import Error, InvalidRequestError, ResourceExhaustedError, dependency_error
+from nnsched._errors import Error, InvalidRequestError, ResourceExhaustedError, dependency_error, refusal
 from nnsched._runtime import descriptors
 from nnsched._runtime.loop import Loop
 
@@ -114,7 +114,7 @@ class Fence:
         try:
             fence._adopt(own := os.dup(fd))
         except (OSError, TypeError) as error:
-            raise InvalidRequestError(f"cannot make a fence from descriptor {fd!r}: {error}") from None
+            raise refusal(f"cannot make a fence from descriptor {fd!r}", error, InvalidRequestError) from None
         if not descriptors.is_eventfd(own):
             fence._signaller = "whoever writes to its descriptor"
         return fence

@@ -1,54 +1,24 @@
 """The way to the helper process."""
 
 import contextlib
-import os
 import time
 from collections.abc import AsyncIterator, Callable, Collection, Sequence
-from typing import Any
 
 import anyio
 
-from nnsched._errors import ClosedError, DeviceLostError, Error, InvalidModelError, InvalidRequestError
+from nnsched._errors import ClosedError, DeviceLostError, Error, InvalidRequestError
 from nnsched._graph import Operation
 from nnsched._runtime.memfd import Memfd
 from nnsched._workers import messages
 from nnsched._workers.channel import HasDescriptor
 from nnsched._workers.courtesy import Courtesy
-from nnsched._workers.host import Host
-from nnsched._workers.process import Expected, Process, Spawner
+from nnsched._workers.host import DeviceFailedError, Host
+from nnsched._workers.process import Expected, Process
+from nnsched._workers.spawner import Spawner
 
 Placement = Callable[[Operation], str | None]
-Source = str | os.PathLike[str] | bytes | bytearray | memoryview | Any  # or an onnx.ModelProto, which is not imported
 
 _LONGEST_TURN = 0.002
-
-
-def model_name(source: Source) -> str:
-    if isinstance(source, str | os.PathLike):
-        return os.fsencode(os.path.basename(os.path.normpath(source))).decode(errors="replace")
-    if isinstance(source, bytes | bytearray | memoryview):
-        return "the model"
-    if type(source).__name__ == "ModelProto":
-        return f"model {source.graph.name!r}"
-    raise InvalidRequestError(f"a model is a path, bytes or an onnx.ModelProto, not a {type(source).__name__}")
-
-
-async def hand_over(source: Source) -> bytes | Memfd:
-    """An absolute path, or a copy of the model, for the helper to read now or later."""
-    if isinstance(source, str | os.PathLike):
-        return os.fsencode(os.path.join(os.getcwd(), source))
-    await anyio.to_thread.run_sync(_write_model, source, copy := Memfd("source"))
-    return copy
-
-
-def _write_model(source: Source, copy: Memfd) -> None:
-    try:
-        data = source if isinstance(source, bytes | bytearray | memoryview) else source.SerializeToString()  # type: ignore[union-attr]
-    except Exception as error:
-        advice = "save it with external data, and pass the path"
-        raise InvalidModelError(f"{model_name(source)}: {error}; {advice}") from None
-    with open(copy.fileno(), "wb", closefd=False) as file:
-        file.write(data)
 
 
 async def ask_placement(operations: list[Operation], placement: Placement, devices: Collection[str]) -> dict[int, str]:
@@ -65,11 +35,16 @@ async def ask_placement(operations: list[Operation], placement: Placement, devic
     return pins
 
 
+class HelperLostError(Error):
+    """The helper process died, outside any driver."""
+
+
 class Turn:
     """The helper's work on one model. Errors get `where` in front."""
 
     def __init__(self, process: Process, where: str, courtesy: Courtesy) -> None:
         self.process, self._where, self._courtesy = process, where, courtesy
+        self.asking: str | None = None  # the device whose driver it is in
 
     async def ask(self, request: messages.Request, expected: type[Expected], *files: HasDescriptor) -> Expected:
         try:
@@ -77,7 +52,10 @@ class Turn:
                 return await self.process.call(request, files).result(expected)
         except Error as error:
             if isinstance(error, DeviceLostError) and self.process.gone.is_set():
-                raise InvalidModelError(f"{self._where}: while working on it, {error}") from None
+                if self.asking:
+                    cause = DeviceLostError(f"{self._where}: while device {self.asking!r} was asked about it, {error}")
+                    raise DeviceFailedError(cause, self.asking) from None
+                raise HelperLostError(f"{self._where}: while working on it, {error}") from None
             raise type(error)(f"{self._where}: {error}") from None
         except anyio.get_cancelled_exc_class():
             # Nothing else can interrupt a parser or an engine, and the next compile should not wait for it.
@@ -95,12 +73,14 @@ class HelperLink:
         self._wanted, self._started = anyio.Event(), anyio.Event()
         self._configured: set[str] = set()
         self._lock = anyio.Lock()
+        self._turn: Turn | None = None
 
     async def serve(self, spawner: Spawner) -> None:
         try:
             while True:
                 try:
-                    self._process, self._failure = await spawner.spawn("helper", "the helper process"), None
+                    self._process = await spawner.spawn("helper", "the helper process", self._note)
+                    self._failure = None
                     if self.cache:
                         self._process.call(self.cache)
                 except Error as error:
@@ -122,9 +102,14 @@ class HelperLink:
                     process.call(host.config, host.files)
                     self._configured.add(host.config.name)
             try:
-                yield Turn(process, where, self._courtesy)
+                self._turn = Turn(process, where, self._courtesy)
+                yield self._turn
             finally:
                 process.call(messages.Release(0))
+
+    def _note(self, report: messages.Asking) -> None:
+        if self._turn:
+            self._turn.asking = report.device
 
     async def fetch(self, key: bytes, files: Sequence[Memfd]) -> bool:
         """Fill the files from the cache, if it can."""
@@ -147,5 +132,5 @@ class HelperLink:
             self._wanted.set()
             await self._started.wait()
         if self._process is None:
-            raise self._failure or ClosedError("the runtime is closed")
+            raise type(self._failure)(str(self._failure)) if self._failure else ClosedError("the runtime is closed")
         return self._process

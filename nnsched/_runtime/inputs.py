@@ -9,6 +9,7 @@ from nnsched._errors import InvalidRequestError
 from nnsched._graph import ValueInfo
 from nnsched._memory import conform, values
 from nnsched._memory.allocator import Allocator
+from nnsched._runtime.buffer import Content, DeviceBuffer
 from nnsched._runtime.execution import PendingOutput
 from nnsched._runtime.program import Program
 
@@ -17,7 +18,7 @@ _MAPPINGS = dict, Mapping  # the first is much faster to check
 
 def bind_inputs(
     program: Program, inputs: Mapping[str, Any], allocator: Allocator
-) -> tuple[dict[str, values.Value | values.Inline], dict[str, PendingOutput]]:
+) -> tuple[dict[str, Content], dict[str, PendingOutput]]:
     """The inputs that exist now, and those that other executions will give."""
     expected = program.inputs
     if not isinstance(inputs, _MAPPINGS) or inputs.keys() != expected.keys():
@@ -27,7 +28,7 @@ def bind_inputs(
         raise InvalidRequestError(
             f"{program.name} takes a mapping with the inputs {', '.join(map(repr, expected)) or 'none'}; given {given}"
         )
-    ready: dict[str, values.Value | values.Inline] = {}
+    ready: dict[str, Content] = {}
     pending = {}
     for name, info in expected.items():
         item = inputs[name]
@@ -36,6 +37,13 @@ def bind_inputs(
             ready[name] = values.locate(item) or values.copy_in(item, info.dtype, allocator)
             continue
         subject = f"input {name!r} of {program.name}"
+        if isinstance(item, DeviceBuffer):
+            item._check_role((program.model, False, name), subject, allocator)
+            item = item._current(f"{subject}, a device buffer,")
+            if not isinstance(item, PendingOutput):
+                conform.check_shape(item.shape, info, subject)
+                ready[name] = item
+                continue
         if isinstance(item, PendingOutput):
             _check_pending(item.info, info, subject)
             pending[name] = item
@@ -59,9 +67,9 @@ def _check_pending(output: ValueInfo, info: ValueInfo, subject: str) -> None:
     conform.check_shape(output.shape, info, subject)
 
 
-def resolve(program: Program, name: str, pending: PendingOutput) -> values.Value:
+def resolve(program: Program, name: str, pending: PendingOutput) -> Content:
     """The value of a pending output whose execution has succeeded."""
     value = pending.execution._values[pending.info.name]
     if pending.info.is_numeric:
-        conform.check_shape(value.handle.shape, program.inputs[name], f"input {name!r} of {program.name}")
+        conform.check_shape(value.shape, program.inputs[name], f"input {name!r} of {program.name}")
     return value

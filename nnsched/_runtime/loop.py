@@ -1,12 +1,16 @@
 """What anyio leaves to its back ends: calls from other threads, a task with no parent, and the cheapest wait."""
 
 import asyncio
+import collections
 import contextlib
 import os
 import sys
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
+
+import anyio
+from anyio.abc import TaskGroup
 
 from nnsched._errors import WrongLoopError
 
@@ -74,3 +78,23 @@ class Loop:
             self._trio.lowlevel.spawn_system_task(function, name="nnsched")
         else:
             self._task = asyncio.get_running_loop().create_task(function(), name="nnsched")
+
+
+class Starter:
+    """Starts tasks for code that may be running in a plain callback, from which anyio cannot."""
+
+    def __init__(self, tasks: TaskGroup) -> None:
+        self._waiting: collections.deque[Callable[[], Coroutine[Any, Any, None]]] = collections.deque()
+        self._arrived = anyio.Event()
+        tasks.start_soon(self._serve, tasks)
+
+    def start(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        self._waiting.append(work)
+        self._arrived.set()
+
+    async def _serve(self, tasks: TaskGroup) -> None:
+        while True:
+            await self._arrived.wait()
+            self._arrived = anyio.Event()
+            while self._waiting:
+                tasks.start_soon(self._waiting.popleft())

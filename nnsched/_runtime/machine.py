@@ -1,5 +1,6 @@
 """The devices as things to be shared: their cores, and the lanes and threads that a step takes on them."""
 
+import functools
 import os
 from collections.abc import Collection, Iterable
 
@@ -32,20 +33,16 @@ class Machine:
             facts[name] = messages.DeviceFacts(host.config, host.description, self._budgets[name][0].size, rivals)
         return facts
 
-    def stage(
-        self,
-        options: PrepareOptions,
-        max_batch: int,
-        trial: bool,
-        step: messages.PlannedStep,
-        waits: int,
-        successors: tuple[int, ...],
-    ) -> Stage:
+    def stage(self, options: PrepareOptions, max_batch: int, trial: bool, step: messages.PlannedStep) -> Stage:
+        """Without its links to the others."""
+        stage = functools.partial(Stage, step.device, nested=bool(step.subgraph), loops=step.loops)
+        if step.control:
+            return stage((), bodies=tuple(map(tuple, step.bodies)))
         budgets, threads, rows = self._budgets[step.device], step.code.threads, max_batch if step.batches else 1
         lanes: tuple[tuple[int, ...], ...] = ((TRIAL_LANE if trial else FIRST_LANE,),) * len(Priority)
         # Stopping a process would not stop its work on other hardware.
         if step.device not in self._cores:
-            return Stage(step.device, budgets, waits, successors, lanes=lanes, max_rows=rows)
+            return stage(budgets, lanes=lanes, max_rows=rows)
         width = budgets[0].size // threads if options.preference is Preference.THROUGHPUT else 1
         lanes = lanes if trial else lanes_for(width, options.priority)
-        return Stage(step.device, budgets, waits, successors, threads, lanes, pausable=True, max_rows=rows)
+        return stage(budgets, threads=threads, lanes=lanes, pausable=True, max_rows=rows)

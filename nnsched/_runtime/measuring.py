@@ -7,6 +7,7 @@ is pushed aside by urgent work, all as it would be in use. Its times are the sch
 import dataclasses
 import functools
 import math
+import statistics
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
@@ -16,16 +17,24 @@ import msgspec
 import numpy as np
 
 from nnsched import _planning
-from nnsched._errors import ClosedError, Error, ExecutionError, InvalidRequestError, ResourceExhaustedError
+from nnsched._errors import (
+    ClosedError,
+    DeviceLostError,
+    Error,
+    ExecutionError,
+    InvalidRequestError,
+    ResourceExhaustedError,
+)
 from nnsched._memory import values
 from nnsched._options import Preference, Priority
 from nnsched._planning import costs
 from nnsched._runtime.agreement import disagreement
-from nnsched._runtime.helper_link import Turn
+from nnsched._runtime.helper_link import HelperLostError, Turn
 from nnsched._runtime.model import CompiledModel
 from nnsched._runtime.result import Result
 from nnsched._workers import messages
 from nnsched._workers.courtesy import Courtesy
+from nnsched._workers.host import DeviceFailedError
 
 Inputs = Mapping[str, Any]
 
@@ -42,6 +51,7 @@ class _Entrant:
     planned: messages.Planned
     model: CompiledModel | None = None  # while it is in the race
     results: list[Result] = dataclasses.field(default_factory=list)
+    totals: list[float] = dataclasses.field(default_factory=list)
     runs: int = 0
     cost: float = math.inf
     fault: str | None = None
@@ -68,6 +78,7 @@ class Contest:
         self._asked = False
         self._patience = math.inf
         self.rejection: Error | None = None  # ONNX Runtime's, of a sample
+        self.failures: list[DeviceFailedError] = []
 
     async def run(self, declared: messages.Planned, seconds: float, *, typical: bool) -> messages.Choice:
         """With too little time, the best that it has seen by then. `typical` says that the user chose the samples."""
@@ -108,7 +119,7 @@ class Contest:
     async def _propose(self, request: messages.Propose) -> list[messages.Planned]:
         try:
             return (await self._helper.ask(request, messages.Proposed)).plans
-        except ClosedError:
+        except (ClosedError, DeviceFailedError, HelperLostError):
             raise
         except Error as error:  # a device that the declared plan had no need to ask
             self._entrants.append(
@@ -150,6 +161,10 @@ class Contest:
             raise
         except Error as error:
             entrant.fault = f"failed: {error}"
+            if isinstance(error, DeviceFailedError):
+                self.failures.append(error)
+            elif isinstance(error, DeviceLostError) and len(devices := {s.device for s in entrant.planned.steps}) == 1:
+                self.failures.append(DeviceFailedError(error, devices.pop()))
             blames_data = isinstance(error, ExecutionError | InvalidRequestError) and self._is_oracle(entrant)
             if (blames_data and len(entrant.planned.steps) == 1) or isinstance(error, ResourceExhaustedError):
                 self.rejection = error
@@ -169,6 +184,9 @@ class Contest:
             if time.monotonic() > end:
                 break
         program = entrant.model._roster.programs[0]
+        if program.route.owners:  # how often its steps run depends on the data
+            entrant.cost = statistics.median(entrant.totals)
+            return
         steps = [
             costs.TimedStep(
                 program.route.estimates.typical(step),
@@ -186,10 +204,11 @@ class Contest:
         priority = Priority.MEDIUM if self._courtesy.is_quiet() else Priority.LOW
         results = [await entrant.model.run(sample, priority=priority) for sample in self._samples]
         entrant.runs += 1
+        entrant.totals.append(statistics.mean(result.timing.total for result in results))
         return results
 
     def _is_oracle(self, entrant: _Entrant) -> bool:
-        configs = (self._setup.devices[step.device].config for step in entrant.planned.steps)
+        configs = (self._setup.devices[step.device].config for step in entrant.planned.steps if step.device)
         cpu = "CPUExecutionProvider"
         return all(each.driver == "onnxruntime" and each.options.get("provider", cpu) == cpu for each in configs)
 

@@ -1,5 +1,6 @@
 """A compiled model, and the way in for its requests."""
 
+import math
 import time
 import types
 from collections.abc import Hashable, Iterable, Mapping
@@ -21,7 +22,7 @@ from nnsched._runtime.program import TRIAL
 from nnsched._runtime.result import Result
 from nnsched._runtime.room import Room
 from nnsched._runtime.roster import Roster
-from nnsched._runtime.targets import bind_targets
+from nnsched._runtime.targets import bind_buffers, bind_targets
 from nnsched._scheduling import events
 
 _NONE = ()
@@ -59,14 +60,15 @@ class CompiledModel:
         deadline: float | None = None,
         wait_for: Iterable[Fence] = _NONE,
         timeout_after_fence: float | None = None,
+        loop_timeout: float | None = None,
         supersede: Hashable = None,
     ) -> Execution:
         """Start a request, and return at once. Raises for a bad request or a full queue.
 
         An ordinary input is copied now. One in a pool is not: leave it alone until the execution ends.
         `timeout` counts from now, `deadline` is a moment on `time.monotonic()`, and `timeout_after_fence` counts from
-        when `wait_for` and all pending inputs are signalled; the earliest holds. A request with a `supersede` key
-        takes the place of one with that key that has not started.
+        when `wait_for` and all pending inputs are signalled; the earliest holds. `loop_timeout` bounds each run of a
+        Loop. A request with a `supersede` key takes the place of one with that key that has not started.
         """
         now, due, priority = self._admit(priority, timeout, deadline, supersede)
         if not self._take_place(priority, supersede):
@@ -76,7 +78,7 @@ class CompiledModel:
                 f"{self._program.name} has {self._rooms[priority].size} requests waiting at priority {priority.name}; "
                 "raise max_queued, or use run(), which waits for room"
             )
-        return self._launch(now, due, priority, inputs, into, wait_for, timeout_after_fence, supersede)
+        return self._launch(now, due, priority, inputs, into, wait_for, timeout_after_fence, loop_timeout, supersede)
 
     async def run(
         self,
@@ -88,6 +90,7 @@ class CompiledModel:
         deadline: float | None = None,
         wait_for: Iterable[Fence] = _NONE,
         timeout_after_fence: float | None = None,
+        loop_timeout: float | None = None,
         supersede: Hashable = None,
     ) -> Result:
         """`submit`, then wait. If the queue is full, it first waits for room, until its deadline."""
@@ -101,9 +104,9 @@ class CompiledModel:
                 self._dispatcher.monitor.count(self._program, "submitted")
                 self._dispatcher.monitor.request_ended(self._program, error, now, time.monotonic())
                 raise error
-        return await self._launch(now, due, priority, inputs, into, wait_for, timeout_after_fence, supersede)._wait(
-            check_loop=False
-        )
+        return await self._launch(
+            now, due, priority, inputs, into, wait_for, timeout_after_fence, loop_timeout, supersede
+        )._wait(check_loop=False)
 
     async def aclose(self) -> None:
         """End its executions with `ClosedError`, and free what the devices hold for it."""
@@ -155,6 +158,7 @@ class CompiledModel:
         into: Mapping[str, Any] | None,
         wait_for: Iterable[Fence],
         timeout_after_fence: float | None,
+        loop_timeout: float | None,
         key: Hashable,
     ) -> Execution:
         """The caller has taken a place in the queue."""
@@ -163,8 +167,10 @@ class CompiledModel:
             if self._closed:
                 raise ClosedError(self._closed)
             after_fence = arguments.duration("timeout_after_fence", timeout_after_fence)
+            looping = math.inf if loop_timeout is None else arguments.duration("loop_timeout", loop_timeout)
             values, pending = bind_inputs(program, inputs, dispatcher.allocator)
             targets = {} if into is None else bind_targets(program, into, values, pending)
+            buffers = {} if into is None else bind_buffers(program, into, inputs, dispatcher.allocator)
             producers, fences = self._awaited(wait_for, pending) if pending or wait_for is not _NONE else ((), [])
         except BaseException:
             room.give_back()
@@ -176,6 +182,11 @@ class CompiledModel:
         execution = Execution(program, dispatcher.loop, dispatcher.stop, direct)
         number = execution._number
         flight = Flight(program, execution, now, values, pending, targets)
+        if buffers:
+            flight.buffers, execution._has_buffers = buffers, True
+        on_device = dispatcher.has_device_buffers and flight.has_device_inputs()
+        if on_device and (fetched := dispatcher.fetch_strays(flight, pending.values())):
+            fences.append(fetched)
         replaced = self._unstarted.get(key)
 
         def leave_queue() -> None:
@@ -188,10 +199,23 @@ class CompiledModel:
         replaces = replaced[0] if replaced else None
         shapes = flight.shapes if (pending or program.counts) and (producers or fences) else flight.shapes()
         request = events.Submitted(
-            number, program.route, priority, due, after_fence, producers, len(fences), writes, replaces, shapes
+            number,
+            program.route,
+            priority,
+            due,
+            after_fence,
+            producers,
+            len(fences),
+            writes,
+            replaces,
+            shapes,
+            looping,
+            program.model != TRIAL,
         )
         dispatcher.launch(flight, request, fences)
-        if self._roster.learn and not producers and not fences and not pending:
+        for name, buffer in buffers.items():
+            buffer._await(execution, name)
+        if self._roster.learn and not producers and not fences and not pending and not on_device:
             self._roster.offer({name: values[name] for name in program.inputs})
         # A request that was refused on arrival has taken nobody's place.
         if key is not None and flight.on_leaving_queue is not None:

@@ -5,12 +5,12 @@ from collections.abc import Awaitable, Callable
 
 import anyio
 
-from nnsched._errors import DeviceLostError, Error
+from nnsched._errors import Error
 from nnsched._runtime.helper_link import HelperLink
 from nnsched._runtime.memfd import Memfd
 from nnsched._runtime.program import Program
 from nnsched._workers import messages
-from nnsched._workers.host import Host
+from nnsched._workers.host import DeviceFailedError, Host
 from nnsched.driver import PrepareOptions
 
 # Each costs descriptors for as long as its model is open. A plan with more is cached as graphs.
@@ -48,12 +48,12 @@ class Preparation:
                     self.fetched.add(number)
                 else:  # new ones, in case the helper died halfway
                     self.saved[number] = [Memfd("step") for _ in range(sum(step.files))]
-        if self.file.is_empty() and len(self.fetched) < len(steps):
+        if self.file.is_empty() and len(self.fetched) < self._count():
             raise StaleError
         await self._on_each_device(self._save)
         try:
             await self._on_each_device(self._load)
-        except DeviceLostError:
+        except DeviceFailedError:
             if not self.saved:
                 raise
             if self.fetched:
@@ -63,7 +63,10 @@ class Preparation:
             await helper.keep(steps[number].token or b"", self.saved[number])
 
     def needs_graphs(self) -> bool:
-        return len(self.saved) < len(self.planned.steps)
+        return len(self.saved) < self._count()
+
+    def _count(self) -> int:
+        return sum(step.control is None for step in self.planned.steps)
 
     async def _save(self, host: Host, steps: list[int]) -> None:
         if missing := [step for step in steps if step in self.saved and step not in self.fetched]:
@@ -99,7 +102,7 @@ class Preparation:
 
         async with anyio.create_task_group() as tasks:
             for host in self.hosts:
-                if steps := [n for n, step in enumerate(self.planned.steps) if step.device == host.config.name]:
+                if steps := self.program.steps_on(host.config.name):
                     tasks.start_soon(act, host, steps)
         if failures:
             raise failures.pop(0)

@@ -1,7 +1,8 @@
 """A plan in the form that requests run from."""
 
 import collections
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Iterable
 
 from nnsched._graph import Shape
 from nnsched._runtime.reservation import Forecast
@@ -9,8 +10,14 @@ from nnsched._scheduling.route import Route, Stage
 from nnsched._workers import messages
 
 TRIAL = -1  # stands for the model of a program that is only being measured
-# From a step, the count of those that it waits for, and those that wait for it.
-StageMaker = Callable[[messages.PlannedStep, int, tuple[int, ...]], Stage]
+Bars = frozenset[tuple[str, int, str]]  # operations, by subgraph and index, each with a device to keep off
+
+
+def places(steps: Iterable[messages.PlannedStep]) -> Bars:
+    """Where each operation of these steps runs."""
+    return frozenset(
+        (step.subgraph, operation.index, step.device) for step in steps if step.device for operation in step.operations
+    )
 
 
 class Program:
@@ -20,11 +27,13 @@ class Program:
         model: int,
         name: str,
         planned: messages.Planned,
-        stage: StageMaker,
+        stage: Callable[[messages.PlannedStep], Stage],
         release: Callable[[], None],
     ) -> None:
         """`model` numbers the compiled model that it serves. `release` frees what the workers hold for it."""
         self.number, self.model, self.name, self.metadata = number, model, name, planned.metadata
+        self.planned = planned
+        self.bars: Bars = frozenset()  # what it was made to avoid
         self.active = self.completed = 0  # executions
         self.busy = 0.0  # seconds
         self.period = 1.0  # between its results, if it has replicas
@@ -36,27 +45,63 @@ class Program:
         self.counts = [info.name for info in planned.inputs if info.dtype.kind in "iu" and info.shape in ((), (1,))]
         self.output_values = planned.output_values
         self.steps = [step.code for step in planned.steps]
+        self.devices = {step.device for step in planned.steps if step.device}
         self.forecasts = [Forecast(step.outputs) for step in self.steps]
         self.producer = {info.name: number for number, step in enumerate(self.steps) for info in step.outputs}
         self.results: list[list[tuple[str, str]]] = [[] for _ in self.steps]  # by step: output names, with their values
         for output, value in self.output_values.items():
             self.results[self.producer[value]].append((output, value))
-        # The result counts as a reader that never finishes.
-        self.readers = dict(collections.Counter(info.name for step in self.steps for info in step.inputs))
-        self.readers.update((value, self.readers.get(value, 0) + 1) for value in self.output_values.values())
+        outermost = [step.code for step in planned.steps if not step.subgraph]
+        self.readers = collections.Counter(info.name for step in outermost for info in step.inputs)
+        # The result counts as a reader that never finishes, and so does a fallback, which starts from the inputs.
+        self.readers.update([*self.output_values.values(), *self.inputs])
 
-        self.after = [
-            tuple(sorted({self.producer[info.name] for info in step.inputs if info.name in self.producer}))
-            for step in self.steps
-        ]
+        # What a body captures is there before it starts, so only the steps of one graph wait for each other.
+        self.after: list[tuple[int, ...]] = []
         successors: list[list[int]] = [[] for _ in self.steps]
-        for step, earlier_steps in enumerate(self.after):
-            for earlier in earlier_steps:
-                successors[earlier].append(step)
-        self.route = Route(name, tuple(map(stage, planned.steps, map(len, self.after), map(tuple, successors))))
+        for index, step in enumerate(planned.steps):
+            producers = {self.producer[info.name] for info in step.code.inputs if info.name in self.producer}
+            self.after.append(tuple(sorted(n for n in producers if planned.steps[n].subgraph == step.subgraph)))
+            for earlier in self.after[-1]:
+                successors[earlier].append(index)
+        stages = (
+            dataclasses.replace(stage(step), waits=len(after), successors=tuple(later))
+            for step, after, later in zip(planned.steps, self.after, successors, strict=True)
+        )
+        self.route = Route(name, tuple(stages))
+
+    def steps_on(self, device: str) -> list[int]:
+        return [number for number, step in enumerate(self.planned.steps) if step.device == device]
+
+    def bars_for(self, steps: Iterable[int]) -> Bars:
+        return places(self.planned.steps[step] for step in steps)
+
+    def home_of_input(self, name: str) -> str | None:
+        """The device whose buffer could be this input."""
+        return self._home(
+            [number for number, step in enumerate(self.steps) if any(i.name == name for i in step.inputs)]
+        )
+
+    def home_of_output(self, name: str) -> str | None:
+        """The device whose buffer could take this output. One that another step reads has to be shared."""
+        value = self.output_values[name]
+        return self._home([self.producer[value]]) if self.readers[value] == 1 else None
+
+    def _home(self, steps: Iterable[int]) -> str | None:
+        stages = [self.route.stages[step] for step in steps]
+        devices = {
+            stage.device if stage.device and not stage.pausable and stage.max_rows == 1 else None for stage in stages
+        }
+        return devices.pop() if len(devices) == 1 else None
 
     def retire(self) -> None:
         """It gets no more requests, and is released after its last."""
         self.retired = True
         if not self.active:
             self._release()
+
+    def let_go(self) -> None:
+        """One of its executions has ended, or moved."""
+        self.active -= 1
+        if self.retired:
+            self.retire()

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from nnsched._errors import Error
 from nnsched._graph import Shape, ValueInfo
@@ -54,18 +54,20 @@ class Forecast:
             return
         self._seen[inputs] = shapes, [None if bad else shape for bad, shape in zip(self._erratic, shapes, strict=True)]
 
-    def reserve(self, inputs: InputShapes, into: Mapping[str, Value], allocator: Allocator) -> "Reservation":
-        """`into` has the caller's own memory, by the name of the value."""
+    def reserve(
+        self, inputs: InputShapes, into: Mapping[str, Value], kept: Collection[int], allocator: Allocator
+    ) -> "Reservation":
+        """`into` has the caller's own memory, by the name of the value. The outputs in `kept` need none."""
         spare, self._spare = self._spare, None
-        if spare is not None and spare.inputs == inputs and not into:
+        if spare is not None and spare.inputs == inputs and not into and not kept:
             return spare
-        return Reservation(self, inputs, into, allocator)
+        return Reservation(self, inputs, into, kept, allocator)
 
     def reserve_ahead(self, like: "Reservation", allocator: Allocator) -> None:
         """While a worker is busy anyway, get ready for the next request. For a small model that is much of its time."""
         if like.is_small and like.inputs in self._seen:
             with contextlib.suppress(Error):
-                self._spare = Reservation(self, like.inputs, {}, allocator)
+                self._spare = Reservation(self, like.inputs, {}, (), allocator)
                 self._spare.anticipate()
 
 
@@ -73,7 +75,12 @@ class Reservation:
     """For one execution."""
 
     def __init__(
-        self, forecast: Forecast, inputs: InputShapes, into: Mapping[str, Value], allocator: Allocator
+        self,
+        forecast: Forecast,
+        inputs: InputShapes,
+        into: Mapping[str, Value],
+        kept: Collection[int],
+        allocator: Allocator,
     ) -> None:
         self.inputs, self._forecast, self._allocator = inputs, forecast, allocator
         self.slots: list[Slot | None] = []
@@ -81,7 +88,7 @@ class Reservation:
         self._rooms: dict[int, Value | Block] = {}
         self._anticipated: tuple[Described, dict[str, Value]] | None = None
         likely, self._sure = forecast.guess(inputs)
-        self.is_small = not into and None not in self._sure  # and of certain size
+        self.is_small = not into and not kept and None not in self._sure  # and of certain size
         for index, info in enumerate(forecast.outputs):
             width, shape, sure = info.dtype.itemsize if info.is_numeric else 1, likely[index], self._sure[index]
             if target := into.get(info.name):
@@ -89,7 +96,7 @@ class Reservation:
                 self.segments.append(target.segment)
                 fits = sure is not None and math.prod(sure) * width <= most
                 self.slots.append(Slot(target.segment.id, target.handle.offset, 0, most, sure if fits else None))
-            elif shape is not None:
+            elif shape is not None and index not in kept:
                 self.slots.append(self.make_room(index, math.prod(shape) * width, sure if sure == shape else None))
             else:
                 self.slots.append(None)
@@ -117,8 +124,8 @@ class Reservation:
 
     def _values(self, described: Described) -> dict[str, Value]:
         values = {}
-        for index, (dtype, shape) in enumerate(described):
-            room = self._rooms[index]
+        for index, room in self._rooms.items():
+            dtype, shape = described[index]
             offset, owner = (room.offset, room) if isinstance(room, Block) else (room.handle.offset, room.owner)
             handle = Handle(room.segment.id, offset, dtype, shape)
             values[self._forecast.outputs[index].name] = Value(handle, room.segment, owner)

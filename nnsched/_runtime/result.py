@@ -7,15 +7,16 @@ import msgspec
 
 
 class StepTiming(msgspec.Struct, frozen=True, gc=False):
-    """When a step ran, as its worker saw it, on `time.monotonic()`."""
+    """When a step ran, as its worker saw it, on `time.monotonic()`. `hardware` is seconds, if its driver tells."""
 
     device: str
     start: float
     end: float
+    hardware: float | None = None
 
 
 class Timing(msgspec.Struct, frozen=True):
-    """Seconds from `submit` to the end, and where they went. `steps` is in the order of the plan."""
+    """Seconds from `submit` to the end, and where they went. `steps` has each run of a step, in the plan's order."""
 
     total: float
     fenced: float

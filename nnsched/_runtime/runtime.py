@@ -16,11 +16,13 @@ from anyio.abc import TaskGroup
 from numpy.typing import DTypeLike, NDArray
 
 from nnsched import _cache
-from nnsched._errors import ClosedError, DeadlineMissedError, Error, InvalidRequestError
+from nnsched._errors import ClosedError, DeadlineMissedError, DeviceLostError, Error, InvalidRequestError
+from nnsched._graph import ValueInfo
 from nnsched._memory.allocator import Allocator
 from nnsched._memory.pool import ShapeLike, checked_layout
 from nnsched._options import Preference, Priority
 from nnsched._runtime import arguments, helper_link, samples
+from nnsched._runtime.buffer import DeviceBuffer, check_roles, common_device
 from nnsched._runtime.compiler import Compiler, Order
 from nnsched._runtime.device import Device, DeviceInfo, configure, discover, inspect
 from nnsched._runtime.dispatcher import Dispatcher
@@ -28,14 +30,17 @@ from nnsched._runtime.loop import Loop
 from nnsched._runtime.machine import Machine
 from nnsched._runtime.model import CompiledModel
 from nnsched._runtime.plan import Plan
+from nnsched._runtime.resident import Resident
+from nnsched._runtime.source import ModelLike, Source, model_name
 from nnsched._runtime.stats import Monitor
 from nnsched._runtime.trace import recording
 from nnsched._workers import messages
 from nnsched._workers.courtesy import Courtesy
 from nnsched._workers.host import Host
-from nnsched._workers.process import Spawner
+from nnsched._workers.spawner import Spawner
 from nnsched.driver import PrepareOptions
 
+_SECONDS_BETWEEN_TRIMS = 2
 _CLOSED = "the runtime is closed"
 _NOT_STARTED = "the runtime has not been started; use `async with`, or `await runtime.start()`"
 logging.getLogger("nnsched").addHandler(logging.NullHandler())
@@ -117,11 +122,12 @@ class Runtime:
     def empty(self, shape: ShapeLike, dtype: DTypeLike) -> NDArray[Any]:
         """An uninitialised array in shared memory. It and its views go to workers without a copy."""
         sizes, element = checked_layout(shape, dtype)
+        self._allocator.check_process()
         return self._allocator.allocate(math.prod(sizes) * element.itemsize).array(sizes, element)
 
     async def compile(
         self,
-        model: helper_link.Source,
+        model: ModelLike,
         *,
         devices: Iterable[str] | None = None,
         priority: Priority = Priority.MEDIUM,
@@ -143,7 +149,7 @@ class Runtime:
         refused. `cache_token` is mixed into the names of its cache entries. `timeout` bounds this call.
         """
         self._check_open()
-        name, hosts = helper_link.model_name(model), self._choose(devices)
+        name, hosts = model_name(model), self._choose(devices)
         if placement is not None and not callable(placement):
             raise InvalidRequestError(f"placement is a {type(placement).__name__}; expected a function of an operation")
         max_batch, max_queued = arguments.count("max_batch", max_batch), arguments.count("max_queued", max_queued)
@@ -154,14 +160,13 @@ class Runtime:
         )
         tried, token = samples.listed(sample), arguments.token(cache_token)
         seconds = arguments.duration("timeout", timeout)
-        where = os.fsdecode(model) if isinstance(model, str | os.PathLike) else name
         number, due, roster = next(self._numbers), time.monotonic() + seconds, None
 
         self._compiles.add(scope := anyio.move_on_after(seconds))
         try:
             with scope:
-                source = await helper_link.hand_over(model)
-                order = Order(number, name, where, source, hosts, placement, options, max_batch, tried, token, due)
+                source = await anyio.to_thread.run_sync(Source, model)
+                order = Order(number, name, source, hosts, placement, options, max_batch, tried, token, due)
                 roster, cautions = await self._compiler.compile(order)
             self._check_open()
             if roster is None:
@@ -179,6 +184,23 @@ class Runtime:
         roster.on_close.append(lambda: self._models.pop(number))
         self._models[number] = CompiledModel(roster, self._dispatcher, options.priority, max_queued)
         return self._models[number]
+
+    async def device_buffer(self, *roles: ValueInfo, shape: ShapeLike | None = None) -> DeviceBuffer:
+        """A buffer for the roles `model.inputs[name]` and `model.outputs[name]`, of one model or several.
+
+        It lives on the device that they all land on, if that has memory of its own, and otherwise in shared memory.
+        `shape` is its capacity. The default is the roles' fixed shape, or else any size, in shared memory.
+        """
+        self._check_open()
+        checked, capacity = check_roles(roles, [model._program for model in self._models.values()], shape)
+        host = self._hosts.get(common_device(checked, lambda model: self._models[model]._roster.programs) or "")
+        try:
+            usable = host and capacity.shape is not None and await Resident(await host.ready(), capacity).upload(None)
+        except DeviceLostError:
+            usable = False
+        self._check_open()
+        self._dispatcher.has_device_buffers |= bool(usable)
+        return DeviceBuffer(checked, capacity, host if usable else None, self._allocator, self._dispatcher.loop)
 
     def stats(self) -> dict[str, Any]:
         """Counters and latency percentiles as plain data: `requests` in all, and by `models`; `devices`; `memory`."""
@@ -227,7 +249,7 @@ class Runtime:
                         await self._start_devices(tasks, spawner)
                         self._open = not self._scope.cancel_called
                         self._settled.set()
-                        await anyio.sleep_forever()
+                        await self._keep_house(spawner)
                     except Error as error:
                         self._failure = error
                     finally:
@@ -250,7 +272,7 @@ class Runtime:
         tasks.start_soon(helper.serve, spawner)
         tasks.start_soon(courtesy.give_turns)
         log = await anyio.to_thread.run_sync(_default_logger) if self._log is None else self._log
-        self._dispatcher = Dispatcher(self._loop, self._allocator, Monitor(log), courtesy)
+        self._dispatcher = Dispatcher(self._loop, self._allocator, Monitor(log), courtesy, tasks)
         tasks.start_soon(self._dispatcher.keep_time)
         configs = self._configs or [(config, []) for config in await discover(spawner)]
         hosts = [
@@ -263,7 +285,14 @@ class Runtime:
             except Error:
                 if self._configs:  # a default device that fails is logged, and left out
                     raise
-        self._compiler = Compiler(helper, self._dispatcher, Machine(self._hosts.values()), tasks)
+        self._compiler = Compiler(helper, self._dispatcher, Machine(self._hosts.values()))
+
+    async def _keep_house(self, spawner: Spawner) -> None:
+        for tick in itertools.count(1):
+            await anyio.sleep(1)
+            spawner.check_pulses()
+            if tick % _SECONDS_BETWEEN_TRIMS == 0 and self._allocator.usage()["spare"]:
+                await anyio.to_thread.run_sync(self._allocator.trim)
 
     def _refuse_work(self) -> None:
         if self._open:

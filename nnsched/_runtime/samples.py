@@ -1,5 +1,6 @@
 """Inputs for trying a model out: from a file, or made up."""
 
+import math
 import os
 import zipfile
 from collections.abc import Mapping, Sequence
@@ -11,6 +12,8 @@ from numpy.typing import NDArray
 from nnsched._errors import InvalidRequestError
 from nnsched._graph import Shape, ValueInfo
 from nnsched._memory import conform
+
+_MOST_MADE_UP = 1 << 26  # elements
 
 
 def read_arrays(path: str | os.PathLike[str]) -> NDArray[Any] | dict[str, NDArray[Any]]:
@@ -41,7 +44,7 @@ def example_shape(info: ValueInfo) -> list[int]:
 def made_up(inputs: Sequence[ValueInfo]) -> list[Mapping[str, Any]]:
     """One sample if every input is a tensor of numbers of a fixed shape, and otherwise none."""
     shapes = [info.fixed_shape for info in inputs if info.is_numeric and info.fixed_shape is not None]
-    if len(shapes) < len(inputs):
+    if len(shapes) < len(inputs) or sum(map(math.prod, shapes)) > _MOST_MADE_UP:
         return []
     generator = np.random.default_rng(0)
     return [{info.name: random_array(info, shape, generator) for info, shape in zip(inputs, shapes, strict=True)}]

@@ -13,6 +13,7 @@ from nnsched._scheduling.events import StartJob
 from nnsched._workers.link import WorkerLink
 
 _LATENCIES_KEPT = 4096
+_DEVICE_COUNTS = "jobs", "batches", "batched_requests", "preemptions", "workers_lost", "fallbacks"
 _OUTCOMES = {
     _errors.SupersededError: "superseded",
     _errors.ExecutionCancelledError: "cancelled",
@@ -47,6 +48,7 @@ class _Requests:
             **ends,
             "missed": sum(missed.values()),
             "missed_by_phase": missed,
+            "retried": counts["retried"],
             "latency": percentiles(self.latencies),
         }
 
@@ -151,6 +153,10 @@ class Monitor:
         self._devices[worker.device]["workers_lost"] += 1
         self.log.warning("worker_lost", device=worker.device, reason=worker.process.obituary)
 
+    def fell_back(self, model: str, device: str, to: list[str], reason: str) -> None:
+        self._devices[device]["fallbacks"] += 1
+        self.log.warning("fallback", model=model, device=device, to=", ".join(to), reason=reason)
+
     def requests(self) -> dict[str, Any]:
         return self._all.snapshot()
 
@@ -161,7 +167,7 @@ class Monitor:
         counts = self._devices[name]
         unfinished = sum(work.busy(now) for work in self._work.values() if work.worker.device == name)
         return {
-            **{key: counts[key] for key in ("jobs", "batches", "batched_requests", "preemptions", "workers_lost")},
+            **{key: counts[key] for key in _DEVICE_COUNTS},
             "busy": float(counts["busy"] + unfinished),
         }
 

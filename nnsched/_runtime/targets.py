@@ -1,4 +1,4 @@
-"""The arrays that a request's `into` names."""
+"""The arrays and device buffers that a request's `into` names."""
 
 import dataclasses
 import itertools
@@ -12,7 +12,9 @@ from numpy.typing import NDArray
 
 from nnsched._errors import InvalidRequestError
 from nnsched._graph import Shape, ValueInfo, format_shape
-from nnsched._memory.values import Inline, Value, locate
+from nnsched._memory.allocator import Allocator
+from nnsched._memory.values import Value, locate
+from nnsched._runtime.buffer import Content, DeviceBuffer
 from nnsched._runtime.execution import PendingOutput, no_such_output
 from nnsched._runtime.program import Program
 from nnsched._scheduling.events import Region
@@ -39,17 +41,18 @@ class Target:
 def bind_targets(
     program: Program,
     into: Mapping[str, Any],
-    inputs: Mapping[str, Value | Inline],
+    inputs: Mapping[str, Content],
     pending: Mapping[str, PendingOutput],
 ) -> dict[str, Target]:
-    """By output name."""
+    """The arrays, by output name."""
     if not isinstance(into, Mapping):
         raise InvalidRequestError(f"into is a {type(into).__name__}; expected a mapping from output names to arrays")
     targets = {}
     for name, given in into.items():
         if name not in program.outputs:
             raise no_such_output(program, name)
-        targets[name] = _target(given, program.outputs[name], f"the target for output {name!r} of {program.name}")
+        if not isinstance(given, DeviceBuffer):
+            targets[name] = _target(given, program.outputs[name], f"the target for output {name!r} of {program.name}")
 
     for (first, one), (second, other) in itertools.combinations(targets.items(), 2):
         if _overlap(one.array, other.array):
@@ -61,6 +64,21 @@ def bind_targets(
                 f"the target for output {output!r} of {program.name} overlaps input {name!r}, which is read in place"
             )
     return targets
+
+
+def bind_buffers(
+    program: Program, into: Mapping[str, Any], inputs: Mapping[str, Any], allocator: Allocator
+) -> dict[str, DeviceBuffer]:
+    """The device buffers, by output name."""
+    buffers: dict[str, DeviceBuffer] = {}
+    for name, given in into.items():
+        if isinstance(given, DeviceBuffer):
+            subject = f"the target for output {name!r} of {program.name}"
+            given._check_role((program.model, True, name), subject, allocator)
+            if others := [other for other, each in (*inputs.items(), *buffers.items()) if each is given]:
+                raise InvalidRequestError(f"{subject} is the same device buffer as {others[0]!r}; use two in turn")
+            buffers[name] = given
+    return buffers
 
 
 def _target(given: Any, info: ValueInfo, subject: str) -> Target:

@@ -28,7 +28,7 @@ def tails(execution: Execution) -> list[tuple[float, float]]:
 
 def time_alone(execution: Execution) -> float:
     """The least that it takes on an idle machine, or 0 if that is unknown."""
-    return max(tails(execution))[0] if execution.size else 0.0
+    return max(tails(execution)[step][0] for step in execution.request.route.entries) if execution.size else 0.0
 
 
 def time_in_company(
@@ -39,7 +39,8 @@ def time_in_company(
     longest, ahead = 0.0, {}
     # While requests are being turned away, a long shot would take the place of a safe one that is about to come.
     cautious = now - execution.size.profile.refused_at < 2 * execution.allowance()
-    for step, stage in enumerate(execution.request.route.stages):
+    for step in execution.request.route.certain:
+        stage = execution.request.route.stages[step]
         if (budget := stage.budgets[0]) not in ahead:
             ahead[budget] = _work_ahead(execution, stage, queues, jobs, now)
             if replaced and replaced.urgency <= execution.urgency:

@@ -47,13 +47,18 @@ class _Deal:
 
 
 class Board:
-    def __init__(self, commands: list[events.Command], drop_if_late: Callable[[Ready, bool], bool]) -> None:
+    def __init__(
+        self,
+        commands: list[events.Command],
+        drop_if_late: Callable[[Ready, bool], bool],
+        loop_started: Callable[[Execution, int], None],
+    ) -> None:
         """`drop_if_late` gets each step about to start, and whether others with deadlines wait. It may end it."""
         self.queues: dict[str, Queue] = {}
         self.jobs: dict[int, Job] = {}
         self.waiting = [0 for _ in Priority]
         self.aborted: Heap[Job] = Heap()  # those that are running, by the end of their grace
-        self._commands, self._drop_if_late = commands, drop_if_late
+        self._commands, self._drop_if_late, self._loop_started = commands, drop_if_late, loop_started
         self._idle: dict[tuple[str, int], int] = {}  # by device and lane
         self._numbers = itertools.count()
 
@@ -125,7 +130,7 @@ class Board:
 
     def start_alone(self, execution: Execution, now: float) -> bool:
         """On an idle machine there is nothing to decide, and the queue is a good part of a small request's time."""
-        if len(entries := execution.request.route.entries) > 1:
+        if len(entries := execution.request.route.entries) > 1 or execution.request.route.owners:
             return False
         ready = Ready(execution, entries[0], solo=True)
         if (ready.stage.device, lane := ready.stage.lanes[ready.priority][0]) not in self._idle:
@@ -235,6 +240,8 @@ class Board:
             member.execution.jobs.append(job)
             numbers.append(member.execution.request.execution)
             deadline = min(deadline, member.execution.deadline)
+            if head.stage.loops:
+                self._loop_started(member.execution, head.step)
         urgent = head.stage.pausable and (head.priority, head.deadline < math.inf) > (Priority.MEDIUM, False)
         rows = [member.size.rows for member in members] if len(members) > 1 else None
         self._commands.append(events.StartJob(job.number, job.worker, numbers, head.step, deadline, rows, urgent))

@@ -35,6 +35,24 @@ class Submitted(msgspec.Struct, frozen=True):
     writes: Mapping[int, list[Region]] = {}  # by step
     replaces: int | None = None  # an execution that has not started
     shapes: Shapes | Callable[[], Shapes] = ()  # of its inputs, or what gives them once its producers have succeeded
+    loop_timeout: float = math.inf
+    rescuable: bool = False  # if a device fails it, it is `Stranded` rather than ended
+
+
+class Rerouted(msgspec.Struct, frozen=True):
+    """An execution that is stranded, or has not started, is to run from the start on this route."""
+
+    execution: int
+    route: Route
+    writes: Mapping[int, list[Region]] = {}
+
+
+class Steered(msgspec.Struct, frozen=True):
+    """The answer to `Steer`: the body to run, or None if the step is done."""
+
+    execution: int
+    step: int
+    body: int | None
 
 
 class FenceSignalled(msgspec.Struct, frozen=True):
@@ -69,17 +87,22 @@ class WorkerReady(msgspec.Struct, frozen=True):
 
 
 class WorkerLost(msgspec.Struct, frozen=True):
-    """The process is gone. Its job, if it had one, ends with this error."""
+    """The process is gone. Its job, if it had one, ends with this error, or is queued again if it was `unread`."""
 
     worker: int
     error: Error
+    unread: bool = False
 
 
 class DeviceOffline(msgspec.Struct, frozen=True):
-    """The device has no worker, and will get none."""
+    """Nothing is to wait for the device until it is `DeviceOnline`."""
 
     device: str
-    reason: str
+    error: Error
+
+
+class DeviceOnline(msgspec.Struct, frozen=True):
+    device: str
 
 
 class TimePassed(msgspec.Struct, frozen=True):
@@ -123,6 +146,22 @@ class KillWorker(msgspec.Struct, frozen=True):
     worker: int
 
 
+class Steer(msgspec.Struct, frozen=True):
+    """A step that has bodies has its values, or one of its bodies has ended."""
+
+    execution: int
+    step: int
+
+
+class Stranded(msgspec.Struct, frozen=True):
+    """A device has failed this step. The execution waits, until its deadline, to be `Rerouted` or `Stopped`."""
+
+    execution: int
+    step: int
+    error: Error
+    ran: bool  # if not, the device was offline
+
+
 class EndExecution(msgspec.Struct, frozen=True):
     """Given exactly once for each execution. `fenced` is how long it waited for fences and producers."""
 
@@ -131,5 +170,6 @@ class EndExecution(msgspec.Struct, frozen=True):
     fenced: float
 
 
-Event = Submitted | FenceSignalled | Stopped | Closed | JobEnded | WorkerReady | WorkerLost | DeviceOffline | TimePassed
-Command = StartJob | PauseJob | ResumeJob | AbortJob | KillWorker | EndExecution
+_Supply = WorkerReady | WorkerLost | DeviceOffline | DeviceOnline
+Event = Submitted | FenceSignalled | Steered | Rerouted | Stopped | Closed | JobEnded | TimePassed | _Supply
+Command = StartJob | PauseJob | ResumeJob | AbortJob | KillWorker | Steer | Stranded | EndExecution

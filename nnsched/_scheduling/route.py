@@ -24,6 +24,9 @@ class Stage:
     While it runs it takes `threads` from each of `budgets`: its device's own, then every one that includes that.
     A *lane* is a place for one of the device's workers. `lanes` gives those that the step may use at each priority,
     best first.
+
+    A step with `bodies` needs no device. It runs the steps of one body or another, as often as it is steered to. Those
+    are `nested`, come before it, and do not have it among their `successors`.
     """
 
     device: str
@@ -34,6 +37,9 @@ class Stage:
     lanes: tuple[tuple[int, ...], ...] = ((FIRST_LANE,),) * len(Priority)
     pausable: bool = False
     max_rows: int = 1
+    bodies: tuple[tuple[int, ...], ...] = ()
+    nested: bool = False
+    loops: bool = False
 
 
 class Route:
@@ -42,7 +48,11 @@ class Route:
     def __init__(self, model: str, stages: tuple[Stage, ...]) -> None:
         self.model, self.stages = model, stages
         self.waits = [stage.waits for stage in stages]
-        self.entries = [step for step, stage in enumerate(stages) if not stage.waits]
+        self.entries = [step for step, stage in enumerate(stages) if not stage.waits and not stage.nested]
+        self.owners = {inner: step for step, stage in enumerate(stages) for body in stage.bodies for inner in body}
+        # The steps that every execution runs on a device.
+        self.certain = [step for step, stage in enumerate(stages) if not stage.nested and not stage.bodies]
+        self.length = len(stages) - len(self.owners)
         self.estimates = Estimates(by_rows=any(stage.max_rows > 1 for stage in stages))
 
 

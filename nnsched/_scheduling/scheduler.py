@@ -8,16 +8,10 @@ import itertools
 import math
 from typing import assert_never
 
-from nnsched._errors import (
-    ClosedError,
-    DeadlineMissedError,
-    DeviceLostError,
-    Error,
-    Phase,
-    SupersededError,
-    dependency_error,
-)
-from nnsched._scheduling import admission, events, lending
+import msgspec
+
+from nnsched._errors import ClosedError, DeviceLostError, Error, SupersededError, dependency_error
+from nnsched._scheduling import admission, events, lending, misses
 from nnsched._scheduling.board import Board
 from nnsched._scheduling.heap import Heap
 from nnsched._scheduling.state import Execution, Job, Ready
@@ -27,10 +21,10 @@ class Scheduler:
     def __init__(self) -> None:
         self._executions: dict[int, Execution] = {}
         self._deadlines: Heap[Execution] = Heap()
-        self._offline: dict[str, str] = {}
+        self._offline: dict[str, Error] = {}
         self._arrivals = itertools.count()
         self._commands: list[events.Command] = []
-        self._board = Board(self._commands, self._drop_if_late)
+        self._board = Board(self._commands, self._drop_if_late, self._loop_started)
         self._now = 0.0
 
     @property
@@ -69,6 +63,13 @@ class Scheduler:
                     execution.fences -= 1
                     if refusal := self._release_if_free(execution):
                         self._end(execution, refusal)
+            case events.Steered():
+                if execution := self._executions.get(event.execution):
+                    self._steer(execution, event.step, event.body)
+            case events.Rerouted():
+                if execution := self._executions.get(event.execution):
+                    request = msgspec.structs.replace(execution.request, route=event.route, writes=event.writes)
+                    self._restart(self._renew(execution, request))
             case events.Stopped():
                 if execution := self._executions.get(event.execution):
                     self._end(execution, event.error)
@@ -81,9 +82,11 @@ class Scheduler:
                 self._board.add_worker(event.worker, event.device, event.lane)
             case events.WorkerLost():
                 if job := self._board.remove_worker(event.worker):
-                    self._end_job(job, event.error)
+                    self._end_job(job, event.error, again=event.unread)
             case events.DeviceOffline():
-                self._offline[event.device] = event.reason
+                self._offline[event.device] = event.error
+            case events.DeviceOnline():
+                self._offline.pop(event.device, None)
             case events.TimePassed():
                 pass
             case _:
@@ -135,7 +138,7 @@ class Scheduler:
             self._deadlines.put(execution, deadline)
         left = min(execution.deadline - now, request.after_fence)
         if request.deadline <= now:
-            return self._refusal(execution, "its deadline had passed already", transient=False)
+            return misses.refusal(execution, "its deadline had passed already", transient=False)
         if left == math.inf or execution.on_trial:
             return None
         needed = admission.time_alone(execution)
@@ -162,23 +165,12 @@ class Scheduler:
             return None
         assert execution.size is not None
         execution.size.profile.refused_at = self._now
-        alone = admission.time_alone(execution)
-        if alone > execution.allowance():
-            why = f"it takes at least {alone * 1000:.1f} ms, and was allowed {execution.allowance() * 1000:.1f}"
-            return self._refusal(execution, why, transient=False)
-        why = f"it would take about {needed * 1000:.1f} ms more, and had {left * 1000:.1f} left"
-        return self._refusal(execution, why, transient=True)
-
-    def _refusal(self, execution: Execution, why: str, *, transient: bool) -> Error:
-        message = f"a request to {execution.request.route.model} was refused: {why}"
-        return DeadlineMissedError(message, phase="refused", transient=transient)
+        return misses.too_slow(execution, needed, left)
 
     def _release_if_free(self, execution: Execution) -> Error | None:
         if execution.fences or execution.producers:
             return None
-        if callable(shapes := execution.request.shapes):
-            execution.size = execution.request.route.estimates.size(shapes())
-        execution.tails = None  # it may have waited long
+        execution.take_size()
         if refusal := self._judge(execution):
             return refusal
         self._release(execution)
@@ -189,53 +181,108 @@ class Scheduler:
         if at_once and self._board.start_alone(execution, self._now):
             return
         for step in execution.request.route.entries:
-            self._board.enqueue(execution, step)
+            self._make_ready(execution, step)
 
-    def _end_job(self, job: Job, error: Error | None) -> None:
+    def _make_ready(self, execution: Execution, step: int) -> None:
+        if not (stage := execution.request.route.stages[step]).bodies:
+            self._board.enqueue(execution, step)
+            return
+        if stage.loops:
+            self._loop_started(execution, step)
+        self._commands.append(events.Steer(execution.request.execution, step))
+
+    def _steer(self, execution: Execution, step: int, body: int | None) -> None:
+        route = execution.request.route
+        if execution.size is None:  # it has been stranded since it was asked about
+            return
+        if body is None:
+            self._finish_step(execution, step)
+            return
+        execution.waits[step] = len(route.stages[step].bodies[body])
+        for inner in route.stages[step].bodies[body]:
+            execution.waits[inner] = route.waits[inner]
+            if not route.waits[inner]:
+                self._make_ready(execution, inner)
+
+    def _loop_started(self, execution: Execution, step: int) -> None:
+        if (due := self._now + execution.request.loop_timeout) < execution.deadline:
+            execution.loops = {step: due} | (execution.loops or {})
+            self._set_alarm(execution)
+
+    def _set_alarm(self, execution: Execution) -> None:
+        if (due := min([execution.deadline, *(execution.loops or {}).values()])) < math.inf:
+            self._deadlines.put(execution, due)
+        else:
+            self._deadlines.discard(execution)
+
+    def _end_job(self, job: Job, error: Error | None, *, again: bool = False) -> None:
         self._board.end_job(job)
         job.learn(self._now, finished=error is None)
         for member in job.members:
             execution = member.execution
             if not execution.live:
                 continue
-            if error and len(job.members) > 1:
-                # One of them may be to blame. Each runs again by itself, so that it fails alone.
+            if error is None:
+                self._finish_step(execution, job.step)
+            elif again or len(job.members) > 1:
+                # In a batch, one of them may be to blame. Each runs again by itself, so that it fails alone.
                 self._board.enqueue(execution, job.step, solo=True)
-                continue
-            execution.unfinished -= 1
-            if error or not execution.unfinished:
-                if not error:
-                    member.size.profile.refusing_since = None
+            elif isinstance(error, DeviceLostError):
+                self._strand(execution, job.step, error, ran=True)
+            else:
                 self._end(execution, error)
-                continue
-            for step in job.stage.successors:
-                execution.waits[step] -= 1
-                if not execution.waits[step]:
-                    self._board.enqueue(execution, step)
+
+    def _finish_step(self, execution: Execution, step: int) -> None:
+        route = execution.request.route
+        if execution.loops and execution.loops.pop(step, None) is not None:
+            self._set_alarm(execution)
+        if (owner := route.owners.get(step)) is not None:
+            execution.waits[owner] -= 1
+            if not execution.waits[owner]:
+                self._commands.append(events.Steer(execution.request.execution, owner))
+        else:
+            execution.unfinished -= 1
+            if not execution.unfinished:
+                assert execution.size is not None
+                execution.size.profile.refusing_since = None
+                self._end(execution, None)
+        for later in route.stages[step].successors:
+            execution.waits[later] -= 1
+            if not execution.waits[later]:
+                self._make_ready(execution, later)
+
+    def _strand(self, execution: Execution, step: int, error: Error, *, ran: bool) -> None:
+        if execution.request.rescuable:
+            self._renew(execution, execution.request)
+            self._commands.append(events.Stranded(execution.request.execution, step, error, ran))
+        else:
+            self._end(execution, error)
+
+    def _renew(self, old: Execution, request: events.Submitted) -> Execution:
+        new = self._executions[request.execution] = old.afresh(request)
+        self._board.withdraw(old, self._now)
+        self._deadlines.discard(old)
+        self._set_alarm(new)
+        return new
+
+    def _restart(self, execution: Execution) -> None:
+        if execution.released is not None:
+            execution.take_size()
+            for step in execution.request.route.entries:
+                self._make_ready(execution, step)
 
     def _fail_offline(self) -> None:
-        for device, reason in self._offline.items():
+        for device, error in self._offline.items():
             for line in self._board.queues[device].lines if device in self._board.queues else ():
                 while line.items:
-                    self._end(line.first().execution, DeviceLostError(reason))
+                    self._strand(line.first().execution, line.first().step, type(error)(str(error)), ran=False)
 
     def _expire(self) -> None:
         while self._deadlines.lowest(math.inf) <= self._now:
             execution = self._deadlines.first()
-            request = execution.request
-            phase: Phase = "fenced" if execution.released is None else "running" if execution.jobs else "queued"
-            # A wait for fences used up time unless the deadline was counted from them.
-            late_start = execution.released != execution.submitted and execution.deadline == request.deadline
-            usually_fits = 0 < admission.time_alone(execution) <= execution.allowance()
-            hopeless = phase == "running" and execution.alone and not late_start and not usually_fits
-            steps = [job.step for job in execution.jobs] or execution.queued
-            devices = ", ".join(sorted({request.route.stages[step].device for step in steps}))
-            message = (
-                f"a request to {request.route.model} missed its deadline of "
-                f"{(execution.deadline - execution.submitted) * 1000:.1f} ms while {phase}"
-                f"{f' on {devices}' if devices else ''}"
+            self._end(
+                execution, misses.expiry(execution) if execution.deadline <= self._now else misses.runaway(execution)
             )
-            self._end(execution, DeadlineMissedError(message, phase=phase, transient=not hopeless))
 
     def _end(self, first: Execution, error: Error | None) -> None:
         """End an execution, and release or fail all that wait for it."""
@@ -246,7 +293,7 @@ class Scheduler:
                 continue
             execution.live = False
             del self._executions[execution.request.execution]
-            if execution.deadline < math.inf:
+            if execution.deadline < math.inf or execution.loops:
                 self._deadlines.discard(execution)
             if error:
                 self._board.withdraw(execution, self._now)

@@ -14,8 +14,8 @@ GRACE = 1.0
 
 class Execution:
     __slots__ = (
-        *("alone", "arrival", "consumers", "deadline", "fences", "jobs", "live", "on_trial", "producers", "queued"),
-        *("released", "request", "size", "submitted", "tails", "unfinished", "urgency", "waits"),
+        *("alone", "arrival", "consumers", "deadline", "fences", "jobs", "live", "loops", "on_trial", "producers"),
+        *("queued", "released", "request", "size", "submitted", "tails", "unfinished", "urgency", "waits"),
     )
 
     def __init__(self, request: Submitted, now: float, arrival: int, *, alone: bool) -> None:
@@ -32,9 +32,27 @@ class Execution:
         self.tails: list[tuple[float, float]] | None = None  # see `admission.tails`
         self.on_trial = False  # it runs whatever the estimates say
         self.waits = request.route.waits.copy()  # for each step
-        self.unfinished = len(self.waits)
+        self.unfinished = request.route.length
+        self.loops: dict[int, float] | None = None  # with a `loop_timeout`: by when each running loop must end
         self.queued: dict[int, Ready] = {}  # by step
         self.jobs: list[Job] = []
+
+    def take_size(self) -> None:
+        """Its inputs exist now. It may have waited long, so what was worked out from the estimates is stale."""
+        shapes = self.request.shapes
+        self.size, self.tails = self.request.route.estimates.size(shapes() if callable(shapes) else shapes), None
+
+    def afresh(self, request: Submitted) -> "Execution":
+        """One that takes this one's place, with nothing run. Jobs that are still stopping refer to the old one."""
+        new = Execution(request, self.submitted, self.arrival, alone=False)
+        new.deadline, new.urgency, new.fences, new.released = self.deadline, self.urgency, self.fences, self.released
+        new.producers, new.consumers, self.live = self.producers, self.consumers, False
+        for consumer in self.consumers:
+            consumer.producers ^= {self, new}
+        for producer in self.producers:
+            del producer.consumers[self]
+            producer.consumers[new] = None
+        return new
 
     def allowance(self) -> float:
         """The most time that it could have had to run."""

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 import anyio
+import msgspec
 
 from nnsched import _wire
 
@@ -81,8 +82,12 @@ class ChildEnd:
                 self.descriptors.extend(array.array("i", descriptors))
             yield from self._framer.feed(data)
 
-    def send(self, message: object) -> None:
-        self._socket.sendall(frame(message))
+    def send(self, message: object, descriptors: Sequence[int] = ()) -> None:
+        data = frame(message)
+        self._socket.sendall(data[socket.send_fds(self._socket, [data], descriptors) :] if descriptors else data)
+
+    def close(self) -> None:
+        self._socket.close()
 
 
 class CallerEnd:
@@ -94,6 +99,7 @@ class CallerEnd:
         self._framer = Framer(message_type)
         self._backlog: collections.deque[tuple[bytes, Sequence[HasDescriptor]]] = collections.deque()
         self._stalled = anyio.Event()
+        self.unread = False  # the child went without reading the last message
 
     def send(self, message: object, files: Sequence[HasDescriptor] = ()) -> None:
         self._backlog.append((frame(message), files))
@@ -105,14 +111,14 @@ class CallerEnd:
         if (
             loop := asyncio._get_running_loop()
         ) is None or anyio.get_cancelled_exc_class() is not asyncio.CancelledError:
-            while self._receive(deliver):
+            while self.receive(deliver):
                 await anyio.wait_readable(self._socket)
             return
 
         # A standing callback saves two system calls and a turn of the loop for each message.
         def on_readable() -> None:
             try:
-                if not ended.done() and not self._receive(deliver):
+                if not ended.done() and not self.receive(deliver):
                     ended.set_result(None)
             except Exception as error:
                 ended.set_exception(error)
@@ -124,15 +130,20 @@ class CallerEnd:
         finally:
             loop.remove_reader(fd)
 
-    def _receive(self, deliver: Callable[[Any], None]) -> bool:
+    def receive(self, deliver: Callable[[Any], None]) -> bool:
         """Whether more may come."""
         try:
             data = self._socket.recv(_READ_SIZE)
         except BlockingIOError:
             return True
-        except ConnectionError:
+        except ConnectionError:  # the kernel's word for a peer that closed with data still to read
+            self.unread = True
             return False
-        for message in self._framer.feed(data):
+        try:
+            received = self._framer.feed(data)
+        except msgspec.DecodeError:  # an engine has written to the wrong descriptor
+            return False
+        for message in received:
             deliver(message)
         return bool(data)
 
@@ -144,6 +155,7 @@ class CallerEnd:
                 await anyio.wait_writable(self._socket)
 
     def close(self) -> None:
+        self.unread |= bool(self._backlog)
         self._backlog.clear()
         self._socket.close()
 
@@ -161,6 +173,7 @@ class CallerEnd:
             except (OSError, ValueError):
                 # The stream has a gap now. Ending it makes `read` return, and the child count as lost.
                 self._backlog.clear()
+                self.unread = True
                 with contextlib.suppress(OSError):
                     self._socket.shutdown(socket.SHUT_RDWR)
                 break

@@ -2,15 +2,17 @@
 
 import contextlib
 import functools
+import gc
 import importlib.metadata
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
 
-from nnsched import _wire
+from nnsched import _model, _wire
 from nnsched._cache import Cache
-from nnsched._errors import InvalidModelError
+from nnsched._errors import DeviceLostError, InvalidModelError
 from nnsched._memory import values
 from nnsched._planning import tokens
 from nnsched._workers import manners, messages
@@ -18,13 +20,15 @@ from nnsched._workers.adapter import AdaptedDriver
 from nnsched._workers.channel import ChildEnd
 from nnsched._workers.planner import Planner
 from nnsched._workers.source import Source, hardware
+from nnsched._workers.splitter import Shared
 
 
 class Helper:
     """It works on one model at a time, from `Load` until `Release`."""
 
-    def __init__(self, control: ChildEnd) -> None:
-        self._control = control
+    def __init__(self, control: ChildEnd, reports: ChildEnd) -> None:
+        self._control, self._reports = control, reports
+        self._descriptors: list[int] = []  # of the loaded model
         self._configs: dict[str, tuple[messages.Configure, list[int]]] = {}
         self._driver = functools.cache(lambda name: AdaptedDriver(*self._configs[name]))
         self._cache: Cache | None = None
@@ -34,6 +38,7 @@ class Helper:
 
     def serve(self) -> None:
         manners.give_way()
+        gc.freeze()
         for request in self._control:
             try:
                 reply = self._handle(request)
@@ -51,12 +56,16 @@ class Helper:
                 return self._exchange(request)
             case messages.Load():
                 return self._load(request)
+            case messages.Validate():
+                assert self._source is not None
+                return messages.Validated(_model.requirements(self._source.parsed[0]))
             case messages.Recall():
                 return self._recall(request)
             case messages.Split():
                 assert self._source is not None
                 context = self._context(request.setup) if self._cache else None
-                self._planner = Planner(*self._source.parsed, request.setup, self._driver, context)
+                model, file = self._source.parsed
+                self._planner = Planner(model, Shared(file, file.view(), request.setup, self._consult, context))
                 return self._planner.declared()
             case messages.Propose():
                 return self._propose(request)
@@ -72,9 +81,20 @@ class Helper:
         return [self._control.descriptors.popleft() for _ in range(count)]
 
     def _forget(self) -> None:
-        if self._source is not None:
-            os.close(self._source.fd)
+        while self._descriptors:
+            os.close(self._descriptors.pop())
         self._source = self._planner = None
+        gc.collect()  # a planner has cycles, and holds the model's weights
+
+    @contextlib.contextmanager
+    def _consult(self, device: str) -> Iterator[AdaptedDriver]:
+        self._reports.send(messages.Asking(device))
+        try:
+            yield self._driver(device)
+        except DeviceLostError as error:
+            raise DeviceLostError(f"device {device!r}: {error}") from None
+        finally:
+            self._reports.send(messages.Asking(None))
 
     def _exchange(self, request: messages.Fetch | messages.Keep) -> messages.Reply:
         assert self._cache is not None
@@ -89,19 +109,13 @@ class Helper:
                 os.close(fd)
 
     def _load(self, request: messages.Load) -> messages.Loaded:
-        self._forget()
-        with contextlib.ExitStack() as on_failure:
-            (fd,) = self._take(1)
-            on_failure.callback(os.close, fd)
-            if request.path is None:
-                with open(self._take(1)[0], "rb") as file:
-                    file.seek(0)
-                    given: Path | bytes = file.read()
-            else:
-                given = Path(os.fsdecode(request.path))
-            self._source = Source(given, fd, self._cache)
-            on_failure.pop_all()
-        return messages.Loaded(self._source.digest, self._source.operations if request.list_operations else [])
+        if self._descriptors:
+            self._forget()
+        fd, given, *held = self._descriptors = self._take(2 + len(request.held))
+        folder = None if request.folder is None else Path(os.fsdecode(request.folder))
+        external = _model.ExternalData(folder, dict(zip(request.held, held, strict=True)))
+        source = self._source = Source(given, external, fd, self._cache)
+        return messages.Loaded(source.digest, source.operations if request.list_operations else [], source.external)
 
     def _context(self, setup: messages.Setup) -> bytes:
         assert self._source is not None

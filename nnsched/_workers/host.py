@@ -1,10 +1,13 @@
-"""One device as the event loop sees it: its workers, and what they have prepared."""
+"""One device as the event loop sees it: its workers, what they have prepared, and their replacement."""
 
 import contextlib
+import math
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Protocol
 
 import anyio
+import msgspec
 from anyio.abc import TaskGroup
 
 from nnsched._errors import ClosedError, DeviceLostError, Error
@@ -13,11 +16,15 @@ from nnsched._workers import messages
 from nnsched._workers.channel import HasDescriptor
 from nnsched._workers.courtesy import Courtesy
 from nnsched._workers.link import WorkerLink
-from nnsched._workers.process import Process, Spawner
-from nnsched.driver import Description
+from nnsched._workers.process import Process
+from nnsched._workers.record import Record
+from nnsched._workers.spawner import Spawner
+from nnsched.driver import Description, Level
 
 # Long enough for the next of several compiles to find it.
 _TRIAL_WORKER_STAYS = 3.0
+# Seconds. Other hardware may work for long while its worker sleeps.
+_CPU_PATIENCE = 10
 
 
 class Listener(Protocol):
@@ -25,8 +32,17 @@ class Listener(Protocol):
 
     def worker_ready(self, worker: WorkerLink) -> None: ...
     def worker_lost(self, worker: WorkerLink, *, expected: bool) -> None: ...
-    def device_offline(self, device: str, reason: str) -> None: ...
+    def device_offline(self, device: str, error: Error) -> None: ...
+    def device_online(self, device: str) -> None: ...
     def job_replied(self, reply: messages.JobReply) -> None: ...
+
+
+class DeviceFailedError(Error):
+    """A device could not do its part of a compile. `steps` are those that it failed at; with none, it is of no use."""
+
+    def __init__(self, cause: Error, device: str, steps: Sequence[int] = ()) -> None:
+        super().__init__(str(cause))
+        self.cause, self.device, self.steps = cause, device, steps
 
 
 class _Lane:
@@ -35,17 +51,23 @@ class _Lane:
     def __init__(self) -> None:
         self.process: Process | None = None
         self.worker: WorkerLink | None = None  # only while it can take jobs
-        self.failure: Error | None = None  # why there will be no more workers
-        self.settled = anyio.Event()  # there is a worker, or a failure
+        self.failure: Error | None = None  # why no worker is to be expected
         self.models: dict[int, tuple[messages.Prepare, Sequence[HasDescriptor]]] = {}
         self.dismissed = False
+        self.record = Record()
+        self._changed = anyio.Event()
 
     async def ready(self) -> WorkerLink:
-        while self.worker is None:
+        while self.worker is None or self.worker.process.doomed:
             if self.failure:
                 raise type(self.failure)(str(self.failure))
-            await self.settled.wait()
+            await self._changed.wait()
         return self.worker
+
+    def settle(self, worker: WorkerLink | None, failure: Error | None) -> None:
+        self.worker, self.failure = worker, failure
+        self._changed.set()
+        self._changed = anyio.Event()
 
 
 class Host:
@@ -67,41 +89,54 @@ class Host:
         self._listener, self._call_soon, self._spawner, self._tasks = listener, call_soon, spawner, tasks
         self._lanes: dict[int, _Lane] = {}
         self._trials = 0
+        self._has_started = self._has_worked = False
         self._first = self._lane(FIRST_LANE)
 
     @property
     def workers(self) -> list[WorkerLink]:
         return [lane.worker for number, lane in self._lanes.items() if lane.worker and number != TRIAL_LANE]
 
-    async def ready(self) -> None:
-        await self._first.ready()
+    async def ready(self) -> WorkerLink:
+        """Its first worker."""
+        return await self._first.ready()
 
     async def prepare(
         self,
         request: messages.Prepare,
         files: Sequence[HasDescriptor],
-        numbers: Iterable[int],
+        numbers: Sequence[int],
         meanwhile: Iterable[int] = (),
     ) -> None:
         """In all these lanes at once. The workers of the lanes in `meanwhile` are only started."""
-        if self.failure:
-            raise type(self.failure)(str(self.failure))
-        for number in meanwhile:
-            self._lane(number)
-        with contextlib.ExitStack() as awake:
-            calls = []
-            for lane in [self._lane(number) for number in numbers]:
-                worker = await lane.ready()
-                awake.enter_context(worker.kept_awake())
-                awake.enter_context(self._listener.courtesy.guest(worker.process))
-                calls.append((lane, worker.process.call(request, files)))
-            for lane, call in calls:
-                await call.result(messages.Ok)
-                if call.process is not lane.process:
-                    raise DeviceLostError(call.process.obituary)
-                # Later workers get only what has succeeded: a crash would repeat for ever.
-                if not request.save:
-                    lane.models[request.model] = request, files
+        step = None
+        try:
+            if self.failure:
+                raise type(self.failure)(str(self.failure))
+            for number in meanwhile:
+                self._lane(number)
+            lanes = [self._lane(number) for number in numbers]
+            # A worker may be killed for reasons of its own, so the model is blamed only the second time.
+            for last in False, True:
+                with contextlib.ExitStack() as awake:
+                    calls = []
+                    for lane in lanes:
+                        worker = await lane.ready()
+                        awake.enter_context(worker.kept_awake())
+                        awake.enter_context(self._listener.courtesy.guest(worker.process))
+                        calls.append((lane, worker.process.call(request, files)))
+                    lanes = []
+                    for lane, call in calls:
+                        if (step := await call.failed_step()) is None and call.process.doomed and not last:
+                            lanes.append(lane)
+                            continue
+                        await call.result(messages.Ok)
+                        if call.process.doomed:
+                            raise DeviceLostError(call.process.obituary)
+                        # Later workers get only what has succeeded: a crash would repeat for ever.
+                        if not request.save:
+                            lane.models[request.model] = _without_deadline(request), files
+        except DeviceLostError as error:
+            raise DeviceFailedError(error, self.config.name, list(request.steps) if step is None else [step]) from None
 
     @contextlib.contextmanager
     def holding_trials(self) -> Iterator[None]:
@@ -141,41 +176,76 @@ class Host:
         return self._lanes[number]
 
     async def _serve(self, number: int, lane: _Lane) -> None:
+        failure: Error = ClosedError("the runtime is closed")
         try:
             while not lane.dismissed:
-                await self._serve_one_worker(number, lane)
-        except Error as error:
-            lane.failure = error
-            if lane is self._first or (lane.models and number != TRIAL_LANE):
-                self.failure = error
-                self._listener.device_offline(self.config.name, str(error))
-            elif self._lanes.get(number) is lane:  # only the compile that asked for it fails
-                del self._lanes[number]
+                error, died = await self._serve_one_worker(number, lane)
+                is_needed = number != TRIAL_LANE and (lane.models or (lane is self._first and self._has_started))
+                if not is_needed and (not died or lane.record.is_hopeless):
+                    # Only whoever asked for this lane hears of it.
+                    if self._lanes.get(number) is lane and lane is not self._first:
+                        del self._lanes[number]
+                    failure = error
+                    return
+                if lane.record.is_hopeless:
+                    lane.settle(None, error)
+                    self._take_stock()
+                await anyio.sleep(lane.record.back_off)
         finally:
-            if lane.failure is None and not lane.dismissed:
-                self.failure = lane.failure = ClosedError("the runtime is closed")
             lane.models.clear()
-            lane.settled.set()
+            lane.settle(None, failure)
+            if isinstance(failure, ClosedError) and not lane.dismissed:
+                self.failure = failure
+            elif self._has_started:
+                self._take_stock()
 
-    async def _serve_one_worker(self, number: int, lane: _Lane) -> None:
-        name = self.config.name
-        title = f"the worker of {name!r}"
-        process = lane.process = await self._spawner.spawn("worker", title, self._listener.job_replied)
-        worker = WorkerLink(name, number, process, self._call_soon)
+    def _take_stock(self) -> None:
+        """The device is offline for as long as one of its lanes is."""
+        before = self.failure
+        self.failure = next((lane.failure for lane in self._lanes.values() if lane.failure), None)
+        if self.failure and not before:
+            self._listener.device_offline(self.config.name, self.failure)
+        elif before and not self.failure:
+            self._listener.device_online(self.config.name)
+
+    async def _serve_one_worker(self, number: int, lane: _Lane) -> tuple[Error, bool]:
+        """Gives why there is no worker any more, and whether it died rather than refused."""
+        name, process = self.config.name, None
         try:
+            title = f"the worker of {name!r}"
+            process = lane.process = await self._spawner.spawn("worker", title, self._listener.job_replied)
             if lane.dismissed:
-                return
+                raise ClosedError("its trial is over")
             with self._listener.courtesy.guest(process):
                 self.description = (await process.call(self.config, self.files).result(messages.Described)).description
                 for call in [process.call(request, files) for request, files in lane.models.values()]:
                     await call.result(messages.Ok)
-            lane.worker = worker
-            lane.settled.set()
+        except Error as error:
+            lane.record.failed_to_start()
+            died = process is not None and process.gone.is_set()
+            if process:
+                process.kill()
+            return error, died
+
+        worker = WorkerLink(name, number, process, self.description.level >= Level.L4, self._call_soon)
+        since = time.monotonic()
+        process.patience = _CPU_PATIENCE if self.description.type == "cpu" else process.patience
+        self._has_started = True
+        try:
+            lane.settle(worker, None)
+            self._take_stock()
             self._listener.worker_ready(worker)
             await process.gone.wait()
-            lane.settled = anyio.Event()
         finally:
+            self._has_worked |= any(each.has_worked for each in (worker, *self.workers))
             lane.worker = None
-            process.kill()
             worker.forget_segments()
+        # A request can crash a device that is sound. That is known only of a device that has run some other.
+        provoked = process.was_asked or (process.has_job and not process.jobs.unread and self._has_worked)
+        lane.record.died(time.monotonic() - since, has_worked=worker.has_worked, provoked=provoked)
         self._listener.worker_lost(worker, expected=lane.dismissed)
+        return DeviceLostError(process.obituary), True
+
+
+def _without_deadline(request: messages.Prepare) -> messages.Prepare:
+    return msgspec.structs.replace(request, options=msgspec.structs.replace(request.options, deadline=math.inf))

@@ -13,14 +13,16 @@ class WorkerLink:
     """Sends a worker its jobs, and each segment once, and pauses it."""
 
     def __init__(
-        self, device: str, lane: int, process: Process, call_soon: Callable[[Callable[[], None]], None]
+        self, device: str, lane: int, process: Process, can_abort: bool, call_soon: Callable[[Callable[[], None]], None]
     ) -> None:
         self.device, self.lane = device, lane
-        self.process = process
+        self.process, self.can_abort = process, can_abort
         self._call_soon = call_soon
         self._mapped: dict[int, weakref.finalize[..., Segment]] = {}
         self._paused = False
         self._needed = 0
+        self.has_worked = False
+        self.aborted_at = 0.0  # its processor time then
 
     def set_paused(self, paused: bool) -> None:
         self._paused = paused
@@ -55,6 +57,12 @@ class WorkerLink:
     def _unmap(self, number: int) -> None:
         if self._mapped.pop(number, None):
             self.process.jobs.send(messages.Unmap(number))
+
+    def drop_with(self, owner: object, buffer: int) -> None:
+        """Have the worker free a buffer when `owner` goes."""
+        process = self.process
+        drop = weakref.finalize(owner, self._call_soon, lambda: process.control.send(messages.Drop(buffer)))
+        drop.atexit = False
 
     def forget_segments(self) -> None:
         while self._mapped:

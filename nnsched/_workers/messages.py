@@ -5,11 +5,9 @@ from typing import Any, Self
 import msgspec
 
 from nnsched import _errors
-from nnsched._graph import Operation, Shape, ValueInfo
-from nnsched._memory.values import Handle, Inline
+from nnsched._graph import Control, Operation, Shape, Validation, ValueInfo
+from nnsched._memory.values import Handle, Held, Inline
 from nnsched.driver import Description, PrepareOptions
-
-_LAST_RESORT = 100
 
 
 class Message(msgspec.Struct, frozen=True, tag=True, array_like=True):
@@ -17,19 +15,22 @@ class Message(msgspec.Struct, frozen=True, tag=True, array_like=True):
 
 
 class Failure(Message, frozen=True):
-    """An error by the name of its class. Nothing that a child sends is unpickled."""
+    """An error by the name of its class. Nothing that a child sends is unpickled. `step` could not be prepared."""
 
     kind: str
     text: str
+    step: int | None = None
 
     @classmethod
     def of(cls, error: BaseException, default: type[_errors.Error], context: str = "") -> Self:
         kind = type(error) if type(error).__module__ == _errors.__name__ else default
+        kind = _errors.ResourceExhaustedError if isinstance(error, MemoryError) else kind
         return cls(kind.__name__, context + _errors.describe(error))
 
     def error(self) -> _errors.Error:
-        kind: type[_errors.Error] = getattr(_errors, self.kind)
-        return kind(self.text)
+        kind = getattr(_errors, self.kind, None)
+        known = isinstance(kind, type) and issubclass(kind, _errors.Error)
+        return (kind if known else _errors.DeviceLostError)(self.text)  # type: ignore[misc]
 
 
 class Ok(Message, frozen=True):
@@ -70,15 +71,31 @@ class UseCache(Message, frozen=True):
 
 
 class Load(Message, frozen=True):
-    """Descriptors: the model file to fill, then the model's bytes if there is no path."""
+    """Descriptors: the model file to fill, the model, and the `held` files among those of its external data."""
 
-    path: bytes | None
+    folder: bytes | None
+    held: list[str]
     list_operations: bool
 
 
 class Loaded(Message, frozen=True):
     digest: bytes
     operations: list[Operation]
+    external: list[str]
+
+
+class Validate(Message, frozen=True):
+    pass
+
+
+class Validated(Message, frozen=True):
+    validation: Validation
+
+
+class Asking(Message, frozen=True):
+    """On the helper's job channel: whose driver it is running, so that a crash can be blamed."""
+
+    device: str | None
 
 
 class DeviceFacts(msgspec.Struct, frozen=True):
@@ -91,7 +108,11 @@ class DeviceFacts(msgspec.Struct, frozen=True):
 
 
 class Setup(msgspec.Struct, frozen=True):
-    """All that a plan depends on, besides the model and the hardware. `pins` maps operation indices to devices."""
+    """All that a plan depends on, besides the model and the hardware. `pins` maps operation indices to devices.
+
+    A fallback has operations that are `barred` from devices, and leaves the others where they were `kept`. These go by
+    their subgraph and their index.
+    """
 
     devices: dict[str, DeviceFacts]
     pins: dict[int, str]
@@ -99,10 +120,12 @@ class Setup(msgspec.Struct, frozen=True):
     batched: bool
     token: bytes | None
     sample: list[dict[str, Shape]]
+    barred: list[tuple[str, int, str]] = []
+    kept: list[tuple[str, int, str]] = []
 
     def contenders(self) -> list[str]:
         """The devices that are not a last resort."""
-        return [name for name, facts in self.devices.items() if facts.description.capabilities.time < _LAST_RESORT]
+        return [name for name, facts in self.devices.items() if not facts.description.capabilities.is_last_resort]
 
 
 class Split(Message, frozen=True):
@@ -122,6 +145,8 @@ class StepCode(msgspec.Struct, frozen=True):
 
 
 class PlannedStep(msgspec.Struct, frozen=True):
+    """One with `control` has no device, since the runtime steers it. It comes just after the steps of its `bodies`."""
+
     device: str
     operations: tuple[Operation, ...]
     reason: str
@@ -129,6 +154,11 @@ class PlannedStep(msgspec.Struct, frozen=True):
     batches: bool  # all its values have the batch as their first axis
     token: bytes | None
     files: tuple[int, int]  # how many its driver caches it in
+    subgraph: str = ""
+    loops: bool = False
+    control: Control | None = None
+    bodies: list[list[int]] = []  # the steps directly in each
+    constants: dict[str, Inline] = {}  # inputs of `control`
 
 
 class Planned(Message, frozen=True):
@@ -140,6 +170,7 @@ class Planned(Message, frozen=True):
     metadata: dict[str, str]
     movable: bool  # some operation is not pinned
     reproducible: bool  # engines should agree on its results
+    faults: dict[str, str] = {}  # why some devices could not say what they support
 
 
 class Propose(Message, frozen=True):
@@ -241,6 +272,24 @@ class Abort(Message, frozen=True):
     job: int
 
 
+class Upload(Message, frozen=True):
+    """Make a buffer as large as `value`, and answer `Fetched`. Descriptor, with a `shape`: what to write in it."""
+
+    buffer: int
+    value: ValueInfo
+    shape: Shape | None
+
+
+class Download(Message, frozen=True):
+    """Descriptor: the file to fill."""
+
+    buffer: int
+
+
+class Drop(Message, frozen=True):
+    buffer: int
+
+
 # To a worker, on its job channel.
 
 
@@ -266,15 +315,19 @@ class Slot(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
 
 class Run(Message, frozen=True):
-    """In a batch, `rows` has a count for each request, whose inputs and slots follow those of the one before."""
+    """In a batch, `rows` has a count for each request, whose inputs and slots follow those of the one before.
+
+    The outputs in `keep` go to new buffers, which have these numbers and capacities.
+    """
 
     job: int
     model: int
     step: int
     deadline: float
-    inputs: list[Handle | Inline]
+    inputs: list[Handle | Inline | Held]
     slots: list[Slot | None]
     rows: list[int] | None = None
+    keep: dict[int, tuple[int, Shape]] | None = None
 
 
 class Ran(Message, frozen=True):
@@ -285,6 +338,7 @@ class Ran(Message, frozen=True):
     end: float
     outputs: list[tuple[str, Shape]]
     unplaced: dict[int, int]
+    hardware: float | None = None
 
 
 class Store(Message, frozen=True):
@@ -298,8 +352,10 @@ class RunFailed(Message, frozen=True):
     failure: Failure
 
 
-_HelperRequest = UseCache | Load | Recall | Split | Propose | Expect | Fetch | Keep
-Request = Configure | Discover | _HelperRequest | Prepare | Release | Abort
-Reply = Ok | Failure | Described | Discovered | Loaded | Recalled | Planned | Proposed | Expected | Fetched
+_HelperRequest = UseCache | Load | Validate | Recall | Split | Propose | Expect | Fetch | Keep
+Request = Configure | Discover | _HelperRequest | Prepare | Release | Abort | Upload | Download | Drop
+_HelperReply = Loaded | Validated | Recalled | Planned | Proposed | Expected
+Reply = Ok | Failure | Described | Discovered | Fetched | _HelperReply
 JobRequest = Map | Unmap | Run | Store
 JobReply = Ran | RunFailed
+Report = JobReply | Asking

@@ -8,37 +8,31 @@ from collections.abc import Iterator
 
 import msgspec
 
-from nnsched._errors import DeviceLostError, describe
 from nnsched._workers import messages
 from nnsched._workers.adapter import AdaptedDriver, AdaptedStep
 from nnsched.driver import CacheFiles, StepModel
 
 
-def prepare(
-    driver: AdaptedDriver, request: messages.Prepare, descriptors: list[int]
-) -> Iterator[tuple[int, AdaptedStep | None]]:
-    """Each step in turn, with its number. One that is only saved gives None."""
+def prepare(driver: AdaptedDriver, request: messages.Prepare, descriptors: list[int]) -> Iterator[AdaptedStep | None]:
+    """Each step in turn. One that is only saved gives None."""
     remaining, file = iter(descriptors), None
     for number, code in request.steps.items():
-        try:
-            if file is None and request.has_model_file:
-                file = mmap.mmap(next(remaining), 0, access=mmap.ACCESS_READ)
-            with contextlib.ExitStack() as opened:
-                counts = request.files.get(number, ())
-                # Opened anew, so that this worker has its own position in each, and cannot write what others map.
-                mode = os.O_RDWR if request.save else os.O_RDONLY
-                own = []
-                for fd in itertools.islice(remaining, sum(counts)):
-                    own.append(os.open(f"/proc/self/fd/{fd}", mode))
-                    opened.callback(os.close, own[-1])
-                files = None
-                if counts:
-                    model, data = tuple(own[: counts[0]]), tuple(own[counts[0] :])
-                    files = CacheFiles(model=model, data=data, inputs=code.inputs, outputs=code.outputs)
-                step = _prepare_one(driver, request, code, file, files)
-        except Exception as error:
-            raise DeviceLostError(f"cannot prepare step {number} of {request.name}: {describe(error)}") from None
-        yield number, step
+        if file is None and request.has_model_file:
+            file = mmap.mmap(next(remaining), 0, access=mmap.ACCESS_READ)
+        with contextlib.ExitStack() as opened:
+            counts = request.files.get(number, ())
+            # Opened anew, so that this worker has its own position in each, and cannot write what others map.
+            mode = os.O_RDWR if request.save else os.O_RDONLY
+            own = []
+            for fd in itertools.islice(remaining, sum(counts)):
+                own.append(os.open(f"/proc/self/fd/{fd}", mode))
+                opened.callback(os.close, own[-1])
+            files = None
+            if counts:
+                model, data = tuple(own[: counts[0]]), tuple(own[counts[0] :])
+                files = CacheFiles(model=model, data=data, inputs=code.inputs, outputs=code.outputs)
+            step = _prepare_one(driver, request, code, file, files)
+        yield step
 
 
 def _prepare_one(

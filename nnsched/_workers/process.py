@@ -1,86 +1,29 @@
-"""Starts child processes, talks to them, and makes sure that they end."""
+"""One child process: talks to it, pauses it, and notices when it has died or hung."""
 
 import collections
-import concurrent.futures
 import contextlib
 import itertools
 import os
 import signal
 import socket
 import subprocess
-import sys
+import time
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import anyio
-from anyio.abc import TaskGroup
 
-from nnsched._errors import DeviceLostError, Error, ResourceExhaustedError
+from nnsched._errors import DeviceLostError, Error
 from nnsched._workers import messages
 from nnsched._workers.channel import CallerEnd, HasDescriptor
 
-Role = Literal["finder", "helper", "worker"]
 Expected = TypeVar("Expected", bound=messages.Message)
-_ENVIRONMENT = {
-    "ORT_DISABLE_TELEMETRY": "1",
-    "OPENVINO_TELEMETRY_OPTOUT": "1",
-    # numpy would start a thread for each core in every child, and they spin.
-    "OPENBLAS_NUM_THREADS": "1",
-}
+# In checks of its pulse: how long a child may owe an answer and do nothing, and how long others may keep it stopped.
+_PATIENCE, _FROZEN = 30, 3
 
 
-class Spawner:
-    """Starts children from one thread that lasts until `close`.
-
-    The kernel kills a child when the *thread* that started it ends, which covers SIGKILL of the caller.
-    """
-
-    def __init__(self, tasks: TaskGroup) -> None:
-        self._tasks = tasks
-        self._thread = concurrent.futures.ThreadPoolExecutor(1, "nnsched-spawner")
-        self._limiter = anyio.CapacityLimiter(1)
-        self._children: list[subprocess.Popen[bytes]] = []
-
-    async def spawn(
-        self, role: Role, title: str, on_job_reply: Callable[[Any], None] = lambda reply: None
-    ) -> "Process":
-        """`title` names the child in errors. It runs until it is killed, or the task group is cancelled."""
-        with contextlib.ExitStack() as ours, contextlib.ExitStack() as theirs:
-            try:
-                pairs = [socket.socketpair() for _ in ("control", "jobs", "output")]
-                near = [ours.enter_context(pair[0]) for pair in pairs]
-                far = [theirs.enter_context(pair[1]).fileno() for pair in pairs]
-                started = self._thread.submit(self._start, role, *far)
-                child = await anyio.to_thread.run_sync(started.result, limiter=self._limiter)
-                pidfd = os.pidfd_open(child.pid)
-            except OSError as error:
-                raise ResourceExhaustedError(f"cannot start {title}: {error}") from None
-            ours.pop_all()
-        process = Process(title, child, pidfd, *near)
-        self._tasks.start_soon(process.serve, on_job_reply)
-        return process
-
-    def _start(self, role: Role, control: int, jobs: int, output: int) -> subprocess.Popen[bytes]:
-        arguments = [role, str(os.getpid()), str(control), str(jobs)]
-        child = subprocess.Popen(
-            [sys.executable, "-P", "-m", "nnsched._workers.main", *arguments],
-            # The child finds nnsched and the drivers wherever the caller did.
-            env=os.environ | _ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            pass_fds=(control, jobs),
-            process_group=0,  # out of reach of the terminal's Ctrl-C and `fg`
-        )
-        self._children = [*(other for other in self._children if other.returncode is None), child]
-        return child
-
-    def close(self) -> None:
-        self._thread.shutdown()
-        # Any left were still starting when the event loop was torn down.
-        for child in self._children:
-            child.kill()
-            child.wait()
+def describe_end(status: int) -> str:
+    return f"died ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}"
 
 
 class Call:
@@ -94,6 +37,10 @@ class Call:
     def answer(self, answer: messages.Reply | Error) -> None:
         self._answer = answer
         self._answered.set()
+
+    async def failed_step(self) -> int | None:
+        await self._answered.wait()
+        return self._answer.step if isinstance(self._answer, messages.Failure) else None
 
     async def result(self, expected: type[Expected]) -> Expected:
         await self._answered.wait()
@@ -123,10 +70,15 @@ class Process:
         self.id = next(self._ids)
         self.pid = child.pid
         self.control = CallerEnd(control, messages.Reply)
-        self.jobs = CallerEnd(jobs, messages.JobReply)
+        self.jobs = CallerEnd(jobs, messages.Report)
         self.gone = anyio.Event()
         self.doomed = False  # it has been killed, and may not be gone yet
+        self.has_job = False
+        self.was_asked = False  # it died with a request unanswered
+        self.patience = _PATIENCE
         self._paused = self._hushed = self._stopped = False
+        self._clock, self._still, self._frozen = 0.0, 0, 0
+        self._verdict: str | None = None
         self.obituary = f"{title} was stopped"
         self._title = title
         self._child = child
@@ -149,10 +101,32 @@ class Process:
         """Whether a request is unanswered."""
         return bool(self._calls)
 
-    def kill(self) -> None:
+    def kill(self, why: str | None = None) -> None:
         # Not SIGTERM: a child holds nothing worth saving, and a stopped one would not act on it.
         self._child.kill()
+        self._verdict = self._verdict if self.doomed else why
         self.doomed = True
+
+    def cpu_seconds(self) -> float:
+        with contextlib.suppress(OSError):
+            return time.clock_gettime(~self.pid << 3 | 2)  # the clock that clock_getcpuclockid(3) gives
+        return self._clock
+
+    def check_pulse(self) -> None:
+        """By counting checks rather than seconds, so that it is no fault of the child's if the caller was suspended."""
+        clock, self._clock = self._clock, self.cpu_seconds()
+        expected = not self._stopped and (self.has_job or self.is_busy())
+        self._still = self._still + 1 if expected and clock == self._clock else 0
+        self._frozen = self._frozen + 1 if not self._stopped and clock == self._clock and self._is_frozen() else 0
+        if self._frozen >= _FROZEN:
+            self.kill("was stopped by another process")
+        elif self._still >= self.patience:
+            self.kill(f"hung, and used no processor time for {self.patience} s")
+
+    def _is_frozen(self) -> bool:
+        with contextlib.suppress(ChildProcessError):
+            return os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT) is not None
+        return False
 
     def pause(self, paused: bool) -> None:
         """For the sake of its job's betters."""
@@ -181,6 +155,7 @@ class Process:
                 tasks.start_soon(self._keep_last_words)
                 await anyio.wait_readable(self._pidfd)
                 tasks.cancel_scope.cancel()
+            self.jobs.receive(on_job_reply)  # what it said last
         finally:
             self.kill()
             try:
@@ -209,7 +184,7 @@ class Process:
     def _bury(self) -> None:
         status = self._child.wait()
         self._read_output()
-        how = f"died ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}"
+        how = self._verdict or describe_end(status)
         said = self._last_words.decode(errors="replace").strip().rpartition("\n")[2]
         self.obituary = f"{self._title} {how}{f'; its last output: {said}' if said else ''}"
         self.control.close()
@@ -217,5 +192,6 @@ class Process:
         self._output.close()
         os.close(self._pidfd)
         self.gone.set()
+        self.was_asked = self.is_busy()
         while self._calls:
             self._calls.popleft().answer(DeviceLostError(self.obituary))

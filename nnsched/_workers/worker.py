@@ -13,15 +13,17 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from nnsched._errors import DeviceLostError, ExecutionError
+from nnsched._errors import DeviceLostError, ExecutionError, describe
 from nnsched._graph import ValueInfo
 from nnsched._memory import values
 from nnsched._memory.conform import converted
 from nnsched._workers import batch, manners, messages, preparing
 from nnsched._workers.adapter import AdaptedDriver, AdaptedStep
+from nnsched._workers.buffers import Buffers
 from nnsched._workers.channel import ChildEnd
 
 _ABORT_INTERVAL = 0.002
+_Errand = messages.Prepare | messages.Upload | messages.Download
 
 
 def _map(fd: int, *, writable: bool) -> mmap.mmap:
@@ -37,7 +39,7 @@ class Worker:
         self._control, self._jobs, self._guard = control, jobs, guard
         self._segments: dict[int, mmap.mmap] = {}
         self._models: dict[int, tuple[str, dict[int, AdaptedStep]]] = {}
-        self._to_prepare: queue.SimpleQueue[tuple[messages.Prepare, list[int]]] = queue.SimpleQueue()
+        self._errands: queue.SimpleQueue[tuple[_Errand, list[int]]] = queue.SimpleQueue()
         self._lock = threading.Lock()  # keeps an abort from reaching the next job
         self._running: tuple[int, AdaptedStep] | None = None
         self._aborted = -1
@@ -54,6 +56,8 @@ class Worker:
             self._driver = AdaptedDriver(
                 config, [self._control.descriptors.popleft() for _ in config.descriptor_options]
             )
+            self._driver.check_available()
+            self._buffers = Buffers(self._driver)
             if self._driver.description.type == "cpu":
                 manners.give_way()
             self._control.send(messages.Described(self._driver.description))
@@ -64,7 +68,7 @@ class Worker:
             for request in requests:
                 self._handle_control(request)
 
-        for loop in serve_control, self._serve_prepares:
+        for loop in serve_control, self._serve_errands:
             threading.Thread(target=self._guard, args=(loop,), daemon=True).start()
         self._serve_jobs()
 
@@ -73,29 +77,43 @@ class Worker:
             case messages.Prepare():
                 self._models.setdefault(request.model, (request.name, {}))
                 count = request.has_model_file + sum(map(sum, request.files.values()))
-                self._to_prepare.put((request, [self._control.descriptors.popleft() for _ in range(count)]))
+                self._errands.put((request, [self._control.descriptors.popleft() for _ in range(count)]))
+            case messages.Upload() | messages.Download():
+                has_file = isinstance(request, messages.Download) or request.shape is not None
+                self._errands.put((request, [self._control.descriptors.popleft()] if has_file else []))
+            case messages.Drop():
+                self._buffers.drop(request.buffer)
             case messages.Release():
                 self._models.pop(request.model, None)
             case messages.Abort():
                 self._aborted = request.job
                 threading.Thread(target=self._abort, args=(request.job,), daemon=True).start()
 
-    def _serve_prepares(self) -> None:
+    def _serve_errands(self) -> None:
         while True:
-            self._control.send(self._prepare(*self._to_prepare.get()))
+            request, descriptors = self._errands.get()
+            try:
+                if isinstance(request, messages.Prepare):
+                    reply = self._prepare(request, descriptors)
+                else:
+                    reply = self._buffers.exchange(request, descriptors)
+            except Exception as error:
+                reply = messages.Failure.of(error, DeviceLostError, f"a buffer failed on {self._name!r}: ")
+            for fd in descriptors:
+                os.close(fd)
+            self._control.send(reply)
 
     def _prepare(self, request: messages.Prepare, descriptors: list[int]) -> messages.Reply:
         steps = preparing.prepare(self._driver, request, descriptors)
-        try:
-            # Until the compile is given up.
-            while (model := self._models.get(request.model)) is not None and (each := next(steps, None)):
-                if each[1] is not None:
-                    model[1][each[0]] = each[1]
-        except DeviceLostError as error:
-            return messages.Failure.of(error, DeviceLostError, f"device {self._name!r} ")
-        finally:
-            for fd in descriptors:
-                os.close(fd)
+        for number in request.steps:
+            if (model := self._models.get(request.model)) is None:  # the compile was given up
+                break
+            try:
+                if (step := next(steps)) is not None:
+                    model[1][number] = step
+            except Exception as error:
+                text = f"device {self._name!r} cannot prepare step {number} of {request.name}: {describe(error)}"
+                return messages.Failure(DeviceLostError.__name__, text, number)
         return messages.Ok()
 
     def _abort(self, job: int) -> None:
@@ -125,13 +143,15 @@ class Worker:
             if (step := steps.get(job.step)) is None:
                 raise DeviceLostError("the step is not prepared")
             inputs = list(map(self._input, job.inputs, itertools.cycle(step.inputs)))
-            offers: list[NDArray[Any] | None] = [None] * len(step.outputs)
+            offers: list[Any] = [None] * len(step.outputs)
             if job.rows:
                 inputs = batch.join(inputs, len(step.inputs))
             else:
                 for index, slot in enumerate(job.slots):
                     if slot is not None and slot.shape is not None:
                         offers[index] = self._view(slot, slot.shape, step.outputs[index].dtype)
+                for index, (buffer, shape) in job.keep.items() if job.keep else ():
+                    offers[index] = self._buffers.make(buffer, ValueInfo("", step.outputs[index].dtype, shape))
             step.aborted = False
             self._running = job.job, step
             try:
@@ -144,12 +164,16 @@ class Worker:
                     self._running = None
             return self._place(job, start, step, batch.part(results, job.rows) if job.rows else results, offers)
         except Exception as error:
+            if isinstance(error, DeviceLostError):
+                self._driver.check_available()  # or this worker ends, and a new one tries
             context = f"step {job.step} of {name} failed on {self._name!r}: "
             return messages.RunFailed(job.job, messages.Failure.of(error, ExecutionError, context))
 
-    def _input(self, handle: values.Handle | values.Inline, info: ValueInfo) -> Any:
+    def _input(self, handle: values.Handle | values.Inline | values.Held, info: ValueInfo) -> Any:
         if isinstance(handle, values.Inline):
             return handle.read()
+        if isinstance(handle, values.Held):
+            return self._buffers[handle.buffer]
         value = handle.read(self._segments[handle.segment])
         if info.is_numeric and (handle.strides or value.dtype != info.dtype or not value.flags.aligned):
             return converted(value, info.dtype, f"input {info.name!r}")
@@ -159,19 +183,22 @@ class Worker:
         return np.ndarray(shape, dtype, self._segments[slot.segment], slot.offset)
 
     def _place(
-        self, job: messages.Run, start: float, step: AdaptedStep, results: list[Any], offers: list[NDArray[Any] | None]
+        self, job: messages.Run, start: float, step: AdaptedStep, results: list[Any], offers: list[Any]
     ) -> messages.Ran:
         described, unplaced = [], {}
         for index, (dtype, array, slot) in enumerate(zip(itertools.cycle(step.dtype_names), results, job.slots)):
             described.append((dtype, array.shape))
-            if slot is None or not slot.least <= array.nbytes <= slot.most:
+            if job.keep and index in job.keep:
+                self._buffers.fill(job.keep[index][0], array)
+            elif slot is None or not slot.least <= array.nbytes <= slot.most:
                 unplaced[index] = array
             elif job.rows or (offer := offers[index]) is None or offer.shape != array.shape:
                 self._view(slot, array.shape, array.dtype)[...] = array
             elif array is not offer:
                 offer[...] = array
         sizes = {index: array.nbytes for index, array in unplaced.items()} if unplaced else {}
-        reply = messages.Ran(job.job, start, time.monotonic(), described, sizes)
+        end = time.monotonic()
+        reply = messages.Ran(job.job, start, end, described, sizes, step.timing(end - start) if step.is_timed else None)
         self._unplaced = (reply, unplaced) if unplaced else None
         return reply
 

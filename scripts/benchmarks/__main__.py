@@ -3,9 +3,11 @@
 import asyncio
 import sys
 
-from benchmarks import harness, load, overhead, planning
+from benchmarks import coverage, faults, harness, load, overhead, planning
 
-BENCHMARKS = {each.__name__: each for each in (*overhead.BENCHMARKS, *load.BENCHMARKS, *planning.BENCHMARKS)}
+BENCHMARKS = {
+    each.__name__: each for group in (overhead, load, planning, coverage, faults) for each in group.BENCHMARKS
+}
 
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - BENCHMARKS.keys():

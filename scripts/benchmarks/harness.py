@@ -18,7 +18,7 @@ def report(
 ) -> None:
     met = figure >= at_least if at_most is None else figure <= at_most
     target = f">= {at_least}" if at_most is None else f"<= {at_most}"
-    print(f"{'ok  ' if met else 'MISS'} {what}: {figure:.2f}{unit} (target {target}{unit}; {detail})", flush=True)
+    print(f"{'ok  ' if met else 'MISS'} {what}: {round(figure, 2)}{unit} (target {target}{unit}; {detail})", flush=True)
     if not met:
         missed.append(what)
 

@@ -13,6 +13,7 @@ import nnsched
 import real_models
 from nnsched import Device, Preference, Priority
 from nnsched._cache import Cache
+from nnsched._model import ExternalData
 from nnsched._workers import source
 from tests.graphs import X, alternating, assert_matches, parse, plain_run
 
@@ -161,10 +162,11 @@ async def test_a_warm_compile_of_a_real_model_repeats_the_measurements_and_survi
 
 def test_a_warm_compile_parses_no_graph(tmp_path, monkeypatch):
     with contextlib.ExitStack() as stack:
-        files = [stack.enter_context(open(os.memfd_create("model"))) for _ in range(2)]
-        cold = source.Source(weighted().SerializeToString(), files[0].fileno(), Cache(tmp_path))
+        given, first, second = (stack.enter_context(open(os.memfd_create("model"))).fileno() for _ in range(3))
+        os.write(given, weighted().SerializeToString())
+        cold = source.Source(given, ExternalData(None), first, Cache(tmp_path))
         monkeypatch.delattr(source._model, "load")
-        again = source.Source(weighted().SerializeToString(), files[1].fileno(), Cache(tmp_path))
+        again = source.Source(given, ExternalData(None), second, Cache(tmp_path))
     assert (again.digest, again.operations) == (cold.digest, cold.operations)
 
 

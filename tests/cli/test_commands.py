@@ -34,6 +34,14 @@ def test_devices(cli):
     )
 
 
+def test_validate(cli, tmp_path):
+    assert cli("validate", "relu.onnx").stdout.startswith("level L3; opsets: ai.onnx 14\n  L3 for shapes that are not")
+    onnx.save(parse("(float x) => (float y) { y = Neg(z) }"), tmp_path / "bad.onnx")
+    refused = cli("validate", "bad.onnx")
+    assert refused.returncode == 1 and "nothing produces the value 'z'" in refused.stderr
+    assert json.loads(cli("validate", "relu.onnx", "--json").stdout)["opsets"] == {"": 14}
+
+
 def test_plan(cli):
     (step,) = json.loads(cli("plan", "relu.onnx", "--json", *ORT).stdout)["plan"]["steps"]
     assert (step["device"], step["operations"][0]["type"]) == ("onnxruntime", "Relu")

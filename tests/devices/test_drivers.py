@@ -5,10 +5,9 @@ import pytest
 
 import nnsched
 from nnsched import Device, ExecutionError, Level, UnsupportedError
-from tests.graphs import CHAIN, X, assert_matches, layout, parse, plain_run
+from tests.graphs import CHAIN, CUSTOM, X, assert_matches, layout, parse, plain_run
 
 ENGINES = ["onnxruntime", "openvino", "reference"]
-CUSTOM = ', "com.example": 1'
 
 
 async def test_another_packages_driver_adds_an_operation_and_nobody_prints(capfd):

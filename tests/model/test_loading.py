@@ -71,7 +71,7 @@ async def test_inputs_outputs_and_metadata_are_described(runtime):
         (b"<html>Not found</html>", "not an ONNX model"),
         (RELU.SerializeToString()[:20], "truncated"),
         ("/no/such/model.onnx", "/no/such/model.onnx: cannot read it: No such file"),
-        ("/", "Is a directory"),
+        ("/", "it is a folder"),
         (parse("(float x) => (float y) { y = Relu(z) }"), "nothing produces the value 'z', needed by Relu"),
         (parse("(float x) => (float y) { y = Relu(x)  y = Neg(x) }"), "'y' is written twice"),
         (parse("(float x) => (float y) { a = Add(x, y)  y = Neg(a) }"), "cycle"),

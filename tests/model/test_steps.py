@@ -83,4 +83,4 @@ async def test_a_model_saved_by_the_newest_onnx_runs_on_onnx_runtime(runtime):
     ],
 )
 def test_levels(cutter, text, level):
-    assert _model.required_levels(cutter(parse(text)).model) == [level]
+    assert _model.highest_need(cutter(parse(text)).model, 0).level == level

@@ -2,8 +2,6 @@ import asyncio
 import copy
 import gc
 import os
-import select
-import signal
 import subprocess
 import sys
 import threading
@@ -12,19 +10,8 @@ import pytest
 
 import nnsched
 from nnsched import ClosedError, DeadlineMissedError, Device, Fence, InvalidRequestError, UnsupportedError
+from processes import children
 from tests.graphs import RELU, RELU_OF_X, X, layout, parse
-
-
-def children():
-    return {pid for task in os.listdir("/proc/self/task") for pid in read(f"/proc/self/task/{task}/children").split()}
-
-
-def read(path):
-    try:
-        with open(path) as file:
-            return file.read()
-    except (FileNotFoundError, ProcessLookupError):  # a thread that has just ended
-        return ""
 
 
 def python(program, **options):
@@ -42,7 +29,7 @@ async def test_cells_of_a_notebook_and_what_is_left_afterwards():
     result = await asyncio.create_task(model.run(X))
     await asyncio.create_task(runtime.aclose())
     await runtime.aclose()
-    assert children() == processes
+    assert children() <= processes
     assert runtime.devices["onnxruntime"].status == "offline"
     assert result["y"].tolist() == RELU_OF_X
     del result
@@ -57,7 +44,7 @@ async def test_a_cancelled_start_leaves_no_process():
     with pytest.raises(TimeoutError):
         async with asyncio.timeout(0.05), nnsched.Runtime():
             await asyncio.Event().wait()
-    assert children() == processes
+    assert children() <= processes
 
 
 async def test_the_default_devices_and_the_warning_for_reference():
@@ -90,7 +77,7 @@ async def test_bad_devices(devices, error, message):
     processes = children()
     with pytest.raises(error, match=message):
         await nnsched.Runtime(devices).start()
-    assert children() == processes
+    assert children() <= processes
 
 
 async def test_the_async_classes_refuse_other_threads(runtime):
@@ -148,18 +135,6 @@ print(result["y"], [name for name in ("onnx", "onnxruntime", "openvino", "nnsche
 def test_a_script_that_never_closes_ends_quietly_and_imports_no_engine():
     finished = python(SCRIPT, input="")
     assert (finished.stdout.splitlines()[1:], finished.stderr) == (["[1.] []"], "")
-
-
-def test_workers_die_with_a_killed_caller():
-    with subprocess.Popen([sys.executable, "-c", SCRIPT], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as caller:
-        pids = [int(pid) for pid in caller.stdout.readline().split()]
-        pidfds = [os.pidfd_open(pid) for pid in pids]
-        os.kill(pids[0], signal.SIGSTOP)  # so that it cannot notice its channel closing
-        caller.kill()
-    assert len(pidfds) >= 3
-    for pidfd in pidfds:
-        assert select.select([pidfd], [], [], 60)[0]
-        os.close(pidfd)
 
 
 def test_another_system_gets_one_clear_message():

@@ -44,6 +44,7 @@ async def test_every_way_to_end_is_counted_and_only_trouble_is_logged():
         "queue_full": 1,
         "missed": 1,
         "missed_by_phase": {"refused": 1, "fenced": 0, "queued": 0, "running": 0},
+        "retried": 0,
         "latency": {"p50": fast, "p90": slow, "p99": slow, "max": slow},
     }
     assert stats["devices"]["simulated"]["jobs"] == 2

@@ -145,7 +145,9 @@ async def test_an_ordinary_input_is_copied_at_submit_and_a_pool_array_is_not(run
 
 
 async def test_data_that_the_engine_rejects_fails_alone(runtime):
-    model = await runtime.compile(parse("(int64 i) => (float y) { y = Gather(w, i) }", w=np.float32([5, 6])))
+    model = await runtime.compile(
+        parse("(int64 i) => (float y) { y = Gather(w, i) }", w=np.float32([5, 6])), devices=["onnxruntime"]
+    )
     bad, good = model.submit({"i": 2}), model.submit({"i": 1})
     with pytest.raises(ExecutionError, match="step 0 of model 'test' failed on 'onnxruntime'.*out of data bounds"):
         await bad

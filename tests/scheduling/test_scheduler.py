@@ -194,7 +194,7 @@ def test_a_lost_worker_fails_its_job_and_the_queue_waits_for_the_next(scheduler)
 
 def test_an_offline_device_fails_what_needs_it(scheduler):
     scheduler.handle(e.WorkerLost(1, DeviceLostError()), now=0)
-    scheduler.handle(e.DeviceOffline("b", "it is gone"), now=0)
+    scheduler.handle(e.DeviceOffline("b", DeviceLostError("it is gone")), now=0)
     (job,) = scheduler.handle(e.Submitted(0, chain("a", "b")), now=0)
     (end,) = scheduler.handle(e.JobEnded(job.job), now=1)
     assert (type(end.error), str(end.error)) == (DeviceLostError, "it is gone")

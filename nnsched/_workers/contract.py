@@ -1,0 +1,107 @@
+"""Checks what a driver returns. A breach is a `DeviceLostError`, and its caller says whose driver it was."""
+
+import math
+import numbers
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from nnsched import _wire
+from nnsched._errors import DeviceLostError
+from nnsched._graph import Shape, ValueInfo, format_shape
+from nnsched.driver import Description
+
+_DOMAIN = re.compile(r"[\w-]+([.:]+[\w-]+)*", re.ASCII)
+
+
+def breach(text: str) -> DeviceLostError:
+    return DeviceLostError(f"its driver {text}")
+
+
+def description(given: object) -> Description:
+    if not isinstance(given, Description):
+        raise breach(f"described it with a {type(given).__name__}; expected a Description")
+    try:
+        checked: Description = _wire.decoder(Description).decode(_wire.encode(given))
+    except (msgspec.ValidationError, TypeError) as error:
+        raise breach(f"gave a bad description: {error}") from None
+    able = checked.capabilities
+    for figures in filter(None, (able, able.reduced_precision, able.control_flow, *able.by_type.values())):
+        if not (0 < figures.time < math.inf and 0 < figures.power < math.inf):
+            raise breach(f"declared the capabilities {figures}; time and power must be positive and finite")
+    for name in able.by_type:
+        if not _is_type_name(name):
+            raise breach(f"declared capabilities for {name!r}; expected a type's name, such as 'float16'")
+    for name in checked.extensions:
+        if not _DOMAIN.fullmatch(name) or name == "ai.onnx" or checked.extensions.count(name) > 1:
+            raise breach(f"declared the extension {name!r}; expected other domains, such as 'com.example', once each")
+    if "ai.onnx" in checked.opsets or min(checked.opsets.values(), default=1) < 1:
+        raise breach(f"declared the opsets {checked.opsets}; expected versions from 1, with '' for standard ONNX")
+    return checked
+
+
+def _is_type_name(name: str) -> bool:
+    try:
+        return _wire.dtype_named(name).name == name
+    except (AttributeError, TypeError, ValueError):
+        return False
+
+
+def answers(given: Any, count: int) -> list[bool]:
+    listed = _listed(given, count, "answers on support")
+    for answer in listed:
+        if not isinstance(answer, bool | np.bool_):
+            raise breach(f"answered {answer!r} on support; expected True or False")
+    return list(map(bool, listed))
+
+
+def results(given: Any, count: int) -> list[Any]:
+    return given[:] if type(given) is list and len(given) == count else _listed(given, count, "outputs")
+
+
+def _listed(given: Any, count: int, what: str) -> list[Any]:
+    if isinstance(given, dict | str) or not hasattr(given, "__iter__"):
+        raise breach(f"returned a {type(given).__name__}; expected a list of {count} {what}")
+    if len(listed := list(given)) != count:
+        raise breach(f"returned {len(listed)} {what}; expected {count}")
+    return listed
+
+
+def file_counts(given: Any) -> tuple[int, int]:
+    model, data = _listed(given, 2, "counts of cache files")
+    if not all(isinstance(count, int) and 0 <= count <= 32 for count in (model, data)):
+        raise breach(f"asked for {given} cache files; expected two counts from 0 to 32")
+    return model, data
+
+
+def shape(given: Shape, info: ValueInfo) -> None:
+    expected = given if info.shape is None else info.shape
+    wrong = (isinstance(wanted, int) and size != wanted for size, wanted in zip(given, expected, strict=True))
+    if len(given) != len(expected) or any(wrong):
+        raise breach(f"returned the shape {given} for {info.name!r}; expected {format_shape(info.shape)}")
+
+
+def not_numeric(given: Any, info: ValueInfo) -> None:
+    """Strings, a sequence, a map or an optional."""
+    kinds: dict[str, Any] = {"tensor": np.ndarray, "sequence": list | tuple, "map": dict, "optional": object}
+    if not isinstance(given, kinds[info.kind]):
+        raise breach(f"returned a {type(given).__name__} for {info.name!r}; expected a {info.kind}")
+    if info.kind == "tensor":
+        shape(given.shape, info)
+    items: Sequence[Any] = given if isinstance(given, list | tuple) else [given]
+    for item in (item for item in items if isinstance(item, np.ndarray)):
+        is_text = info.dtype.kind == "O"
+        if not (all(isinstance(each, str) for each in item.flat) if is_text else item.dtype == info.dtype):
+            raise breach(f"returned {item.dtype} in {info.name!r}; expected {'strings' if is_text else info.dtype}")
+
+
+def timing(given: object, elapsed: float) -> float | None:
+    if given is None:
+        return None
+    # Hardware has a clock of its own.
+    if not isinstance(given, numbers.Real) or not 0 <= float(given) <= 1.05 * elapsed + 0.001:
+        raise breach(f"reported a timing of {given!r} for a run that took {elapsed:.6f} seconds")
+    return float(given)

@@ -1,0 +1,223 @@
+"""A seeded, mixed load on real engines, with random kills, stops, cancellations and timeouts.
+
+It exits with 1 on a wrong value, a request left hanging, an error that is not nnsched's, or a process left behind.
+The seed fixes the requests and the faults, but not the moments at which they meet.
+"""
+
+import argparse
+import asyncio
+import collections
+import contextlib
+import dataclasses
+import os
+import random
+import signal
+import sys
+import time
+from typing import Any
+
+import numpy as np
+import onnx.parser
+import onnxruntime
+
+import nnsched
+import processes
+import real_models
+
+CALLERS, SAMPLES = 12, 16
+HANGING = 120  # seconds
+LATE = 1  # past a deadline
+# Below this, a run that served nothing would pass.
+LEAST_SERVED = 0.5
+
+
+@dataclasses.dataclass
+class Subject:
+    """A model, and for each sample what plain ONNX Runtime makes of it."""
+
+    source: Any
+    options: dict[str, Any]
+    weight: float
+    samples: list[dict[str, Any]]
+    model: Any = None
+
+    def __post_init__(self) -> None:
+        session = onnxruntime.InferenceSession(self.source)
+        names = [output.name for output in session.get_outputs()]
+        self.expected = [dict(zip(names, session.run(None, each), strict=True)) for each in self.samples]
+
+
+def parse(text: str, **weights: Any) -> bytes:
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 17]> {text}')
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(array, name) for name, array in weights.items())
+    return model.SerializeToString()
+
+
+def make_subjects(seed: int) -> dict[str, Subject]:
+    numbers = np.random.default_rng(seed)
+
+    def normal(*shape: int) -> Any:
+        return numbers.standard_normal(shape, np.float32)
+
+    def rows(count: int) -> list[dict[str, Any]]:
+        return [{"x": normal(count, 64)} for _ in range(SAMPLES)]
+
+    signature = "(float[N, 64] x) => (float[N, 64] y)"
+    dense = parse(f"dense {signature} {{ a = MatMul(x, w)  b = Tanh(a)  y = Sub(b, x) }}", w=normal(64, 64) / 8)
+    copy = parse(f"copy {signature} {{ a = Neg(x)  y = Neg(a) }}")
+    picked = parse("picked (float[N, 64] x) => (int64[2, M] y) { a = Relu(x)  y = NonZero(a) }")
+    sound = [{"input": normal(1, 576) / 9, "state": normal(2, 1, 128) / 9, "sr": np.array(16000)} for _ in range(8)]
+    texts = [numbers.integers(1000, 20000, (1, 16)) for _ in range(4)]
+    tokens = [{"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0} for ids in texts]
+    split = {"placement": lambda operation: "openvino" if operation.type == "Tanh" else "onnxruntime"}
+    return {
+        "batched": Subject(dense, {"max_batch": 8, "placement": lambda _: "onnxruntime"}, 35, rows(1)),
+        "split": Subject(dense, split, 20, rows(300)),
+        "copy": Subject(copy, {"devices": ["openvino"]}, 5, rows(40)),
+        "sized by its data": Subject(picked, {"devices": ["onnxruntime"]}, 10, rows(30)),
+        "Silero VAD": Subject(real_models.silero_vad(), {"devices": ["onnxruntime"]}, 29, sound),
+        "MiniLM int8": Subject(real_models.minilm_int8(), {"devices": ["onnxruntime"]}, 1, tokens),
+    }
+
+
+class Chaos:
+    def __init__(self, runtime: nnsched.Runtime, subjects: dict[str, Subject], options: argparse.Namespace) -> None:
+        self.runtime, self.subjects, self.options = runtime, subjects, options
+        self.outcomes: collections.Counter[str] = collections.Counter()
+        self.done: collections.Counter[str] = collections.Counter()
+        self.faults: list[str] = []
+        self.kept: collections.deque[tuple[str, Any, Any]] = collections.deque()
+        self.strangers = processes.children()
+
+    async def run(self) -> None:
+        self.strangers -= {pid for device in self.runtime.devices.values() for pid in device.pids}
+        for subject in self.subjects.values():
+            subject.model = await self.runtime.compile(subject.source, **subject.options)
+        seeds = (random.Random(f"{self.options.seed} {number}") for number in range(CALLERS + 2))
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self.make_trouble(next(seeds)))
+            tasks.create_task(self.recompile(next(seeds)))
+            for pick in seeds:
+                tasks.create_task(self.call(pick))
+        # Once it is calm, everything must work again.
+        for name, subject in self.subjects.items():
+            async with asyncio.timeout(HANGING):
+                while any(device.status != "available" for device in self.runtime.devices.values()):
+                    await asyncio.sleep(0.1)
+                self.check(name, await subject.model.run(subject.samples[0]), subject.expected[0])
+
+    def is_over(self) -> bool:
+        return self.outcomes.total() >= self.options.requests and self.done["kills"] >= self.options.kills
+
+    async def call(self, pick: random.Random) -> None:
+        names, weights = list(self.subjects), [subject.weight for subject in self.subjects.values()]
+        target = self.runtime.empty((300, 64), "float32")  # used again at once, even after a miss
+        while not self.is_over():
+            (name,) = pick.choices(names, weights)
+            timeout = pick.choice([None] * 8 + [0.002, 0.02, 0.2, 5])
+            start = time.monotonic()
+            try:
+                async with asyncio.timeout(HANGING) as patience:
+                    await self.request(name, timeout, target, pick)
+                self.outcomes["served"] += 1
+            except nnsched.Error as error:
+                self.outcomes[type(error).__name__] += 1
+                if isinstance(error, nnsched.ExecutionError | nnsched.InvalidRequestError):
+                    self.faults.append(f"{name}: a good request was blamed: {error}")
+                await asyncio.sleep(0.001)
+            except Exception as error:
+                self.outcomes["fault"] += 1
+                self.faults.append(f"{name}: {'left hanging' if patience.expired() else repr(error)}")
+            if timeout and (late := time.monotonic() - start - timeout) > LATE:
+                self.faults.append(f"{name}: ended {late:.1f} s after its deadline")
+
+    async def request(self, name: str, timeout: float | None, target: Any, pick: random.Random) -> None:
+        subject, loop = self.subjects[name], asyncio.get_running_loop()
+        inputs, expected = subject.samples[index := pick.randrange(len(subject.samples))], subject.expected[index]
+        options: dict[str, Any] = {"timeout": timeout, "priority": pick.choice(list(nnsched.Priority))}
+        if "x" in inputs and pick.random() < 0.1:
+            inputs = {"x": self.subjects["copy"].model.submit(inputs, priority=nnsched.Priority.LOW)["y"]}
+        if pick.random() < 0.05:
+            options["wait_for"] = [fence := nnsched.Fence()]
+            loop.call_later(pick.random() / 200, fence.signal)
+        if name == "split" and pick.random() < 0.5:
+            options["into"] = {"y": target}
+        execution = subject.model.submit(inputs, **options)
+        if pick.random() < 0.05:
+            loop.call_later(pick.random() / 500, execution.cancel)
+        self.check(name, result := await execution, expected)
+        if "into" not in options:  # a result must never change, so some are looked at again much later
+            self.kept.append((f"{name}, later", result, expected))
+            if len(self.kept) > 200:
+                self.check(*self.kept.popleft())
+
+    def check(self, name: str, result: Any, expected: dict[str, Any]) -> None:
+        for output, wanted in expected.items():
+            if result[output].shape != wanted.shape or not np.allclose(result[output], wanted, rtol=1e-3, atol=1e-4):
+                self.faults.append(f"{name}: a wrong value of {output!r}")
+
+    async def make_trouble(self, pick: random.Random) -> None:
+        """Any child may be hit: a worker that is starting, preparing, running, paused or idle, or the helper."""
+        while self.done["kills"] < self.options.kills:
+            await asyncio.sleep(pick.random() / 5)
+            is_due = self.outcomes.total() * self.options.kills >= self.done["kills"] * self.options.requests
+            if not (victims := sorted(processes.children() - self.strangers)):
+                continue
+            with contextlib.suppress(ProcessLookupError), open(os.pidfd_open(pick.choice(victims))) as victim:
+                if is_due:
+                    signal.pidfd_send_signal(victim.fileno(), pick.choice([signal.SIGKILL, signal.SIGSEGV]))
+                    self.done["kills"] += 1
+                elif pick.random() < 0.2:
+                    signal.pidfd_send_signal(victim.fileno(), signal.SIGSTOP)
+                    self.done["stops"] += 1
+                    if pick.random() < 0.95:  # the rest are for the runtime to notice
+                        await asyncio.sleep(pick.random() / 10)
+                        signal.pidfd_send_signal(victim.fileno(), signal.SIGCONT)
+
+    async def recompile(self, pick: random.Random) -> None:
+        while not self.is_over():
+            await asyncio.sleep(pick.random() * 3)
+            subject = self.subjects[pick.choice(["batched", "split", "copy", "sized by its data"])]
+            try:
+                async with asyncio.timeout(HANGING):
+                    old, subject.model = subject.model, await self.runtime.compile(subject.source, **subject.options)
+                await old.aclose()
+                self.done["compiles"] += 1
+            except nnsched.Error:
+                self.done["failed compiles"] += 1
+
+
+async def main(options: argparse.Namespace) -> list[str]:
+    subjects, before, start = make_subjects(options.seed), processes.children(), time.monotonic()
+    runtime = nnsched.Runtime(["onnxruntime", "openvino"], cache_dir=None)
+    chaos = Chaos(runtime, subjects, options)
+    asyncio.get_running_loop().set_exception_handler(lambda _, context: chaos.faults.append(str(context)))
+    async with runtime:
+        await chaos.run()
+        stats = runtime.stats()
+    for each in chaos.kept:
+        chaos.check(*each)
+    total = chaos.outcomes.total()
+    print(f"seed {options.seed}: {total} requests in {time.monotonic() - start:.0f} s; {dict(chaos.done)}")
+    print(f"outcomes: {dict(chaos.outcomes.most_common())}; {stats['requests']['retried']} retries")
+    conditions = {
+        "too few requests were served": chaos.outcomes["served"] < LEAST_SERVED * total,
+        "executions are still active": stats["requests"]["active"] > CALLERS,
+        "processes were left behind": processes.children() - before,
+    }
+    return chaos.faults + [text for text, holds in conditions.items() if holds]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser("scripts/chaos", description=__doc__)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--requests", type=int, default=100_000, help="at least so many")
+    parser.add_argument("--kills", type=int, default=200)
+    faults = asyncio.run(main(parser.parse_args()))
+    print(
+        *(f"{count} x {fault}" for fault, count in collections.Counter(faults).items()),
+        sep="\n",
+        end="\n" * bool(faults),
+    )
+    print("FAILED" if faults else "ok")
+    sys.exit(bool(faults))

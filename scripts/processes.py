@@ -1,0 +1,23 @@
+"""What /proc says of a process and its children."""
+
+import contextlib
+import os
+from pathlib import Path
+
+
+def children(pid: int | str = "self") -> set[int]:
+    found: set[int] = set()
+    for listing in Path(f"/proc/{pid}/task").glob("*/children"):
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # a thread that has just ended
+            found.update(map(int, listing.read_text().split()))
+    return found
+
+
+def descriptors(pid: int | str = "self") -> int:
+    return len(os.listdir(f"/proc/{pid}/fd"))
+
+
+def memory(pid: int | str = "self") -> int:
+    """In bytes, with each shared page divided among those that map it."""
+    lines = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith("Pss:")) << 10

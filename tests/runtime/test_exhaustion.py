@@ -1,0 +1,111 @@
+"""Running out of shared memory or descriptors is an error like any other, and passes."""
+
+import asyncio
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import nnsched
+from nnsched import ResourceExhaustedError
+from nnsched._memory.allocator import Allocator
+from tests.graphs import CHAIN, RELU, alternating, parse
+
+MB = 1 << 20
+
+
+async def test_the_memory_limit_at_every_stage():
+    async with nnsched.Runtime(["simulated", "onnxruntime"], memory_limit=4 * MB) as runtime:
+        model = await runtime.compile(CHAIN, placement=alternating("simulated", "onnxruntime"))
+        for size, transient in (5 * MB, False), (3 * MB, True), (3 * MB // 2, True):  # input, middle, output
+            with pytest.raises(ResourceExhaustedError, match="memory_limit") as caught:
+                await model.run({"x": np.ones(size // 4, np.float32)})
+            assert caught.value.transient is transient
+        spread = await runtime.compile(parse("(int64[1] n) => (float[N] y) { y = ConstantOfShape(n) }"))
+        with pytest.raises(ResourceExhaustedError, match="memory_limit"):
+            await spread.run({"n": [2 * MB]})
+        runs = (model.run({"x": np.full(MB // 16, number, np.float32)}) for number in range(40))
+        outcomes = await asyncio.gather(*runs, return_exceptions=True)
+        assert {type(each) for each in outcomes} <= {nnsched.Result, ResourceExhaustedError}
+        del outcomes, caught
+        assert (await model.run({"x": np.ones(MB // 4, np.float32)}))["y"].sum() == -MB // 4
+
+
+def test_pools_shrink_after_two_idle_rounds_and_keep_what_is_in_use():
+    allocator = Allocator(256 * MB)
+    kept, *burst = (allocator.allocate(size) for size in [1000, *[MB] * 20, *[1000] * 5000])
+    for block in kept, *burst:
+        np.asarray(block)[:] = 7
+    del burst, block
+
+    def resident():
+        allocator.trim()
+        return os.fstat(kept.segment.fileno()).st_blocks * 512
+
+    assert resident() > 24 * MB
+    assert resident() < MB and allocator.usage()["spare"] == 0
+    assert (np.asarray(kept) == 7).all()
+
+
+def test_a_pool_from_another_process_cannot_be_cut_short():
+    with open(os.memfd_create("theirs", os.MFD_ALLOW_SEALING), "r+b") as theirs:
+        theirs.truncate(MB)
+        array = nnsched.MemoryPool.from_fd(theirs.fileno()).array(MB, "uint8")
+        with pytest.raises(PermissionError):
+            theirs.truncate(0)
+    assert not array.any()
+
+
+SCARCITY = f"""
+import asyncio, gc, os, resource, signal, numpy as np, nnsched
+from nnsched import ResourceExhaustedError
+
+async def use(runtime):
+    model = await runtime.compile({RELU.SerializeToString()!r})
+    try:
+        fence, frame = nnsched.Fence(), nnsched.MemoryPool(64).array(4, "float32")
+        fence.fileno()
+        execution = model.submit({{"x": frame}}, wait_for=[fence])
+        fence.signal()
+        assert (await execution)["y"].tolist() == [0] * 4
+    finally:
+        await model.aclose()
+
+async def start(_):
+    await (await nnsched.Runtime(["simulated"]).start()).aclose()
+
+async def replace(runtime):
+    os.kill(runtime.devices["simulated"].pids[0], signal.SIGKILL)
+    await use(runtime)
+
+async def main():
+    resource.setrlimit(resource.RLIMIT_NOFILE, (200, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+    async with nnsched.Runtime(["simulated"]) as runtime:
+        await runtime.compile({CHAIN.SerializeToString()!r})
+        for action in use, start:
+            taken = []
+            try:
+                while True:
+                    taken.append(os.dup(0))
+            except OSError:
+                pass
+            for spare in range(40):
+                try:
+                    await action(runtime)
+                    break
+                except ResourceExhaustedError:
+                    gc.collect()
+                    os.close(taken.pop())
+            print(action.__name__, 0 < spare < 39)
+            for fd in taken:
+                os.close(fd)
+        await replace(runtime)
+asyncio.run(main())
+"""
+
+
+def test_each_count_of_spare_descriptors_gives_a_result_or_our_error():
+    finished = subprocess.run([sys.executable, "-W", "error", "-c", SCARCITY], input="", capture_output=True, text=True)
+    assert (finished.stdout, finished.stderr) == ("use True\nstart True\n", "")
