@@ -92,7 +92,7 @@ class Step(driver.PreparedStep):
                 offer[...] = x * 2
                 return [offer]
             case "run out of memory" if x[0] > 0:
-                return [np.empty(1 << 50)]
+                raise MemoryError
             case "write the input":
                 x *= 2
                 return [x]

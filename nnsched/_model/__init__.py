@@ -5,6 +5,7 @@ from nnsched._model.cut import Cutter
 from nnsched._model.external import ExternalData
 from nnsched._model.file import ModelFile
 from nnsched._model.levels import highest_need
+from nnsched._model.limits import memory_cap
 from nnsched._model.load import load
 from nnsched._model.model import OnnxModel
 from nnsched._model.parse import read_model
@@ -28,6 +29,7 @@ __all__ = [
     "kind_of_work",
     "learn_types",
     "load",
+    "memory_cap",
     "open_control",
     "read_model",
     "requirements",

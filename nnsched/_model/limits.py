@@ -1,7 +1,10 @@
 """How large a model may be. These are checked before any work that grows with what they bound."""
 
+import contextlib
 import math
-from collections.abc import Sequence
+import resource
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from onnx import FunctionProto, ModelProto, NodeProto
 
@@ -25,6 +28,20 @@ def too_many() -> InvalidModelError:
     return InvalidModelError(
         f"with its subgraphs and function calls, it is past the limit of {OPERATIONS:,} operations"
     )
+
+
+@contextlib.contextmanager
+def memory_cap(more: int) -> Iterator[None]:
+    """Lets the process take so many bytes more than it has."""
+    before = resource.getrlimit(resource.RLIMIT_DATA)
+    cap = more + int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_DATA, (cap if before[0] < 0 else min(cap, before[0]), before[1]))
+    try:
+        yield
+    except MemoryError:
+        raise InvalidModelError(f"checking it ran out of memory, or past the limit of {more >> 30} GiB") from None
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, before)
 
 
 def check_tensor(subject: str, sizes: Sequence[int], width: int, most: int = TENSOR_BYTES) -> None:

@@ -10,6 +10,7 @@ from onnx import ModelProto, NodeProto, TensorProto, TypeProto, ValueInfoProto, 
 from nnsched._errors import InvalidModelError
 from nnsched._graph import Kind, ValueInfo
 from nnsched._model.carried import settle_loops
+from nnsched._model.limits import memory_cap
 from nnsched._model.walk import bodies, nested, reads
 
 _KINDS: dict[str, Kind] = {"sequence_type": "sequence", "map_type": "map", "optional_type": "optional"}
@@ -179,7 +180,9 @@ def _assemble(
 
 def _inferred(model: ModelProto) -> Iterator[tuple[str, TypeProto]]:
     try:
-        graph = onnx.shape_inference.infer_shapes(model, data_prop=True).graph
+        # It follows the contents of shapes, with no bound: 40 Concats can ask for terabytes.
+        with memory_cap((1 << 30) + 50 * model.ByteSize()):
+            graph = onnx.shape_inference.infer_shapes(model, data_prop=True).graph
     except (ValueError, onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
         raise InvalidModelError(f"its types cannot be inferred: {' '.join(str(error).split())}") from None
     values = list(graph.value_info)

@@ -1,23 +1,19 @@
 """In the helper: a model as it was given. It is known by its content, and parsed only if the cache cannot answer."""
 
-import contextlib
 import functools
 import hashlib
 import platform
 import re
-import resource
-from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
 
 from nnsched import _model
 from nnsched._cache import Cache
-from nnsched._errors import InvalidModelError
 from nnsched._graph import Operation
 from nnsched._planning import tokens
 
-# What parsing and checking may take: so much, and so many times the file. Shape inference has no bound of its own.
+# What parsing and checking may take: so much, and so many times the file.
 _MEMORY, _MEMORY_PER_BYTE = 4 << 30, 4
 
 
@@ -46,21 +42,8 @@ class Source:
     @functools.cached_property
     def parsed(self) -> tuple[_model.OnnxModel, _model.ModelFile]:
         data, self._data = self._data, b""
-        with _memory_cap(_MEMORY + _MEMORY_PER_BYTE * len(data)):
+        with _model.memory_cap(_MEMORY + _MEMORY_PER_BYTE * len(data)):
             return _model.load(data, file := _model.ModelFile(self._fd), self._external), file
-
-
-@contextlib.contextmanager
-def _memory_cap(more: int) -> Iterator[None]:
-    before = resource.getrlimit(resource.RLIMIT_DATA)
-    cap = more + int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()
-    resource.setrlimit(resource.RLIMIT_DATA, (cap if before[0] < 0 else min(cap, before[0]), before[1]))
-    try:
-        yield
-    except MemoryError:
-        raise InvalidModelError(f"checking it ran out of memory, or past the limit of {more >> 30} GiB") from None
-    finally:
-        resource.setrlimit(resource.RLIMIT_DATA, before)
 
 
 @functools.cache
