@@ -1,5 +1,6 @@
 """The same calls for synchronous code and capture threads. An event loop on a thread of its own does the work."""
 
+import atexit
 import concurrent.futures
 import contextlib
 import functools
@@ -8,10 +9,11 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self
 
-from anyio.from_thread import BlockingPortal, start_blocking_portal
+import anyio
+from anyio.from_thread import BlockingPortal
 from numpy.typing import DTypeLike, NDArray
 
-from nnsched._errors import ClosedError, WrongLoopError
+from nnsched._errors import ClosedError, ResourceExhaustedError, WrongLoopError
 from nnsched._graph import ValueInfo
 from nnsched._memory.pool import ShapeLike
 from nnsched._runtime.buffer import DeviceBuffer
@@ -46,9 +48,10 @@ class BlockingRuntime:
         self._pid = self._pid if self._portal else os.getpid()
         self._check_process()
         with self._lock, contextlib.ExitStack() as cleanup:
-            portal = cleanup.enter_context(start_blocking_portal())
+            portal = _start_portal(cleanup)
             portal.call(self._runtime.start)
             cleanup.callback(portal.call, self._runtime.aclose)
+            cleanup.callback(atexit.unregister, atexit.register(self.close))
             self._portal, self._cleanup = portal, cleanup.pop_all()
         return self
 
@@ -159,6 +162,29 @@ class BlockingBuffer:
     def write(self, array: Any) -> None:
         """As `DeviceBuffer.write`."""
         self._runtime._call(self._buffer.write, array)
+
+
+def _start_portal(cleanup: contextlib.ExitStack) -> BlockingPortal:
+    """anyio's own waits for its thread when it is collected, which hangs a forked child as it exits."""
+    started: concurrent.futures.Future[BlockingPortal] = concurrent.futures.Future()
+
+    async def serve() -> None:
+        async with BlockingPortal() as portal:
+            started.set_result(portal)
+            await portal.sleep_until_stopped()
+
+    def run() -> None:
+        try:
+            anyio.run(serve)
+        except OSError as error:
+            started.set_exception(ResourceExhaustedError(f"cannot start an event loop: {error}"))
+
+    thread = threading.Thread(target=run, name="nnsched", daemon=True)
+    thread.start()
+    portal = started.result()
+    cleanup.callback(thread.join)
+    cleanup.callback(portal.call, portal.stop, True)
+    return portal
 
 
 def _unwrapped(given: Any) -> Any:

@@ -48,6 +48,7 @@ UNCLOSED = f"""{START}
 runtime = nnsched.BlockingRuntime(["onnxruntime"], cache_dir=None).start()
 if True:{BODY.replace("await ", "").replace("asyncio.sleep(0)", "sys.stdin.read()")}
 """
+FORKING = UNCLOSED + "import os\nif not os.fork():\n    atexit._clear()\nelse:\n    os.wait()\n"
 
 
 @pytest.mark.parametrize(
@@ -61,13 +62,14 @@ if True:{BODY.replace("await ", "").replace("asyncio.sleep(0)", "sys.stdin.read(
         (ASYNC, signal.SIGKILL, None),
         (BLOCKING, signal.SIGINT, "KeyboardInterrupt"),
         (UNCLOSED, "return", None),
+        (FORKING, "return", None),
     ],
-    ids=["exit", "exception", "cancellation", "Ctrl-C", "SIGTERM", "SIGKILL", "blocking Ctrl-C", "never closed"],
+    ids=["exit", "exception", "cancel", "Ctrl-C", "SIGTERM", "SIGKILL", "blocking Ctrl-C", "never closed", "forking"],
 )
 def test_nothing_is_left_behind(tmp_path, program, end, last_words):
     places = dict.fromkeys(("TMPDIR", "HOME", "XDG_CACHE_HOME"), str(tmp_path))
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    command, shared = [sys.executable, "-W", "error", "-c", program], set(os.listdir("/dev/shm"))
+    command, shared = [sys.executable, "-Werror", "-Wignore:This process", "-c", program], set(os.listdir("/dev/shm"))
     with subprocess.Popen(
         command, **pipes, cwd=tmp_path, env=os.environ | places, text=True, process_group=0
     ) as caller:
@@ -76,7 +78,10 @@ def test_nothing_is_left_behind(tmp_path, program, end, last_words):
         if isinstance(end, signal.Signals):
             os.killpg(caller.pid, end)  # as a terminal does
             caller.wait()
-        printed, complaints = caller.communicate(end if isinstance(end, str) else None)
+        try:
+            printed, complaints = caller.communicate(end if isinstance(end, str) else None, timeout=20)
+        finally:
+            caller.kill()
     assert len(pidfds) == 4
     for pidfd in pidfds:
         assert select.select([pidfd], [], [], 60)[0]
