@@ -1,7 +1,11 @@
 """ONNX Runtime, on any of its execution providers."""
 
+import contextlib
+import functools
+import importlib
 import mmap
 import os
+import pkgutil
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,7 +15,10 @@ from numpy.typing import NDArray
 
 from nnsched import driver
 
-_CPU = "CPUExecutionProvider"
+from ._cuda import count_gpus
+
+_CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+_NVIDIA = _CUDA, "TensorrtExecutionProvider"
 # Below this, copying the outputs costs less than binding them.
 _BIND_BYTES = 1 << 16
 _FATAL_ONLY = 4
@@ -21,20 +28,42 @@ _MOST_EMBEDDED = 1 << 24
 
 
 class OnnxRuntimeDriver(driver.Driver):
-    def __init__(self, provider: str = _CPU) -> None:
-        if provider not in (available := ort.get_available_providers()):
+    def __init__(self, provider: str = _CPU, index: int = 0, provider_options: Mapping[str, Any] | None = None) -> None:
+        """`index` picks one of the provider's GPUs."""
+        self._provider, self._index, self._options = provider, index, dict(provider_options or {})
+        self._plugged = [] if provider == _CPU else [each for each in _plugged_devices() if each.ep_name == provider]
+        available = [*ort.get_available_providers(), *(each.ep_name for each in self._plugged)]
+        if provider not in available:
             raise driver.UnsupportedError(f"ONNX Runtime has no provider {provider!r}, only {', '.join(available)}")
-        self._provider = provider
+        count = len(self._plugged) or (count_gpus() if provider in _NVIDIA else 1)
+        if index not in range(count):
+            raise driver.UnsupportedError(
+                f"{provider} finds {count} devices, so there is none with the index {index!r}"
+            )
+        if provider != _CPU:
+            self._check_provider()
 
     @classmethod
     def discover(cls) -> Mapping[str, Mapping[str, Any]]:
-        return {"onnxruntime": {}}
+        """TensorRT has to be asked for, as it builds an engine for every question."""
+        providers = [_CUDA] * count_gpus() if _CUDA in ort.get_available_providers() else []
+        providers += [each.ep_name for each in _plugged_devices()]
+        found: dict[str, Mapping[str, Any]] = {"onnxruntime": {}}
+        for place, provider in enumerate(providers):
+            with contextlib.suppress(driver.UnsupportedError):
+                cls(provider, index := providers[:place].count(provider))
+                name = f"onnxruntime-{provider.removesuffix('ExecutionProvider').lower()}{index}"
+                found[name] = {"provider": provider, "index": index}
+        return found
 
     def describe(self) -> driver.Description:
+        is_gpu = self._provider in _NVIDIA or any(each.device.type.name == "GPU" for each in self._plugged)
         return driver.Description(
             version=ort.__version__,
-            type="cpu" if self._provider == _CPU else "accelerator",
+            type="cpu" if self._provider == _CPU else "gpu" if is_gpu else "accelerator",
             level=driver.Level.L5,
+            # A plug-in's GPU is as often slower than the CPU as faster, so only measuring puts work there.
+            capabilities=driver.Capabilities(time=0.2, power=2) if self._provider in _NVIDIA else driver.Capabilities(),
             extensions=("ai.onnx.ml", "com.microsoft"),
         )
 
@@ -50,7 +79,8 @@ class OnnxRuntimeDriver(driver.Driver):
         return [np.dtype({"float": "float32", "string": "object"}.get(name, name)) for name in names]
 
     def prepare(self, model: driver.StepModel, options: driver.PrepareOptions) -> driver.PreparedStep:
-        return _Step(self._session(model.graph, model.weights, self._settings(options)), model, model.weights)
+        session = self._session(model.graph, model.weights, self._settings(options), reduced=options.reduced_precision)
+        return _Step(session, model, model.weights)
 
     def cache_files_needed(self) -> tuple[int, int]:
         # Other providers compile to nodes that cannot be saved.
@@ -101,12 +131,55 @@ class OnnxRuntimeDriver(driver.Driver):
         except Exception:  # its errors share no other base
             return None
 
-    def _session(self, graph: bytes, data: memoryview, settings: Any, location: str = driver.StepModel.WEIGHTS) -> Any:
+    def _check_provider(self) -> None:
+        """One whose libraries are missing is listed all the same."""
+        from onnx import parser
+
+        if self._provider in _NVIDIA:
+            ort.preload_dlls()  # those from NVIDIA's wheels
+        text = '<ir_version: 8, opset_import: ["": 17]> trial (float[4] x) => (float[4] y) { y = Relu(x) }'
+        try:
+            self._session(parser.parse_model(text).SerializeToString(), memoryview(b"\0"), ort.SessionOptions())
+        except Exception as error:
+            raise driver.UnsupportedError(f"ONNX Runtime cannot use {self._provider}: {error}") from None
+
+    def _session(
+        self,
+        graph: bytes,
+        data: memoryview,
+        settings: Any,
+        location: str = driver.StepModel.WEIGHTS,
+        *,
+        reduced: bool = False,
+    ) -> Any:
         weights = np.frombuffer(data, np.uint8)
         settings.log_severity_level = _FATAL_ONLY
         settings.add_external_initializers_from_files_in_memory([location], [weights], [weights.size])
         settings.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
-        return ort.InferenceSession(graph, settings, providers=[self._provider], enable_fallback=False)
+        options: dict[str, Any] = {"device_id": self._index} if self._provider in _NVIDIA else {}
+        if self._provider in _NVIDIA:  # CUDA's uses TF32 unless it is told not to
+            options |= {"use_tf32": int(reduced)} if self._provider == _CUDA else {"trt_fp16_enable": reduced}
+        options = {name: str(value) for name, value in (options | self._options).items()}
+        if self._plugged:
+            settings.add_provider_for_devices([self._plugged[self._index]], options)
+        providers = None if self._plugged else [(self._provider, options)]
+        session = ort.InferenceSession(graph, settings, providers=providers, enable_fallback=False)
+        # Where a provider fails to start, it only logs that, and runs on the CPU.
+        if self._provider not in session.get_providers():
+            raise driver.DeviceLostError("the provider did not start; its libraries may be missing")
+        return session
+
+
+@functools.cache
+def _plugged_devices() -> list[Any]:
+    """Those of the plug-in providers that are installed, such as onnxruntime-ep-webgpu."""
+    names: list[str] = []
+    for name in (each.name for each in pkgutil.iter_modules() if each.name.startswith("onnxruntime_ep_")):
+        with contextlib.suppress(Exception):  # then it has no devices
+            plug_in = importlib.import_module(name)
+            ort.register_execution_provider_library(name, plug_in.get_library_path())
+            names += plug_in.get_ep_names()
+    return [each for each in ort.get_ep_devices() if each.ep_name in names] if names else []
 
 
 def _can_exchange(step: driver.StepModel) -> bool:

@@ -1,7 +1,9 @@
-"""OpenVINO, on any of its targets."""
+"""OpenVINO, on any of its targets, for ONNX and TFLite models."""
 
 import functools
 import mmap
+import os
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -40,6 +42,7 @@ class OpenVinoDriver(driver.Driver):
             type="cpu" if self._target == "CPU" else "gpu" if self._target.startswith("GPU") else "accelerator",
             level=driver.Level.L5,
             extensions=("com.microsoft", "org.openvinotoolkit"),
+            formats=("onnx", "tflite"),
         )
 
     def supported_operations(self, model: driver.Model) -> Sequence[bool]:
@@ -94,6 +97,8 @@ class OpenVinoDriver(driver.Driver):
 
     def _read(self, step: driver.StepModel, ranks: tuple[int, ...]) -> Any:
         """`ranks` has an entry for each input, used where the step leaves the rank open."""
+        if step.format == "tflite":
+            return _read_tflite(step)
         import onnx  # late, so that a worker that gets no step starts quickly and stays small
 
         proto = onnx.ModelProto.FromString(step.graph)
@@ -110,7 +115,33 @@ class OpenVinoDriver(driver.Driver):
         return self._core.read_model(proto.SerializeToString())
 
 
+def _read_tflite(step: driver.StepModel) -> Any:
+    # It reads only a path that ends in .tflite. So there is a link, for no longer than the reading takes.
+    front_end = _tflite_front_end()
+    with open(os.memfd_create("step"), "wb") as file:
+        file.write(step.graph)
+        file.flush()
+        with tempfile.TemporaryDirectory(prefix="nnsched-") as folder:
+            os.symlink(f"/proc/self/fd/{file.fileno()}", path := f"{folder}/step.tflite")
+            loaded = front_end.load(path)
+    model = front_end.convert(loaded)
+    for ports, values in (model.inputs, step.inputs), (model.outputs, step.outputs):
+        for port, value in zip(ports, values, strict=True):
+            if port.element_type.to_dtype() != value.dtype:
+                raise ValueError(f"OpenVINO makes {value.name!r} {port.element_type.to_dtype()}, not {value.dtype}")
+    return model
+
+
+@functools.cache
+def _tflite_front_end() -> Any:
+    return ov.frontend.FrontEndManager().load_by_framework("tflite")
+
+
 def _stays_exact(step: driver.StepModel) -> bool:
+    if not all(value.kind == "tensor" and value.dtype in _EXACT_TYPES for value in (*step.inputs, *step.outputs)):
+        return False
+    if step.format == "tflite":  # its constants are out of sight here, and its ranks cannot be set
+        return all(value.dtype != np.int64 and value.shape is not None for value in step.inputs)
     import onnx
 
     constants = [
@@ -118,8 +149,7 @@ def _stays_exact(step: driver.StepModel) -> bool:
         for tensor in onnx.ModelProto.FromString(step.graph).graph.initializer
         if tensor.data_type == onnx.TensorProto.INT64 and not tensor.external_data
     ]
-    plain = all(value.kind == "tensor" and value.dtype in _EXACT_TYPES for value in (*step.inputs, *step.outputs))
-    return plain and not any(_too_wide(constant).size for constant in constants)
+    return not any(_too_wide(constant).size for constant in constants)
 
 
 def _too_wide(array: NDArray[np.int64]) -> NDArray[np.int64]:

@@ -29,6 +29,7 @@ class SimulatedDriver(driver.Driver):
         level: int = driver.Level.L5,
         opsets: dict[str, int] | None = None,
         version: str = "1",
+        gpu: bool = False,
         fail: str | None = None,
         fail_after: int = 0,
     ) -> None:
@@ -44,7 +45,7 @@ class SimulatedDriver(driver.Driver):
             if not valid:
                 raise driver.InvalidRequestError(f"option {option} is {value!r}; expected {expected}")
         self._wrapped = driver.find_driver(wraps)()
-        self._ops, self._delay, self._hold = ops, delay, hold
+        self._ops, self._delay, self._hold, self._gpu = ops, delay, hold, gpu
         self._level, self._opsets, self._version = driver.Level(level), opsets or {}, str(version)
         self._fail, self._jobs_before_failing = fail, fail_after
         self._abort_signal = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
@@ -53,11 +54,12 @@ class SimulatedDriver(driver.Driver):
         # Better than the CPU, as accelerators claim to be, so that it gets the operations that it accepts.
         return driver.Description(
             version=self._version,
-            type="accelerator",
+            type="gpu" if self._gpu else "accelerator",
             level=self._level,
             capabilities=driver.Capabilities(time=0.5, power=0.5, steady=self._hold is None and self._fail is None),
             extensions=self._wrapped.describe().extensions,
             opsets=self._opsets,
+            formats=self._wrapped.describe().formats,
         )
 
     def supported_operations(self, model: driver.Model) -> Sequence[bool]:

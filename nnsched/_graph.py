@@ -10,6 +10,8 @@ from nnsched._options import Level
 
 Shape = tuple[int, ...]
 Kind = Literal["tensor", "sequence", "map", "optional"]
+Format = Literal["onnx", "tflite"]
+FORMAT_NAMES = {"onnx": "ONNX", "tflite": "TFLite"}
 CONTROL_FLOW = "control flow"
 
 
@@ -18,12 +20,16 @@ class ValueInfo(msgspec.Struct, frozen=True, gc=False):
 
     A dimension of `shape` is a size, a symbolic name, or None; `shape` is None where the rank is unknown.
     Strings have the dtype `object`. For the other kinds, `dtype` is that of the elements.
+
+    A quantised tensor of a TFLite model stands for `scale * (value - zero_point)`. Per channel, these are tuples.
     """
 
     name: str
     dtype: np.dtype[Any]
     shape: tuple[int | str | None, ...] | None
     kind: Kind = "tensor"
+    scale: float | tuple[float, ...] | None = None
+    zero_point: int | tuple[int, ...] | None = None
 
     @property
     def is_numeric(self) -> bool:
@@ -38,7 +44,10 @@ class ValueInfo(msgspec.Struct, frozen=True, gc=False):
 
 
 class Operation(msgspec.Struct, frozen=True, gc=False):
-    """One operation. `index` is its position in its graph; `domain` is empty for standard ONNX."""
+    """One operation. `index` is its position in its graph; `domain` is empty for a standard one.
+
+    In TFLite, `type` is a name such as "CONV_2D", and the domain of every custom operation is "custom".
+    """
 
     index: int
     name: str

@@ -19,7 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nnsched._errors import DeviceLostError, InvalidRequestError, UnsupportedError
-from nnsched._graph import Operation, ValueInfo
+from nnsched._graph import Format, Operation, ValueInfo
 from nnsched._options import Level, Preference, Priority
 
 __all__ = [
@@ -82,6 +82,7 @@ class Description(msgspec.Struct, frozen=True, kw_only=True):
     """What a device says of itself. `extensions` names the other operation domains that it knows.
 
     `opsets` has the newest version that it knows of some domains, with "" for standard ONNX. It is shown none newer.
+    `formats` has those of the models that it takes: "onnx", "tflite" or both.
     """
 
     version: str
@@ -90,6 +91,7 @@ class Description(msgspec.Struct, frozen=True, kw_only=True):
     capabilities: Capabilities = Capabilities()
     extensions: tuple[str, ...] = ()
     opsets: dict[str, int] = {}
+    formats: tuple[Format, ...] = ("onnx",)
 
 
 class PrepareOptions(msgspec.Struct, frozen=True, kw_only=True):
@@ -111,6 +113,8 @@ class StepModel(msgspec.Struct, frozen=True, kw_only=True):
     `graph` is a serialised ONNX model with no local functions. Its large initializers are external data at the
     location `WEIGHTS`, whose bytes are `weights`: a read-only mapping that all workers share. An engine may point
     into it for as long as the driver keeps a reference.
+
+    Where `format` is "tflite", `graph` is a TFLite model with its weights inside, and with no signature.
     """
 
     WEIGHTS: ClassVar[str] = "weights"
@@ -119,17 +123,23 @@ class StepModel(msgspec.Struct, frozen=True, kw_only=True):
     weights: memoryview
     inputs: tuple[ValueInfo, ...]
     outputs: tuple[ValueInfo, ...]
+    format: Format = "onnx"
 
 
 class Model(Protocol):
     """The operations that a device is asked about, and two ways to put the question to an engine."""
 
     @property
+    def format(self) -> Format:
+        """One of those that the driver declares."""
+
+    @property
     def operations(self) -> Sequence[Operation]:
         """The operations, producers first.
 
-        One with subgraphs is followed by those inside it, and a function's call is replaced by them. They have its
-        `index`, and it goes to a device only if all are supported.
+        One with subgraphs is followed by those inside it, and a function's call is replaced by them. In TFLite,
+        those that decode its weights come before it. They all have its `index`, and it goes to a device only if all
+        are supported.
         """
 
     def whole(self) -> StepModel | None:

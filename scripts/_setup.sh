@@ -8,6 +8,7 @@ fi
 
 cd "$(dirname "$0")/.."
 export ORT_DISABLE_TELEMETRY=1 OPENVINO_TELEMETRY_OPTOUT=1 HF_HUB_DISABLE_TELEMETRY=1
+unset PYTHONDONTWRITEBYTECODE  # or every worker would compile nnsched anew
 venv=${NNSCHED_VENV:-$PWD/.venv}
 
 # The stamp is written last, so an install that was interrupted is done again.

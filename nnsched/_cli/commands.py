@@ -26,11 +26,12 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.")]
+Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX or TFLite file.")]
 Devices = Annotated[list[str] | None, typer.Option("--device", help="A driver to use; repeat it. Default: all.")]
 Files = Annotated[list[str] | None, typer.Option("--input", help="FILE.npz, FILE.npy or NAME=FILE.npy.")]
 Shapes = Annotated[list[str] | None, typer.Option("--shape", help="NAME=1x3x320x320, for a random input.")]
 NoCache = Annotated[bool, typer.Option("--no-cache", help="Neither read nor write the cache.")]
+Signature = Annotated[str | None, typer.Option(help="Which of a TFLite model's to use.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -47,14 +48,17 @@ def devices(as_json: Json = False) -> None:
     if as_json:
         _print_json({"devices": [{"name": name, **msgspec.to_builtins(info)} for name, info in found.items()]})
         return
-    rows = [(name, info.type, info.level.name, info.status, info.version) for name, info in found.items()]
-    print(format_table([("device", "type", "level", "status", "version"), *rows]))
+    rows = [
+        (name, info.type, ", ".join(info.formats), info.level.name, info.status, info.version)
+        for name, info in found.items()
+    ]
+    print(format_table([("device", "type", "formats", "level", "status", "version"), *rows]))
 
 
 @app.command()
-def validate(model: Model, as_json: Json = False) -> None:
+def validate(model: Model, signature: Signature = None, as_json: Json = False) -> None:
     """Check a model, and show the lowest level and opsets that it needs, with what forces each."""
-    found = validation.validate(model)
+    found = validation.validate(model, signature=signature)
     if as_json:
         _print_json({"level": found.level.name, "opsets": found.opsets, "reasons": found.reasons})
     else:
@@ -71,15 +75,16 @@ def plan(
     reduced_precision: Annotated[
         bool, typer.Option("--reduced-precision", help="Allow bfloat16 and the like.")
     ] = False,
+    signature: Signature = None,
     no_cache: NoCache = False,
     as_json: Json = False,
 ) -> None:
     """Show how a model is split into steps, and why. --input or --shape gives a sample to measure with."""
     with BlockingRuntime(device, cache_dir=None if no_cache else ...) as runtime:
-        compiled = runtime.compile(model, preference=preference, reduced_precision=reduced_precision)
+        options = {"preference": preference, "reduced_precision": reduced_precision, "signature": signature}
+        compiled = runtime.compile(model, **options)
         if files or shapes:
-            sample = _inputs(files, shapes, compiled.inputs)
-            compiled = runtime.compile(model, preference=preference, reduced_precision=reduced_precision, sample=sample)
+            compiled = runtime.compile(model, sample=_inputs(files, shapes, compiled.inputs), **options)
         steps = compiled.plan
     if as_json:
         _print_json({"plan": _plan_fields(steps)})
@@ -95,12 +100,13 @@ def run(
     output: Annotated[Path | None, typer.Option(help="Write the outputs to this .npz file.")] = None,
     timeout: Annotated[float | None, typer.Option(help="Seconds allowed for the request.")] = None,
     device: Devices = None,
+    signature: Signature = None,
     no_cache: NoCache = False,
     as_json: Json = False,
 ) -> None:
     """Run a model once, and print its plan, outputs and timing."""
     with BlockingRuntime(device, cache_dir=None if no_cache else ...) as runtime:
-        compiled = runtime.compile(model)
+        compiled = runtime.compile(model, signature=signature)
         result = compiled.run(_inputs(files, shapes, compiled.inputs), timeout=timeout)
     if output:
         arrays.write_outputs(output, result)

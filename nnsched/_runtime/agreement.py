@@ -1,4 +1,4 @@
-"""Whether a plan's results are close enough to ONNX Runtime's."""
+"""Whether a plan's results are close enough to those of the format's own engine."""
 
 from collections.abc import Mapping
 from typing import Any

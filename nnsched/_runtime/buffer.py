@@ -19,7 +19,7 @@ from nnsched._memory.allocator import Allocator
 from nnsched._memory.pool import ShapeLike, checked_layout
 from nnsched._runtime.execution import Execution, PendingOutput
 from nnsched._runtime.loop import Loop
-from nnsched._runtime.program import Program
+from nnsched._runtime.program import Home, Program
 from nnsched._runtime.resident import Resident
 from nnsched._workers.host import Host
 
@@ -35,10 +35,17 @@ class DeviceBuffer:
     """
 
     def __init__(
-        self, roles: Mapping[Role, ValueInfo], capacity: ValueInfo, host: Host | None, allocator: Allocator, loop: Loop
+        self,
+        roles: Mapping[Role, ValueInfo],
+        capacity: ValueInfo,
+        host: Host | None,
+        lane: int,
+        allocator: Allocator,
+        loop: Loop,
     ) -> None:
         self.dtype, self.shape = capacity.dtype, capacity.fixed_shape
         self.device = host.config.name if host else None
+        self._home = (host.config.name, lane) if host else None
         self._roles, self._capacity, self._host, self._allocator, self._loop = roles, capacity, host, allocator, loop
         self._content: Content | PendingOutput | None = None
 
@@ -68,8 +75,9 @@ class DeviceBuffer:
         if not self._fits(given.shape):
             raise InvalidRequestError(f"{subject} has shape {given.shape}; the buffer's capacity is {self.shape}")
         self._content = shared = values.copy_in(given, self.dtype, self._allocator)
-        if self._host and (workers := self._host.workers):
-            resident = Resident(workers[0], self._capacity)
+        workers = self._host.workers if self._host else []
+        if worker := next((each for each in workers if (each.device, each.lane) == self._home), None):
+            resident = Resident(worker, self._capacity)
             # If the device cannot take it, shared memory serves as well.
             with contextlib.suppress(DeviceLostError):
                 if await resident.upload(shared.read()) and self._content is shared:
@@ -142,11 +150,11 @@ def check_roles(
     return roles, ValueInfo("", first.dtype, capacity)
 
 
-def common_device(roles: Mapping[Role, ValueInfo], programs: Callable[[int], Sequence[Program]]) -> str | None:
-    """The one device that every role lands on, if there is one."""
-    devices = {
+def common_home(roles: Mapping[Role, ValueInfo], programs: Callable[[int], Sequence[Program]]) -> Home | None:
+    """The one worker that every role lands on, if there is one."""
+    homes = {
         program.home_of_output(name) if is_output else program.home_of_input(name)
         for model, is_output, name in roles
         for program in programs(model)
     }
-    return devices.pop() if len(devices) == 1 else None
+    return homes.pop() if len(homes) == 1 else None

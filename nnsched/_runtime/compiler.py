@@ -10,7 +10,15 @@ import time
 import anyio
 import msgspec
 
-from nnsched._errors import DeviceLostError, Error, InvalidModelError, InvalidRequestError, ResourceExhaustedError
+from nnsched._errors import (
+    DeviceLostError,
+    Error,
+    InvalidModelError,
+    InvalidRequestError,
+    ResourceExhaustedError,
+    UnsupportedError,
+)
+from nnsched._graph import FORMAT_NAMES
 from nnsched._options import Preference, Priority
 from nnsched._runtime import detours, samples
 from nnsched._runtime.dispatcher import Dispatcher
@@ -75,7 +83,7 @@ class Compiler:
         again = dataclasses.replace(order, placement=None, samples=[], deadline=math.inf, digest=built.digest)
         if not built.choice.settled:
             self._await_sample(roster, again, built.setup, _LEARNING_ATTEMPTS)
-        build = functools.partial(self._build_fallback, again, built.setup) if len(order.hosts) > 1 else None
+        build = functools.partial(self._build_fallback, again, built.setup) if len(built.setup.devices) > 1 else None
         hosts = {host.config.name: host for host in order.hosts}
         fallbacks[order.number] = Fallback(roster, hosts, build, self._dispatcher)
         roster.on_close.append(functools.partial(fallbacks.pop, order.number))
@@ -192,10 +200,16 @@ class Compiler:
         return _Built(programs, plan, choice, setup, loaded.digest, fresh, failures)
 
     async def _set_up(self, order: Order, loaded: messages.Loaded) -> messages.Setup:
-        devices = self._machine.facts(order.hosts)
-        pins = await ask_placement(loaded.operations, order.placement, devices) if order.placement else {}
+        allowed, kind = self._machine.facts(order.hosts), FORMAT_NAMES[loaded.format]
+        devices = {name: facts for name, facts in allowed.items() if loaded.format in facts.description.formats}
+        if not devices:
+            advice = f"allow the driver {messages.ORACLES[loaded.format].driver!r}"
+            raise UnsupportedError(f"{order.name}: no device takes {kind} models; tried {', '.join(allowed)}; {advice}")
+        pins = await ask_placement(loaded.operations, order.placement, allowed) if order.placement else {}
+        if others := set(pins.values()) - devices.keys():
+            raise UnsupportedError(f"{order.name}: placement names {min(others)}, which takes no {kind} models")
         sizes = list(map(samples.outline, order.samples))
-        return messages.Setup(devices, pins, order.options, order.max_batch > 1, order.token, sizes)
+        return messages.Setup(devices, pins, order.options, order.max_batch > 1, order.token, sizes, loaded.format)
 
     async def _choose(
         self,

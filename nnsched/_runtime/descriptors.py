@@ -49,12 +49,18 @@ class _Watcher:
         self._epoll: select.epoll | None = None
         self._callbacks: dict[int, Callable[[], object]] = {}
 
-    def watch(self, fd: int, callback: Callable[[], object]) -> None:
-        """Call back, on the watcher's thread, for as long as `fd` is readable and watched."""
+    def start(self) -> None:
+        """It takes a descriptor, so this comes where running out of them can be reported."""
         with self._lock:
             if self._epoll is None:
                 self._epoll = select.epoll()
                 threading.Thread(target=self._serve, args=(self._epoll,), name="nnsched-fences", daemon=True).start()
+
+    def watch(self, fd: int, callback: Callable[[], object]) -> None:
+        """Call back, on the watcher's thread, for as long as `fd` is readable and watched."""
+        with self._lock:
+            self.start()  # in a forked child, it has not been
+            assert self._epoll is not None
             if fd not in self._callbacks:
                 self._callbacks[fd] = callback
                 self._epoll.register(fd, select.EPOLLIN)

@@ -49,6 +49,7 @@ class DeviceInfo:
     capabilities: Capabilities
     extensions: tuple[str, ...]
     opsets: dict[str, int]
+    formats: tuple[str, ...]
     status: Literal["available", "restarting", "offline"]
     pids: tuple[int, ...]
 

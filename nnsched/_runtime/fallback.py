@@ -82,7 +82,7 @@ class Fallback:
         elif not self._serves(failed) and (current := self._roster.pick()).devices.isdisjoint([stage.device, *earlier]):
             program = current
         elif stranded.ran and stage.pausable and stage.device not in earlier and flight.lost_its_worker:
-            # Another worker of a CPU device has the step prepared, and that takes no time at all.
+            # Another worker of the device has the step prepared, and that takes no time at all.
             program = self._roster.pick() if failed.retired else failed
         elif alternative := await self._alternative(failed, [step] if stranded.ran else failed.steps_on(stage.device)):
             program = alternative.program

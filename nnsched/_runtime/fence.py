@@ -94,6 +94,7 @@ class Fence:
             if self._fd is not None:
                 return self._fd
             try:
+                descriptors.watcher.start()
                 fd = descriptors.create()
             except OSError as error:
                 raise ResourceExhaustedError(f"cannot make a descriptor for a fence: {error}") from None
@@ -112,6 +113,7 @@ class Fence:
         """
         fence = cls()
         try:
+            descriptors.watcher.start()
             fence._adopt(own := os.dup(fd))
         except (OSError, TypeError) as error:
             raise refusal(f"cannot make a fence from descriptor {fd!r}", error, InvalidRequestError) from None

@@ -65,7 +65,7 @@ class Flight:
         return {
             value: self.buffers[name]._capacity
             for name, value in program.results[step]
-            if name in self.buffers and (program.home_of_output(name) or "") == self.buffers[name].device
+            if name in self.buffers and (home := self.buffers[name]._home) and program.home_of_output(name) == home
         }
 
     def strays(self, program: Program) -> list[Resident]:
@@ -75,7 +75,7 @@ class Flight:
         return [
             each
             for name, each in residents
-            if name in program.inputs and program.home_of_input(name) != each.worker.device
+            if name in program.inputs and program.home_of_input(name) != (each.worker.device, each.worker.lane)
         ]
 
     def has_device_inputs(self) -> bool:

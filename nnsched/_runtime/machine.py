@@ -19,6 +19,7 @@ class Machine:
             for host in hosts
             if host.description.type == "cpu"
         }
+        self._gpus = {host.config.name for host in hosts if host.description.type == "gpu"}
         every = {host.config.name: self._cores.get(host.config.name) for host in hosts}
         self._budgets = cores.budgets(every, cores.usable_cores())
 
@@ -40,9 +41,13 @@ class Machine:
             return stage((), bodies=tuple(map(tuple, step.bodies)))
         budgets, threads, rows = self._budgets[step.device], step.code.threads, max_batch if step.batches else 1
         lanes: tuple[tuple[int, ...], ...] = ((TRIAL_LANE if trial else FIRST_LANE,),) * len(Priority)
-        # Stopping a process would not stop its work on other hardware.
+        # A GPU takes its processes in turns, which serves urgent work far better than its streams' priorities do.
+        if step.device in self._gpus:
+            lanes = lanes if trial else lanes_for(1, options.priority)
+            return stage(budgets, lanes=lanes, home=lanes[options.priority][0], pausable=True, max_rows=rows)
+        # Other hardware may serve only one process, and stopping that would not stop its work.
         if step.device not in self._cores:
-            return stage(budgets, lanes=lanes, max_rows=rows)
+            return stage(budgets, lanes=lanes, home=lanes[0][0], max_rows=rows)
         width = budgets[0].size // threads if options.preference is Preference.THROUGHPUT else 1
         lanes = lanes if trial else lanes_for(width, options.priority)
         return stage(budgets, threads=threads, lanes=lanes, pausable=True, max_rows=rows)

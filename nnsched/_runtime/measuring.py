@@ -43,7 +43,7 @@ _OUT_OF_THE_RACE = 1.5  # times the best
 _SMALL_MODEL = 0.005
 _TOO_SLOW = "too slow to time"
 NO_CHOICE = "with no choice to measure"
-DISAGREES = "disagrees with ONNX Runtime"
+DISAGREES = "disagrees with"
 
 
 @dataclasses.dataclass(eq=False)
@@ -75,9 +75,9 @@ class Contest:
         )
         self._entrants: list[_Entrant] = []
         self._expected: list[Inputs] | None = None
-        self._asked = False
+        self._oracle, self._asked = messages.ORACLES[setup.format], False
         self._patience = math.inf
-        self.rejection: Error | None = None  # ONNX Runtime's, of a sample
+        self.rejection: Error | None = None  # the oracle's, of a sample
         self.failures: list[DeviceFailedError] = []
 
     async def run(self, declared: messages.Planned, seconds: float, *, typical: bool) -> messages.Choice:
@@ -209,8 +209,8 @@ class Contest:
 
     def _is_oracle(self, entrant: _Entrant) -> bool:
         configs = (self._setup.devices[step.device].config for step in entrant.planned.steps if step.device)
-        cpu = "CPUExecutionProvider"
-        return all(each.driver == "onnxruntime" and each.options.get("provider", cpu) == cpu for each in configs)
+        plain: list[dict[str, str]] = [{}, {"provider": "CPUExecutionProvider"}]
+        return all(each.driver == self._oracle.driver and each.options in plain for each in configs)
 
     async def _check(self, entrant: _Entrant) -> None:
         if entrant.fault or not entrant.planned.reproducible:
@@ -224,7 +224,7 @@ class Contest:
             if how := await anyio.to_thread.run_sync(
                 functools.partial(disagreement, result, expected, reduced=reduced)
             ):
-                entrant.fault = f"{DISAGREES}: {how}"
+                entrant.fault = f"{DISAGREES} {self._oracle.engine}: {how}"
                 _dismiss(entrant)
                 return
 

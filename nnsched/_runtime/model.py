@@ -211,6 +211,7 @@ class CompiledModel:
             shapes,
             looping,
             program.model != TRIAL,
+            on_device or bool(buffers),
         )
         dispatcher.launch(flight, request, fences)
         for name, buffer in buffers.items():

@@ -10,6 +10,7 @@ from nnsched._scheduling.route import Route, Stage
 from nnsched._workers import messages
 
 TRIAL = -1  # stands for the model of a program that is only being measured
+Home = tuple[str, int]  # a device, and one of its lanes
 Bars = frozenset[tuple[str, int, str]]  # operations, by subgraph and index, each with a device to keep off
 
 
@@ -76,23 +77,21 @@ class Program:
     def bars_for(self, steps: Iterable[int]) -> Bars:
         return places(self.planned.steps[step] for step in steps)
 
-    def home_of_input(self, name: str) -> str | None:
-        """The device whose buffer could be this input."""
+    def home_of_input(self, name: str) -> Home | None:
+        """The worker whose buffer could be this input."""
         return self._home(
             [number for number, step in enumerate(self.steps) if any(i.name == name for i in step.inputs)]
         )
 
-    def home_of_output(self, name: str) -> str | None:
-        """The device whose buffer could take this output. One that another step reads has to be shared."""
+    def home_of_output(self, name: str) -> Home | None:
+        """The worker whose buffer could take this output. One that another step reads has to be shared."""
         value = self.output_values[name]
         return self._home([self.producer[value]]) if self.readers[value] == 1 else None
 
-    def _home(self, steps: Iterable[int]) -> str | None:
+    def _home(self, steps: Iterable[int]) -> Home | None:
         stages = [self.route.stages[step] for step in steps]
-        devices = {
-            stage.device if stage.device and not stage.pausable and stage.max_rows == 1 else None for stage in stages
-        }
-        return devices.pop() if len(devices) == 1 else None
+        homes = {None if each.home is None or each.max_rows > 1 else (each.device, each.home) for each in stages}
+        return homes.pop() if len(homes) == 1 else None
 
     def retire(self) -> None:
         """It gets no more requests, and is released after its last."""

@@ -50,13 +50,15 @@ class Resident:
             self.shape = array.shape
             await anyio.to_thread.run_sync(os.write, files[0].fileno(), array.tobytes())
         request = messages.Upload(self.handle.buffer, self.capacity, None if array is None else array.shape)
-        return (await self.worker.process.call(request, files).result(messages.Fetched)).found
+        with self.worker.kept_awake():
+            return (await self.worker.process.call(request, files).result(messages.Fetched)).found
 
     async def download(self, allocator: Allocator) -> None:
         if self.copy is None:
             dtype, file = self.capacity.dtype, Memfd("buffer")
             block = allocator.allocate(size := math.prod(self.shape) * dtype.itemsize)
-            await self.worker.process.call(messages.Download(self.handle.buffer), [file]).result(messages.Ok)
+            with self.worker.kept_awake():
+                await self.worker.process.call(messages.Download(self.handle.buffer), [file]).result(messages.Ok)
             with contextlib.closing(open(file.fileno(), "rb", closefd=False)) as reader:
                 reader.seek(0)
                 await anyio.to_thread.run_sync(reader.readinto, memoryview(block.segment)[block.offset :][:size])

@@ -22,7 +22,7 @@ from nnsched._memory.allocator import Allocator
 from nnsched._memory.pool import ShapeLike, checked_layout
 from nnsched._options import Preference, Priority
 from nnsched._runtime import arguments, helper_link, samples
-from nnsched._runtime.buffer import DeviceBuffer, check_roles, common_device
+from nnsched._runtime.buffer import DeviceBuffer, check_roles, common_home
 from nnsched._runtime.compiler import Compiler, Order
 from nnsched._runtime.device import Device, DeviceInfo, configure, discover, inspect
 from nnsched._runtime.dispatcher import Dispatcher
@@ -139,14 +139,16 @@ class Runtime:
         max_queued: int = 1024,
         cache_token: bytes | str | None = None,
         timeout: float | None = None,
+        signature: str | None = None,
     ) -> CompiledModel:
-        """Split a model, given as a path, bytes or an `onnx.ModelProto`, into steps, and prepare them.
+        """Split an ONNX or TFLite model, given as a path, bytes or an `onnx.ModelProto`, into steps, and prepare them.
 
         `devices` limits it to some of the runtime's. `sample` is typical inputs, or a list of them, to measure plans
         with. `placement` is asked about each operation, and gives a device's name, or None to leave it to the planner.
         `priority` is the default for its requests, and `max_queued` bounds those that wait, for each priority apart.
         With `max_batch`, waiting requests are joined up to that many rows; a model whose results that could change is
-        refused. `cache_token` is mixed into the names of its cache entries. `timeout` bounds this call.
+        refused. `cache_token` is mixed into the names of its cache entries. `timeout` bounds this call. `signature`
+        picks one of a TFLite model's: by default its only one, or "serving_default".
         """
         self._check_open()
         name, hosts = model_name(model), self._choose(devices)
@@ -165,7 +167,7 @@ class Runtime:
         self._compiles.add(scope := anyio.move_on_after(seconds))
         try:
             with scope:
-                source = await anyio.to_thread.run_sync(Source, model)
+                source = await anyio.to_thread.run_sync(Source, model, signature)
                 order = Order(number, name, source, hosts, placement, options, max_batch, tried, token, due)
                 roster, cautions = await self._compiler.compile(order)
             self._check_open()
@@ -193,14 +195,17 @@ class Runtime:
         """
         self._check_open()
         checked, capacity = check_roles(roles, [model._program for model in self._models.values()], shape)
-        host = self._hosts.get(common_device(checked, lambda model: self._models[model]._roster.programs) or "")
+        device, lane = common_home(checked, lambda model: self._models[model]._roster.programs) or ("", 0)
+        host = self._hosts.get(device)
         try:
-            usable = host and capacity.shape is not None and await Resident(await host.ready(), capacity).upload(None)
+            usable = (
+                host and capacity.shape is not None and await Resident(await host.ready(lane), capacity).upload(None)
+            )
         except DeviceLostError:
             usable = False
         self._check_open()
         self._dispatcher.has_device_buffers |= bool(usable)
-        return DeviceBuffer(checked, capacity, host if usable else None, self._allocator, self._dispatcher.loop)
+        return DeviceBuffer(checked, capacity, host if usable else None, lane, self._allocator, self._dispatcher.loop)
 
     def stats(self) -> dict[str, Any]:
         """Counters and latency percentiles as plain data: `requests` in all, and by `models`; `devices`; `memory`."""

@@ -8,9 +8,8 @@ from nnsched._errors import InvalidModelError, InvalidRequestError, ResourceExha
 from nnsched._runtime.memfd import Descriptor, Memfd
 from nnsched._workers import messages
 
-ModelLike = (
-    str | os.PathLike[str] | bytes | bytearray | memoryview | Any
-)  # or an onnx.ModelProto, which is not imported
+# Or an onnx.ModelProto, which is not imported.
+ModelLike = str | os.PathLike[str] | bytes | bytearray | memoryview | Any
 
 # Some models have a file for each weight. The rest of theirs are opened by name.
 _MOST_HELD = 16
@@ -29,8 +28,10 @@ def model_name(model: ModelLike) -> str:
 class Source:
     """Making one, and `hold`, may block. `where` names the model in errors."""
 
-    def __init__(self, model: ModelLike) -> None:
-        self.where = model_name(model)
+    def __init__(self, model: ModelLike, signature: str | None = None) -> None:
+        if not isinstance(signature, str | None):
+            raise InvalidRequestError(f"signature is {signature!r}; expected the name of one")
+        self.where, self._signature = model_name(model), signature
         self._folder: bytes | None = None
         self._held: dict[str, Descriptor] = {}
         if not isinstance(model, str | os.PathLike):
@@ -52,7 +53,8 @@ class Source:
                 self._held[location] = self._held.get(location) or Descriptor(os.open(path, os.O_PATH))
 
     def request(self, into: Memfd, *, list_operations: bool = False) -> tuple[messages.Load, list[Descriptor]]:
-        return messages.Load(self._folder, list(self._held), list_operations), [into, self._file, *self._held.values()]
+        load = messages.Load(self._folder, list(self._held), list_operations, self._signature)
+        return load, [into, self._file, *self._held.values()]
 
     def _copy(self, model: Any) -> Descriptor:
         try:

@@ -23,13 +23,13 @@ _LINGER = 1.0
 _Task = tuple[Source, concurrent.futures.Future[Validation]]
 
 
-def validate(model: ModelLike) -> Validation:
+def validate(model: ModelLike, *, signature: str | None = None) -> Validation:
     """Check a model, given as for `Runtime.compile`. Raises `InvalidModelError`, which names the fault and the rule.
 
     Returns the lowest driver `level` that could run all of it; `opsets`, the lowest version of each domain that keeps
     its meaning, with "" for standard ONNX; and `reasons`, lines that say what forces each. This call blocks.
     """
-    return _validator.submit(Source(model)).result()
+    return _validator.submit(Source(model, signature)).result()
 
 
 class _Validator:

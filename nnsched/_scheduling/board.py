@@ -133,7 +133,7 @@ class Board:
         if len(entries := execution.request.route.entries) > 1 or execution.request.route.owners:
             return False
         ready = Ready(execution, entries[0], solo=True)
-        if (ready.stage.device, lane := ready.stage.lanes[ready.priority][0]) not in self._idle:
+        if (ready.stage.device, lane := ready.lanes()[0]) not in self._idle:
             return False
         self._start([ready], lane, now)
         return True
@@ -194,7 +194,7 @@ class Board:
                 writer.update_priority()
                 return False
             else:
-                for lane in stage.lanes[priority]:
+                for lane in ready.lanes():
                     if (stage.device, lane) in self._idle:
                         deal.grant(self._start_from_queue(ready, lane, now))
                         break
@@ -205,7 +205,7 @@ class Board:
 
     def _hurry_a_holder(self, ready: Ready, deal: _Deal) -> None:
         """Every worker that could take this step has a job. A paused one runs on its behalf, or might never end."""
-        device, lanes = ready.stage.device, ready.stage.lanes[ready.priority]
+        device, lanes = ready.stage.device, ready.lanes()
         holders = [job for job in self.jobs.values() if job.stage.device == device and job.lane in lanes]
         if paused := [job for job in holders if job not in deal.granted]:
             job = max(paused, key=lambda job: (job.since is not None, job.priority))

@@ -37,6 +37,7 @@ class Submitted(msgspec.Struct, frozen=True):
     shapes: Shapes | Callable[[], Shapes] = ()  # of its inputs, or what gives them once its producers have succeeded
     loop_timeout: float = math.inf
     rescuable: bool = False  # if a device fails it, it is `Stranded` rather than ended
+    has_buffers: bool = False  # so each step runs in its `home` lane
 
 
 class Rerouted(msgspec.Struct, frozen=True):

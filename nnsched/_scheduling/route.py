@@ -23,7 +23,7 @@ class Stage:
 
     While it runs it takes `threads` from each of `budgets`: its device's own, then every one that includes that.
     A *lane* is a place for one of the device's workers. `lanes` gives those that the step may use at each priority,
-    best first.
+    best first. `home` is the lane whose worker holds its device buffers, if the device has memory of its own.
 
     A step with `bodies` needs no device. It runs the steps of one body or another, as often as it is steered to. Those
     are `nested`, come before it, and do not have it among their `successors`.
@@ -35,6 +35,7 @@ class Stage:
     successors: tuple[int, ...] = ()
     threads: int = 1
     lanes: tuple[tuple[int, ...], ...] = ((FIRST_LANE,),) * len(Priority)
+    home: int | None = None
     pausable: bool = False
     max_rows: int = 1
     bodies: tuple[tuple[int, ...], ...] = ()

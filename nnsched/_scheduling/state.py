@@ -79,6 +79,12 @@ class Ready:
             seconds = size.rows * (size.bucket.per_row[step].typical or seconds / stage.max_rows)
         self.work = seconds * stage.threads  # core-seconds
 
+    def lanes(self) -> tuple[int, ...]:
+        """Those that it may run in, best first."""
+        if self.stage.home is not None and self.execution.request.has_buffers:
+            return (self.stage.home,)
+        return self.stage.lanes[self.priority]
+
 
 class Job:
     """One step, on one worker, for one or more executions. It outlives them if the worker is slow to stop."""

@@ -114,8 +114,9 @@ class Helper:
         fd, given, *held = self._descriptors = self._take(2 + len(request.held))
         folder = None if request.folder is None else Path(os.fsdecode(request.folder))
         external = _model.ExternalData(folder, dict(zip(request.held, held, strict=True)))
-        source = self._source = Source(given, external, fd, self._cache)
-        return messages.Loaded(source.digest, source.operations if request.list_operations else [], source.external)
+        source = self._source = Source(given, external, request.signature, fd, self._cache)
+        operations = source.operations if request.list_operations else []
+        return messages.Loaded(source.digest, operations, source.external, source.format)
 
     def _context(self, setup: messages.Setup) -> bytes:
         assert self._source is not None

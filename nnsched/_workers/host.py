@@ -96,9 +96,8 @@ class Host:
     def workers(self) -> list[WorkerLink]:
         return [lane.worker for number, lane in self._lanes.items() if lane.worker and number != TRIAL_LANE]
 
-    async def ready(self) -> WorkerLink:
-        """Its first worker."""
-        return await self._first.ready()
+    async def ready(self, lane: int = FIRST_LANE) -> WorkerLink:
+        return await self._lane(lane).ready()
 
     async def prepare(
         self,

@@ -30,7 +30,7 @@ class WorkerLink:
 
     @contextlib.contextmanager
     def kept_awake(self) -> Iterator[None]:
-        """For a compile, which would otherwise wait for as long as the worker's job is starved."""
+        """For a compile or a copy, which would otherwise wait for as long as the worker's job is starved."""
         self._needed += 1
         self._apply_pause()
         try:

@@ -1,11 +1,11 @@
 """What crosses a channel. Descriptors travel beside the messages that mention them."""
 
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import msgspec
 
 from nnsched import _errors
-from nnsched._graph import Control, Operation, Shape, Validation, ValueInfo
+from nnsched._graph import Control, Format, Operation, Shape, Validation, ValueInfo
 from nnsched._memory.values import Handle, Held, Inline
 from nnsched.driver import Description, PrepareOptions
 
@@ -76,12 +76,14 @@ class Load(Message, frozen=True):
     folder: bytes | None
     held: list[str]
     list_operations: bool
+    signature: str | None
 
 
 class Loaded(Message, frozen=True):
     digest: bytes
     operations: list[Operation]
     external: list[str]
+    format: Format
 
 
 class Validate(Message, frozen=True):
@@ -120,6 +122,7 @@ class Setup(msgspec.Struct, frozen=True):
     batched: bool
     token: bytes | None
     sample: list[dict[str, Shape]]
+    format: Format
     barred: list[tuple[str, int, str]] = []
     kept: list[tuple[str, int, str]] = []
 
@@ -142,6 +145,7 @@ class StepCode(msgspec.Struct, frozen=True):
     inputs: tuple[ValueInfo, ...]
     outputs: tuple[ValueInfo, ...]
     threads: int
+    format: Format = "onnx"
 
 
 class PlannedStep(msgspec.Struct, frozen=True):
@@ -185,8 +189,18 @@ class Proposed(Message, frozen=True):
     plans: list[Planned]
 
 
+class Oracle(NamedTuple):
+    """The engine whose results count as right, and its driver with no options."""
+
+    engine: str
+    driver: str
+
+
+ORACLES = {"onnx": Oracle("ONNX Runtime", "onnxruntime"), "tflite": Oracle("LiteRT", "litert")}
+
+
 class Expect(Message, frozen=True):
-    """Run the packed samples on ONNX Runtime."""
+    """Run the packed samples on the model's oracle."""
 
     samples: bytes
 

@@ -17,13 +17,13 @@ _MOST_STEPS_PROPOSED = 64
 
 
 class Planner:
-    def __init__(self, model: _model.OnnxModel, shared: Shared) -> None:
+    def __init__(self, model: _model.View, shared: Shared) -> None:
         self._model, self._setup, self._faults = model, shared.setup, shared.faults
         self._splitter = Splitter(model, shared)
         self._seen: list[object] = []
-        self._work = functools.cache(lambda shapes: _model.estimate_work(model, dict(shapes)))
+        self._work = functools.cache(lambda shapes: model.estimate_work(dict(shapes)))
         reduced = self._setup.options.reduced_precision
-        self._by_rows = _model.values_by_rows(model, reduced_precision=reduced) if self._setup.batched else set()
+        self._by_rows = model.values_by_rows(reduced_precision=reduced) if self._setup.batched else set()
 
     def declared(self) -> messages.Planned:
         """By what the devices say of themselves."""
@@ -64,11 +64,11 @@ class Planner:
         return self._cut("on one thread", self._splitter.split(self._splitter.all_on(device)), threads=1)
 
     def expected(self, samples: list[dict[str, Any]]) -> list[dict[str, Any]] | None:
-        """ONNX Runtime's results, if it can run the whole model."""
+        """The results of the format's own engine, if that can run the whole model."""
         graph = self._model.graph
         try:
             step = self._splitter.cutter.cut(range(len(graph.nodes)), graph.inputs, list(graph.outputs.values()))
-            prepared = find_driver("onnxruntime")().prepare(step, PrepareOptions())
+            prepared = find_driver(messages.ORACLES[self._model.format].driver)().prepare(step, PrepareOptions())
             runs = [
                 prepared.execute([each[name] for name in graph.inputs], [None] * len(graph.outputs)) for each in samples
             ]
@@ -100,6 +100,6 @@ class Planner:
             dict(model.graph.outputs),
             model.metadata,
             movable,
-            _model.is_reproducible(model),
+            model.is_reproducible(),
             dict(self._faults),
         )

@@ -47,7 +47,9 @@ def _prepare_one(
         return driver.restore(files, options)
     assert file is not None
     graph = file[code.offset : code.offset + code.length]
-    model = StepModel(graph=graph, weights=memoryview(file), inputs=code.inputs, outputs=code.outputs)
+    model = StepModel(
+        graph=graph, weights=memoryview(file), inputs=code.inputs, outputs=code.outputs, format=code.format
+    )
     if files is None:
         return driver.prepare(model, options)
     driver.save(model, options, files)

@@ -23,11 +23,14 @@ class _Outline(msgspec.Struct, frozen=True):
 
 
 class Source:
-    def __init__(self, given: int, external: _model.ExternalData, fd: int, cache: Cache | None) -> None:
+    def __init__(
+        self, given: int, external: _model.ExternalData, signature: str | None, fd: int, cache: Cache | None
+    ) -> None:
         """`given` is the model, and `fd` the model file to fill."""
-        self._external, self._fd = external, fd
+        self._external, self._signature, self._fd = external, signature, fd
         self._data = _model.read_model(given)  # once, so that what is parsed is what was hashed
-        key = tokens.digest("outline", hashlib.sha256(self._data).digest())
+        self.format = _model.format_of(self._data)
+        key = tokens.digest("outline", signature, hashlib.sha256(self._data).digest())
         if known := cache and cache.get(key):
             outline = msgspec.msgpack.decode(known, type=_Outline)
         else:
@@ -40,10 +43,10 @@ class Source:
         self.digest = tokens.digest(key, [self._external.digest(location) for location in outline.external])
 
     @functools.cached_property
-    def parsed(self) -> tuple[_model.OnnxModel, _model.ModelFile]:
+    def parsed(self) -> tuple[_model.View, _model.ModelFile]:
         data, self._data = self._data, b""
         with _model.memory_cap(_MEMORY + _MEMORY_PER_BYTE * len(data)):
-            return _model.load(data, file := _model.ModelFile(self._fd), self._external), file
+            return _model.load(data, file := _model.ModelFile(self._fd), self._external, self._signature), file
 
 
 @functools.cache

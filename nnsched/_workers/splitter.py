@@ -44,7 +44,7 @@ class Split:
 
 
 class Splitter:
-    def __init__(self, model: _model.OnnxModel, shared: Shared, path: str = "", shunned: Container[str] = ()) -> None:
+    def __init__(self, model: _model.View, shared: Shared, path: str = "", shunned: Container[str] = ()) -> None:
         """`path` leads to this graph from the main one. The `shunned` devices have failed at something around it."""
         self._model, self._shared, self._path, self._shunned = model, shared, path, shunned
         setup, positions = shared.setup, range(len(model.graph.nodes))
@@ -54,19 +54,21 @@ class Splitter:
         pins = {} if path else {position_of[index]: device for index, device in setup.pins.items()}
         self.pins = dict(pins.items() - self._barred)
 
-        cutter = functools.cache(lambda ceiling: _model.Cutter(model, shared.weights, ceiling))
-        _model.learn_types(cutter(None), self._ask_types)
+        cutter = functools.cache(lambda ceiling: model.cutter(shared.weights, ceiling))
+        model.learn_types(shared.weights, self._ask_types)
         self.cutter = cutter(None)
         self._support = {}
         for name, facts in setup.devices.items():
             barred = positions if name in shunned else {position for position, its in self._barred if its == name}
             its_cutter = cutter(facts.description.opsets.get(""))
-            self._support[name] = Support(name, facts.description, its_cutter, barred, shared.consult, shared.faults)
+            self._support[name] = Support(
+                name, facts.description, model, its_cutter, barred, shared.consult, shared.faults
+            )
         self._candidates = [support.candidate(setup.options) for support in self._support.values()]
 
     def split(self, wishes: Mapping[int, str]) -> Split:
         """A body goes where its operation was wished."""
-        kind_of, wishes = functools.partial(_model.kind_of_work, self._model), {**self._kept, **wishes}
+        kind_of, wishes = self._model.kind_of_work, {**self._kept, **wishes}
         graph = self._model.graph
         placement = _planning.place(graph, self._candidates, self.pins, wishes, steered=self._opened, kind_of=kind_of)
         for position in self._kept.keys() & placement.reasons.keys():
@@ -105,11 +107,11 @@ class Splitter:
         """The control flow that the runtime steers. A last resort keeps only what no other device could help with."""
         model, found = self._model, {}
         for position, node in enumerate(model.graph.nodes):
-            if position in self.pins or not _model.can_open(model, position) or self._has_contender(position):
+            if position in self.pins or not model.can_open(position) or self._has_contender(position):
                 continue
             has_last_resort = any(support.flags[position] for support in self._support.values())
             with contextlib.suppress(*[UnsupportedError] * has_last_resort):
-                opened = _model.open_control(model, position, self._shared.weights)
+                opened = model.open(position, self._shared.weights)
                 shunned = {name for name in self._support if name in self._shunned or (position, name) in self._barred}
                 owner = f"{self._path}/" * bool(self._path) + f"{node.operation.type} {node.operation.index}"
                 inner = [
@@ -149,7 +151,7 @@ class Splitter:
     def _step(self, cut: _planning.Cut, threads: int, by_rows: Container[str]) -> messages.PlannedStep:
         shared, nodes = self._shared, [self._model.graph.nodes[position] for position in cut.positions]
         step = self._support[cut.device].cutter.cut(cut.positions, cut.inputs, cut.outputs)
-        code = messages.StepCode(*shared.file.append([step.graph]), step.inputs, step.outputs, threads)
+        code = messages.StepCode(*shared.file.append([step.graph]), step.inputs, step.outputs, threads, step.format)
         operations = tuple(node.operation for node in nodes if not node.implicit)
         batches = bool(cut.inputs) and all(name in by_rows for name in (*cut.inputs, *cut.outputs))
         token = None
@@ -163,5 +165,5 @@ class Splitter:
             token = tokens.step_token(context, (facts.config, facts.description), options, self._path, indices)
         with shared.consult(cut.device) as driver:
             files = driver.cache_files_needed()
-        loops = _model.has_loop(self._model, cut.positions)
+        loops = self._model.has_loop(cut.positions)
         return messages.PlannedStep(cut.device, operations, cut.reason, code, batches, token, files, self._path, loops)

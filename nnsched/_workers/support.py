@@ -18,13 +18,14 @@ class Support:
         self,
         device: str,
         description: Description,
+        model: _model.View,
         cutter: _model.Cutter,
         barred: Container[int],
         consult: Consult,
         faults: dict[str, str],
     ) -> None:
         """`barred` has the positions that the device has failed at. A driver that cannot answer is put in `faults`."""
-        self.cutter = cutter
+        self._model, self.cutter = model, cutter
         self._device, self._description, self._barred = device, description, barred
         self._consult, self._faults = consult, faults
 
@@ -41,7 +42,7 @@ class Support:
         device, level = self._device, self._description.level
         if position in self._barred or device in self._faults:
             return f"{device} failed"
-        if level < Level.L5 and (need := _model.highest_need(self.cutter.model, position)).level > level:
+        if level < Level.L5 and (need := self._model.highest_need(position)).level > level:
             return f"too new for {device} at level {level.name}: needs {need.level.name} for {need.feature}"
         for domain, newest in self._description.opsets.items():
             if (version := self.cutter.opsets_of(position).get(domain, 0)) > newest:
@@ -50,11 +51,11 @@ class Support:
 
     @functools.cached_property
     def flags(self) -> list[bool]:
-        positions = range(len(self.cutter.model.graph.nodes))
+        positions = range(len(self._model.graph.nodes))
         shown, supported = [position for position in positions if not self.obstacle(position)], {}
         try:
             if shown:
-                query = _model.Query(self.cutter, shown)
+                query = _model.Query(self._model, self.cutter, shown)
                 with self._consult(self._device) as driver:
                     supported = dict(zip(shown, query.by_node(driver.supported_operations(query)), strict=True))
         except Exception as error:

@@ -3,10 +3,12 @@
 import asyncio
 import sys
 
-from benchmarks import coverage, faults, harness, load, overhead, planning
+from benchmarks import coverage, faults, gpu, harness, load, overhead, planning, tflite
 
 BENCHMARKS = {
-    each.__name__: each for group in (overhead, load, planning, coverage, faults) for each in group.BENCHMARKS
+    each.__name__: each
+    for group in (overhead, load, planning, tflite, gpu, coverage, faults)
+    for each in group.BENCHMARKS
 }
 
 if __name__ == "__main__":

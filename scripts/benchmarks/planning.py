@@ -118,7 +118,7 @@ def _load_place_and_cut(read: Callable[[], bytes]) -> None:
     """As the helper process does, in ten stretches on two devices that support everything."""
     with open(os.memfd_create("model")) as memory:
         model = _model.load(read(), file := _model.ModelFile(memory.fileno()))
-        count, cutter = len(model.graph.nodes), _model.Cutter(model, file.view())
+        count, cutter = len(model.graph.nodes), model.cutter(file.view())
         candidates = [_planning.Candidate(name, 1, lambda: [True] * count) for name in "ab"]
         pins = {position: "ab"[position * 10 // count % 2] for position in range(count)}
         for cut in _planning.form_steps(model.graph, _planning.place(model.graph, candidates, pins)):

@@ -164,9 +164,9 @@ def test_a_warm_compile_parses_no_graph(tmp_path, monkeypatch):
     with contextlib.ExitStack() as stack:
         given, first, second = (stack.enter_context(open(os.memfd_create("model"))).fileno() for _ in range(3))
         os.write(given, weighted().SerializeToString())
-        cold = source.Source(given, ExternalData(None), first, Cache(tmp_path))
+        cold = source.Source(given, ExternalData(None), None, first, Cache(tmp_path))
         monkeypatch.delattr(source._model, "load")
-        again = source.Source(given, ExternalData(None), second, Cache(tmp_path))
+        again = source.Source(given, ExternalData(None), None, second, Cache(tmp_path))
     assert (again.digest, again.operations) == (cold.digest, cold.operations)
 
 

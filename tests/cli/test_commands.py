@@ -29,7 +29,7 @@ def cli(tmp_path):
 def test_devices(cli):
     devices = {device["name"]: device for device in json.loads(cli("devices", "--json").stdout)["devices"]}
     assert devices["onnxruntime"]["status"] == "available"
-    assert ["reference", "cpu", "L5", "available", onnx.__version__] in map(
+    assert ["reference", "cpu", "onnx", "L5", "available", onnx.__version__] in map(
         str.split, cli("devices").stdout.splitlines()
     )
 

@@ -12,6 +12,7 @@ import nnsched
 from nnsched import Device, Level
 from nnsched.conformance import Case, DriverTests
 from tests.graphs import DOUBLE, X
+from tests.tflite.building import chain
 
 
 class TestOnnxRuntime(DriverTests):
@@ -20,6 +21,14 @@ class TestOnnxRuntime(DriverTests):
 
 class TestOpenVino(DriverTests):
     device = Device("openvino")
+
+
+class TestLiteRt(DriverTests):
+    device = Device("litert")
+    cases = (
+        Case("fixed", bytes(chain("NEG")), X, {"y": -X["x"]}),
+        Case("resizable", bytes(chain("NEG", shape=(-1,))), X, {"y": -X["x"]}),
+    )
 
 
 class TestReference(DriverTests):

@@ -68,7 +68,7 @@ async def test_inputs_outputs_and_metadata_are_described(runtime):
     ("model", "message"),
     [
         (b"", "empty"),
-        (b"<html>Not found</html>", "not an ONNX model"),
+        (b"<html>Not found</html>", "HTML"),
         (RELU.SerializeToString()[:20], "truncated"),
         ("/no/such/model.onnx", "/no/such/model.onnx: cannot read it: No such file"),
         ("/", "it is a folder"),

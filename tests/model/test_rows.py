@@ -91,7 +91,7 @@ def model_of(body, signature="float[N,4,4] x"):
 def by_rows(proto, reduced_precision=False):
     with open(os.memfd_create("model")) as file:
         model = _model.load(proto.SerializeToString(), _model.ModelFile(file.fileno()))
-    return _model.values_by_rows(model, reduced_precision=reduced_precision)
+    return model.values_by_rows(reduced_precision=reduced_precision)
 
 
 @pytest.mark.parametrize("body", KEEPS_APART)

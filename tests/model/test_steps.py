@@ -7,6 +7,7 @@ import onnx
 import pytest
 
 from nnsched import Level, _model
+from nnsched._model.onnx.view import OnnxView
 from tests.graphs import assert_matches, layout, parse
 
 NEWEST = onnx.defs.onnx_opset_version()
@@ -18,7 +19,7 @@ def cutter():
 
     def load(proto):
         file = _model.ModelFile(fd)
-        return _model.Cutter(_model.load(proto.SerializeToString(), file), file.view())
+        return _model.load(proto.SerializeToString(), file).cutter(file.view())
 
     yield load
     os.close(fd)
@@ -83,4 +84,4 @@ async def test_a_model_saved_by_the_newest_onnx_runs_on_onnx_runtime(runtime):
     ],
 )
 def test_levels(cutter, text, level):
-    assert _model.highest_need(cutter(parse(text)).model, 0).level == level
+    assert OnnxView(cutter(parse(text)).model).highest_need(0).level == level

@@ -3,7 +3,7 @@ import os
 import numpy as np
 import onnx
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from onnx import TensorProto, helper
 
@@ -163,6 +163,7 @@ SEEDS.append(parse(f"{XY} {{ y = local.F(x) }} {function('F', 'k = Constant<valu
 
 
 @settings(max_examples=1500)
+@example(SEEDS[-1], [(93, 8), (441, 10)])
 @given(st.sampled_from(SEEDS), st.lists(st.tuples(st.integers(0, 999), st.integers(0, 127)), min_size=1, max_size=3))
 def test_a_mutated_model_is_valid_or_is_refused_by_a_rule(seed, changes):
     """In this process, where any other exception shows."""

@@ -6,16 +6,18 @@ import pytest
 
 import nnsched
 import real_models
-from nnsched import DependencyError, Device, Fence, InvalidRequestError, OutputTooSmallError
+from nnsched import DependencyError, Device, Fence, InvalidRequestError, OutputTooSmallError, Priority
 from tests.graphs import CHAIN, NEG, RELU, RELU_OF_X, X, assert_matches, parse, plain_run, plain_session
+from tests.runtime.test_preemption import BRIEF, ENDLESS, LOOP
 from tests.runtime.test_real_models import silero_inputs
 
-HOMES = [("own", "own"), ("onnxruntime", None)]
+HOMES = [("own", "own"), ("gpu", "gpu"), ("onnxruntime", None)]
 
 
 @pytest.fixture(scope="module")
 async def mixed():
     devices = [Device("simulated", name="own"), Device("simulated", name="old", level=3), "onnxruntime"]
+    devices.append(Device("simulated", name="gpu", gpu=True))
     async with nnsched.Runtime(devices) as runtime:
         yield runtime
 
@@ -159,3 +161,29 @@ async def test_buffers_follow_a_fallback():
         await b.write(X["x"])
         assert (await model.run({"x": b}))["y"].tolist() == [0, -2, 0, -4]
         assert (a.device, model.plan.steps[0].device) == ("simulated", "onnxruntime")
+
+
+@pytest.mark.parametrize("usual", Priority)
+async def test_on_a_gpu_requests_of_every_priority_reach_the_worker_that_has_the_buffer(mixed, usual):
+    model = await mixed.compile(NEG, devices=["gpu"], priority=usual)
+    old, new = [await mixed.device_buffer(model.inputs["x"], model.outputs["y"], shape=4) for _ in range(2)]
+    await old.write(X["x"])
+    for priority in Priority:
+        model.submit({"x": old}, into={"y": new}, priority=priority)
+        old, new = new, old
+    assert (old.device, (await old.read()).tolist()) == ("gpu", [1, -2, 3, -4])
+    other = await mixed.compile(NEG, devices=["gpu"], priority=Priority((usual + 1) % 3))
+    assert (await mixed.device_buffer(model.outputs["y"], other.inputs["x"], shape=4)).device is None
+
+
+async def test_on_a_gpu_urgent_work_passes_a_running_job_whose_buffers_stay_in_reach(mixed):
+    background = await mixed.compile(LOOP, devices=["gpu"], priority=Priority.LOW)
+    buffer = await mixed.device_buffer(background.inputs["x"])
+    background.submit(ENDLESS)
+    assert (await background.run(BRIEF, priority=Priority.HIGH))["y"] == -1
+    background.submit(ENDLESS, priority=Priority.HIGH)
+    assert mixed.stats()["devices"]["gpu"]["preemptions"] == 2
+    await buffer.write([5])
+    assert await buffer.read() == 5
+    assert (await (await mixed.compile(NEG, devices=["onnxruntime"], priority=Priority.LOW)).run(X))["y"][0] == 1
+    await background.aclose()

@@ -14,6 +14,7 @@ import nnsched
 import processes
 from tests.graphs import RELU, RELU_OF_X, X
 from tests.runtime.test_control_flow import ENDLESS
+from tests.tflite.building import chain
 
 # It has no `__main__` guard, a running job, a paused one, and an execution that nobody awaits.
 BODY = f"""
@@ -144,8 +145,10 @@ assert not prctl(22, number(2), struct.pack("HP", len(code), ctypes.addressof(pr
 
 import nnsched
 with nnsched.BlockingRuntime() as runtime:
-    for device in runtime.devices:
-        runtime.compile({RELU.SerializeToString()!r}, devices=[device]).run({{"x": [1]}})
+    models = {{"onnx": {RELU.SerializeToString()!r}, "tflite": {bytes(chain("RELU", shape=(1,)))!r}}}
+    for name, device in runtime.devices.items():
+        for kind in device.formats:
+            runtime.compile(models[kind], devices=[name]).run({{"x": [1]}})
     lost = sum(each["workers_lost"] for each in runtime.stats()["devices"].values())
     print(sorted(runtime.devices), lost, flush=True)
 socket.socket()
@@ -155,5 +158,5 @@ socket.socket()
 def test_a_default_run_opens_no_network_socket():
     environment = {name: value for name, value in os.environ.items() if "TELEMETRY" not in name and name != "CI"}
     finished = subprocess.run([sys.executable, "-c", NO_NETWORK], env=environment, capture_output=True, text=True)
-    assert finished.stdout.endswith("'onnxruntime', 'openvino', 'reference'] 0\n"), finished.stderr
+    assert finished.stdout.endswith("'litert', 'onnxruntime', 'openvino', 'reference'] 0\n"), finished.stderr
     assert finished.returncode == -signal.SIGSYS, "the filter would not have noticed"

@@ -73,6 +73,9 @@ async def use(runtime):
     finally:
         await model.aclose()
 
+async def wait(_):
+    nnsched.Fence.merge(fence := nnsched.Fence()), fence.fileno()
+
 async def start(_):
     await (await nnsched.Runtime(["simulated"]).start()).aclose()
 
@@ -84,7 +87,7 @@ async def main():
     resource.setrlimit(resource.RLIMIT_NOFILE, (200, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
     async with nnsched.Runtime(["simulated"]) as runtime:
         await runtime.compile({CHAIN.SerializeToString()!r})
-        for action in use, start:
+        for action in wait, use, start:
             taken = []
             try:
                 while True:
@@ -108,4 +111,4 @@ asyncio.run(main())
 
 def test_each_count_of_spare_descriptors_gives_a_result_or_our_error():
     finished = subprocess.run([sys.executable, "-W", "error", "-c", SCARCITY], input="", capture_output=True, text=True)
-    assert (finished.stdout, finished.stderr) == ("use True\nstart True\n", "")
+    assert (finished.stdout, finished.stderr) == ("wait True\nuse True\nstart True\n", ""), finished.stderr

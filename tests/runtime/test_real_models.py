@@ -4,6 +4,7 @@ import asyncio
 import bisect
 import functools
 import itertools
+import os
 import random
 
 import numpy as np
@@ -69,7 +70,10 @@ def seeded_cut(indices, seed):
     return placement
 
 
-@pytest.mark.parametrize(("name", "seed"), list(itertools.product(MODELS, ["whole", *range(10)])))
+CUTS = range(10 if os.environ.get("NNSCHED_LARGE_TESTS") else 3)
+
+
+@pytest.mark.parametrize(("name", "seed"), list(itertools.product(MODELS, ["whole", *CUTS])))
 async def test_matches_onnx_runtime(runtime, name, seed):
     path, session, indices = reference(name)
     placement = None if seed == "whole" else seeded_cut(indices, seed)

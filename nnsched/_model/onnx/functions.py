@@ -10,7 +10,7 @@ from onnx import AttributeProto, FunctionProto, NodeProto, helper
 
 from nnsched._errors import InvalidModelError
 from nnsched._model import limits
-from nnsched._model.walk import bodies, nested
+from nnsched._model.onnx.walk import bodies, nested
 
 
 class Inliner:

@@ -9,9 +9,9 @@ from onnx import ModelProto, NodeProto, TensorProto, TypeProto, ValueInfoProto, 
 
 from nnsched._errors import InvalidModelError
 from nnsched._graph import Kind, ValueInfo
-from nnsched._model.carried import settle_loops
 from nnsched._model.limits import memory_cap
-from nnsched._model.walk import bodies, nested, reads
+from nnsched._model.onnx.carried import settle_loops
+from nnsched._model.onnx.walk import bodies, nested, reads
 
 _KINDS: dict[str, Kind] = {"sequence_type": "sequence", "map_type": "map", "optional_type": "optional"}
 # onnx follows shape arithmetic (Shape, Gather, Concat, Reshape) only from this opset on.

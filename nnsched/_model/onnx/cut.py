@@ -1,31 +1,33 @@
 """Cuts some of a model's nodes out as a model of their own."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
-from onnx import ModelProto, helper
+from onnx import ModelProto, TensorProto, helper
 
 from nnsched._errors import UnsupportedError
-from nnsched._model import stamp, types
-from nnsched._model.model import OnnxModel
-from nnsched._model.walk import nested, reads
+from nnsched._model import view
+from nnsched._model.onnx import stamp, types
+from nnsched._model.onnx.model import OnnxModel
+from nnsched._model.onnx.walk import nested, reads
 from nnsched.driver import StepModel
 
 
-class Cutter:
+class Cutter(view.Cutter):
     def __init__(self, model: OnnxModel, weights: memoryview, ceiling: int | None = None) -> None:
-        """`ceiling` is the newest standard opset that the steps' device knows."""
         self.model = model
         self._weights = weights
-        self.opsets_of = functools.cache(
+        self._opsets_of = functools.cache(
             lambda position: stamp.lowest_opsets(model.protos[position], model.opsets, model.types, ceiling)
         )
+
+    def opsets_of(self, position: int) -> dict[str, int]:
+        return self._opsets_of(position)
 
     def can_cut_at(self, names: Sequence[str]) -> bool:
         return all(name in self.model.types for name in names)
 
     def cut(self, positions: Sequence[int], inputs: Sequence[str], outputs: Sequence[str]) -> StepModel:
-        """The nodes at `positions`, with the weights that they read and no others."""
         for name in (*inputs, *outputs):
             if name not in self.model.types:
                 producer = next(node.operation for node in self.model.graph.nodes if name in node.outputs)
@@ -39,6 +41,29 @@ class Cutter:
         """One node, with the types of its outputs left for an engine to work out."""
         node = self.model.graph.nodes[position]
         return self._build([position], node.inputs, node.outputs, typed_outputs=False)
+
+    def likeness(self, position: int) -> Hashable:
+        model = self.model
+
+        def describe(name: str) -> Hashable:
+            value = model.types.get(name)
+            if value is None:
+                return bool(name)
+            weight = model.weights.get(name)
+            # Small integer constants are axes, shapes and the like, on which support may hang.
+            content = weight.raw_data if weight is not None and weight.data_type == TensorProto.INT64 else None
+            return types.type_name(value), types.rank(value), weight is not None, content
+
+        return tuple(self.opsets_of(position).items()), *(
+            (
+                proto.domain,
+                proto.op_type,
+                tuple(attribute.SerializeToString() for attribute in proto.attribute),
+                tuple(map(describe, (*proto.input, *reads(proto)))),
+                tuple(map(describe, proto.output)),
+            )
+            for proto in model.protos[position]
+        )
 
     def _build(
         self, positions: Sequence[int], inputs: Sequence[str], outputs: Sequence[str], *, typed_outputs: bool

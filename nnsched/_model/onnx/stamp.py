@@ -10,8 +10,8 @@ import onnx
 from onnx import NodeProto, TensorProto, TypeProto, helper
 from onnx.defs import OpSchema
 
-from nnsched._model import types
-from nnsched._model.walk import bodies, nested
+from nnsched._model.onnx import types
+from nnsched._model.onnx.walk import bodies, nested
 
 # ONNX Runtime vouches for nothing older.
 _OLDEST_OPSET = 7

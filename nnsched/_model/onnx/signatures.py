@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from onnx import GraphProto, NodeProto, TensorProto, TypeProto, ValueInfoProto
 
 from nnsched._errors import InvalidModelError
-from nnsched._model import types
-from nnsched._model.walk import is_standard, named_bodies
+from nnsched._model.onnx import types
+from nnsched._model.onnx.walk import is_standard, named_bodies
 
 
 def taken(body: GraphProto) -> list[ValueInfoProto]:

@@ -13,11 +13,11 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from nnsched._errors import InvalidRequestError
 from nnsched._graph import Operation, format_shape
-from nnsched._model import sizes, types
-from nnsched._model.axes import RULES, Call, Pattern, UnclearError
-from nnsched._model.model import OnnxModel
-from nnsched._model.sizes import BATCH, OTHER, Small
-from nnsched._model.walk import reads
+from nnsched._model.onnx import sizes, types
+from nnsched._model.onnx.axes import RULES, Call, Pattern, UnclearError
+from nnsched._model.onnx.model import OnnxModel
+from nnsched._model.onnx.sizes import BATCH, OTHER, Small
+from nnsched._model.onnx.walk import reads
 
 Dims = Sequence[int | str | None]
 # The inputs whose values, and not only their shapes, decide the size of the result.

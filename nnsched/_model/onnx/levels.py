@@ -1,48 +1,20 @@
 """The lowest level of driver that may be shown each operation, and why."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from onnx import NodeProto, TensorProto
 
-from nnsched._graph import ValueInfo, format_shape
-from nnsched._model import types
-from nnsched._model.model import OnnxModel
-from nnsched._model.quantisation import quantised_tensors
-from nnsched._model.walk import bodies, is_standard, nested, reads
+from nnsched._model.onnx import types
+from nnsched._model.onnx.model import OnnxModel
+from nnsched._model.onnx.quantisation import quantised_tensors
+from nnsched._model.onnx.walk import bodies, is_standard, nested, reads
+from nnsched._model.view import Need, needs_of_value
 from nnsched._options import Level
-
-_BASIC_TYPES = {"float32", "int32", "int64", "uint8"}
-
-
-class Need(NamedTuple):
-    """`feature` is one of a few phrases. `detail` names the value."""
-
-    level: Level
-    feature: str
-    detail: str = ""
-
-
-NOTHING = Need(Level.L1, "fixed shapes and basic types")
 
 
 def needs(model: OnnxModel, position: int) -> list[Need]:
     """Those of one node of the graph, through its bodies and functions."""
     return [need for node in nested(model.protos[position]) for need in _of_node(node, model)]
-
-
-def highest_need(model: OnnxModel, position: int) -> Need:
-    return max(needs(model, position), key=lambda need: need.level, default=NOTHING)
-
-
-def needs_of_value(info: ValueInfo) -> Iterator[Need]:
-    if not info.is_numeric:
-        yield Need(Level.L5, "strings" if info.kind == "tensor" else f"{info.kind}s", repr(info.name))
-        return
-    if info.fixed_shape is None:
-        yield Need(Level.L3, "shapes that are not fixed", f"{info.name!r} has {format_shape(info.shape)}")
-    if info.dtype.name not in _BASIC_TYPES:
-        yield Need(Level.L3, f"the type {info.dtype}", repr(info.name))
 
 
 def _of_node(node: NodeProto, model: OnnxModel) -> Iterator[Need]:

@@ -6,17 +6,14 @@ from collections.abc import Iterable, Mapping
 from onnx import ValueInfoProto, helper
 
 from nnsched._graph import CONTROL_FLOW, Shape
-from nnsched._model import types
-from nnsched._model.model import OnnxModel
-from nnsched._model.stamp import schema_at
-from nnsched._model.walk import bodies, is_standard, nested
-
-# Operations that only pass over memory manage far fewer elements a second than a matrix product does.
-_PER_ELEMENT = 8
+from nnsched._model.onnx import types
+from nnsched._model.onnx.model import OnnxModel
+from nnsched._model.onnx.stamp import schema_at
+from nnsched._model.onnx.walk import bodies, is_standard, nested
+from nnsched._model.view import WORK_PER_ELEMENT
 
 
 def estimate_work(model: OnnxModel, shapes: Mapping[str, Shape]) -> list[float]:
-    """For each node, in multiplications, with inputs of these shapes. A size that stays unknown counts as 1."""
     inputs = [
         helper.make_tensor_value_info(value.name, types.element_type(value.type), shapes[value.name])
         if value.name in shapes
@@ -32,7 +29,7 @@ def estimate_work(model: OnnxModel, shapes: Mapping[str, Shape]) -> list[float]:
     for node, protos in zip(model.graph.nodes, model.protos, strict=True):
         total = 0
         for proto in nested(protos if node.role != "reshape" else []):
-            each = _PER_ELEMENT
+            each = WORK_PER_ELEMENT
             if "Conv" in proto.op_type and len(proto.input) > 1:
                 each += math.prod(sizes(proto.input[3 if proto.op_type == "QLinearConv" else 1])[1:])
             elif "MatMul" in proto.op_type or "Gemm" in proto.op_type:
@@ -43,7 +40,6 @@ def estimate_work(model: OnnxModel, shapes: Mapping[str, Shape]) -> list[float]:
 
 
 def kind_of_work(model: OnnxModel, position: int) -> str:
-    """What a device's declared figures go by: `CONTROL_FLOW`, or the type of the first input."""
     node = model.protos[position][0]
     typed = (name for name in (*node.input, *node.output) if name in model.types)
     return CONTROL_FLOW if bodies(node) else next((types.value_info("", model.types[n]).dtype.name for n in typed), "")
@@ -54,7 +50,6 @@ def has_loop(model: OnnxModel, positions: Iterable[int]) -> bool:
 
 
 def is_reproducible(model: OnnxModel) -> bool:
-    """False if it draws random numbers, or has quantised arithmetic, which each engine rounds in its own way."""
     for node in nested(proto for protos in model.protos for proto in protos):
         if any(word in node.op_type for word in ("Quantize", "Dequantize", "QLinear", "Integer", "NBits")):
             return False

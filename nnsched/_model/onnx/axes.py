@@ -8,7 +8,7 @@ import dataclasses
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from nnsched._model.sizes import Small, Unknown
+from nnsched._model.onnx.sizes import Small, Unknown
 
 Labels = Sequence[Hashable]
 

@@ -11,9 +11,9 @@ from onnx import GraphProto, NodeProto
 
 from nnsched._errors import InvalidModelError
 from nnsched._graph import Node, Operation
+from nnsched._model.onnx.walk import named_bodies, reads
+from nnsched._model.onnx.weights import densify
 from nnsched._model.order import needed_in_order
-from nnsched._model.walk import named_bodies, reads
-from nnsched._model.weights import densify
 
 _Names = collections.ChainMap[str, str]  # from a name in the file to the one that it has now
 

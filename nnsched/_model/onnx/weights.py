@@ -12,7 +12,7 @@ from nnsched._errors import InvalidModelError
 from nnsched._model import limits
 from nnsched._model.external import ExternalData
 from nnsched._model.file import ModelFile
-from nnsched._model.walk import bodies, is_standard, nested
+from nnsched._model.onnx.walk import bodies, is_standard, nested
 from nnsched.driver import StepModel
 
 # Shape inference and the engines read the values of small tensors: shapes, axes, scales. Those stay in the graph.

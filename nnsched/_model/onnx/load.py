@@ -5,15 +5,15 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, Valu
 
 from nnsched._errors import InvalidModelError
 from nnsched._graph import Operation
-from nnsched._model import rules, types, weights
 from nnsched._model.external import ExternalData
 from nnsched._model.file import ModelFile
-from nnsched._model.functions import Inliner
-from nnsched._model.model import OnnxModel, Wired, connect, wire
-from nnsched._model.parse import parse
-from nnsched._model.scopes import Scopes
-from nnsched._model.stamp import schema_at
-from nnsched._model.walk import nested
+from nnsched._model.onnx import rules, types, weights
+from nnsched._model.onnx.functions import Inliner
+from nnsched._model.onnx.model import OnnxModel, Wired, connect, wire
+from nnsched._model.onnx.parse import parse
+from nnsched._model.onnx.scopes import Scopes
+from nnsched._model.onnx.stamp import schema_at
+from nnsched._model.onnx.walk import nested
 
 
 def load(source: bytes, file: ModelFile, external: ExternalData | None = None) -> OnnxModel:

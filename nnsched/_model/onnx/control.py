@@ -1,6 +1,5 @@
 """Opens an If or a Loop, so that its bodies can be split like any model and the runtime can steer them."""
 
-import dataclasses
 from typing import Any
 
 from numpy.typing import NDArray
@@ -8,18 +7,9 @@ from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, numpy_helpe
 
 from nnsched._errors import UnsupportedError
 from nnsched._graph import Body, Control, Operation
-from nnsched._model import signatures, types, weights
-from nnsched._model.model import OnnxModel, connect, wire
-from nnsched._model.walk import is_standard, named_bodies, reads
-
-
-@dataclasses.dataclass(frozen=True)
-class Opened:
-    """`models` has the graph of each of `control.bodies`. `constants` are the operation's inputs that are weights."""
-
-    control: Control
-    models: list[OnnxModel]
-    constants: dict[str, NDArray[Any]]
+from nnsched._model.onnx import signatures, types, weights
+from nnsched._model.onnx.model import OnnxModel, connect, wire
+from nnsched._model.onnx.walk import is_standard, named_bodies, reads
 
 
 def can_open(model: OnnxModel, position: int) -> bool:
@@ -27,7 +17,10 @@ def can_open(model: OnnxModel, position: int) -> bool:
     return len(protos) == 1 and is_standard(protos[0], "If", "Loop")
 
 
-def open_control(model: OnnxModel, position: int, file: memoryview) -> Opened:
+def open_control(
+    model: OnnxModel, position: int, file: memoryview
+) -> tuple[Control, list[OnnxModel], dict[str, NDArray[Any]]]:
+    """The parts of an `Opened`."""
     (node,) = model.protos[position]
     # The branch for true first.
     graphs = sorted(named_bodies(node), key=lambda each: each[0], reverse=True)
@@ -38,7 +31,7 @@ def open_control(model: OnnxModel, position: int, file: memoryview) -> Opened:
         described.append(Body(name, inputs, tuple(inner.graph.outputs[value.name] for value in body.output)))
     control = Control(model.graph.nodes[position].operation, tuple(node.input), tuple(node.output), tuple(described))
     constants = {name: weights.as_array(model.weights[name], file) for name in node.input if name in model.weights}
-    return Opened(control, models, constants)
+    return control, models, constants
 
 
 def _as_model(body: GraphProto, owner: NodeProto, outer: OnnxModel, tag: str) -> OnnxModel:

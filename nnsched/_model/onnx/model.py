@@ -8,10 +8,10 @@ import onnx
 from onnx import NodeProto, TensorProto, TypeProto, ValueInfoProto, helper
 
 from nnsched._graph import Graph, Node, Operation, ValueInfo
-from nnsched._model import types
+from nnsched._model.onnx import types
+from nnsched._model.onnx.stamp import schema_at
+from nnsched._model.onnx.walk import bodies, nested, reads
 from nnsched._model.order import needed_in_order
-from nnsched._model.stamp import schema_at
-from nnsched._model.walk import bodies, nested, reads
 
 _RESHAPES = {"Flatten", "Identity", "Reshape", "Shape", "Size", "Squeeze", "Unsqueeze"}
 Wired = tuple[Node, list[NodeProto]]

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from onnx import NodeProto, TensorProto, TypeProto
 
 from nnsched._errors import InvalidModelError
-from nnsched._model import types
+from nnsched._model.onnx import types
 
 # For each quantised tensor: its position and those of its scale and zero point, among the inputs and then the first
 # output, which is -1; and the axis that several scales run along.

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 from onnx import GraphProto, NodeProto, TypeProto, ValueInfoProto
 
-from nnsched._model.walk import bodies, is_standard, nested
+from nnsched._model.onnx.walk import bodies, is_standard, nested
 
 Types = dict[str, TypeProto]
 _Sizes = tuple[int | None, ...] | None

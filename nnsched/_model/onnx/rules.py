@@ -8,10 +8,11 @@ from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, TypeProto, 
 from onnx.defs import OpSchema
 
 from nnsched._errors import InvalidModelError
-from nnsched._model import limits, quantisation, signatures, types, weights
-from nnsched._model.model import OnnxModel
-from nnsched._model.stamp import schema_at
-from nnsched._model.walk import bodies, nested
+from nnsched._model import limits
+from nnsched._model.onnx import quantisation, signatures, types, weights
+from nnsched._model.onnx.model import OnnxModel
+from nnsched._model.onnx.stamp import schema_at
+from nnsched._model.onnx.walk import bodies, nested
 
 _NEWEST = onnx.defs.onnx_opset_version()
 # ONNX Runtime defines these in the standard domain, or from an earlier opset than ONNX does, and exporters use them.

@@ -1,0 +1,196 @@
+"""Runs a program: directly on the CPU; on a GPU through pinned memory, and as a CUDA graph once its shapes recur."""
+
+import collections
+import contextlib
+import math
+import threading
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from nnsched import driver
+
+from .program import Program, Trace, check
+
+MOST_TRACES = 8
+_TYPES = {
+    np.dtype(name): getattr(torch, name)
+    for name in ["bool", "float16", "float32", "float64", "int8", "int32", "int64", "uint8"]
+}
+# PyTorch's switches hold for the whole process, and only one capture may be under way.
+_launching = threading.RLock()
+
+
+class _Traces(collections.OrderedDict[Hashable, Any]):
+    """By the shapes and settings of the inputs, with the least recently used first."""
+
+    def make_room(self) -> None:
+        if len(self) >= MOST_TRACES:
+            self.popitem(last=False)
+
+    def find(self, program: Program, inputs: Sequence[Any]) -> tuple[Hashable, Any]:
+        key = *(each.shape for each in inputs), *(each.tobytes() for each in program.settings(inputs).values())
+        if key in self:
+            self.move_to_end(key)
+        return key, self.get(key)
+
+
+class CpuStep(driver.PreparedStep):
+    def __init__(self, model: driver.StepModel, options: driver.PrepareOptions) -> None:
+        self._program, self._threads, self._traces = Program(model, torch.device("cpu")), options.threads, _Traces()
+
+    def execute(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> Sequence[Any]:
+        torch.set_num_threads(self._threads)
+        key, trace = self._traces.find(self._program, inputs)
+        if trace is None:
+            self._traces.make_room()
+            trace = self._traces[key] = Trace(self._program, self._program.settings(inputs))
+        results, faults = trace([torch.from_numpy(each) for each in inputs])
+        check(faults)
+        return [each.numpy() for each in results]
+
+
+@contextlib.contextmanager
+def blaming_the_device() -> Iterator[None]:
+    """Any other error counts against the request."""
+    try:
+        yield
+    except RuntimeError as error:
+        names_a_library = any(word in str(error) for word in ("CUDA", "cuDNN", "CUDNN", "CUBLAS"))
+        if names_a_library or isinstance(error, torch.OutOfMemoryError | torch.AcceleratorError):
+            raise driver.DeviceLostError(str(error).partition("\n")[0]) from None
+        raise
+
+
+class GpuBuffer:
+    """`driver.Buffer`. A step has finished with it before it answers, so these copies wait for nothing."""
+
+    def __init__(self, value: driver.ValueInfo, device: torch.device) -> None:
+        self.shape: tuple[int, ...] = value.fixed_shape or ()
+        self.dtype, self._room = (
+            value.dtype,
+            torch.empty(math.prod(self.shape), dtype=_TYPES[value.dtype], device=device),
+        )
+
+    def tensor(self) -> Tensor:
+        return self._room[: math.prod(self.shape)].view(self.shape)
+
+    def take(self, tensor: Tensor) -> bool:
+        """Whether it fits."""
+        if fits := tensor.numel() <= self._room.numel():
+            self.shape = tuple(tensor.shape)
+            self.tensor().copy_(tensor)
+        return bool(fits)
+
+    def read(self) -> NDArray[Any]:
+        with blaming_the_device():
+            array: NDArray[Any] = self.tensor().to("cpu", copy=True).numpy()
+        return array
+
+    def write(self, array: NDArray[Any]) -> None:
+        with blaming_the_device():
+            self.take(torch.from_numpy(np.asarray(array, order="C")))
+
+
+def allocate(value: driver.ValueInfo, device: torch.device) -> GpuBuffer | None:
+    with contextlib.suppress(torch.OutOfMemoryError):
+        return GpuBuffer(value, device) if value.dtype in _TYPES else None
+    return None
+
+
+class _Variant:
+    """A trace, with the memory that its graph reads and writes.
+
+    The pinned memory is its own. Pinning the pools would save a copy, but the runtime hands their idle pages back to
+    the kernel, and the GPU would go on using the old ones.
+    """
+
+    def __init__(self, program: Program, inputs: Sequence[Any]) -> None:
+        self.trace, self.runs = Trace(program, program.settings(inputs)), 0
+        self.inputs = [torch.empty(each.shape, dtype=_TYPES[each.dtype], device=program.device) for each in inputs]
+        self.graph: Any = None
+        self.results: tuple[list[Tensor], list[Tensor]] = [], []
+        self._pinned: dict[Hashable, Tensor] = {}
+
+    def pinned(self, place: Hashable, like: Tensor) -> Tensor:
+        if place not in self._pinned or self._pinned[place].shape != like.shape:
+            self._pinned[place] = torch.empty(like.shape, dtype=like.dtype, pin_memory=True)
+        return self._pinned[place]
+
+
+class GpuStep(driver.PreparedStep):
+    def __init__(self, model: driver.StepModel, options: driver.PrepareOptions, device: torch.device) -> None:
+        torch.set_num_threads(1)  # this worker has no share of the cores
+        self._precision = "tf32" if options.reduced_precision else "ieee"
+        self._is_fixed = all(value.fixed_shape is not None for value in model.inputs)
+        self._variants, self._stream = _Traces(), torch.cuda.Stream(device)
+        # A blocking event puts the thread to sleep, where the default would spin.
+        self._start, self._end = (torch.cuda.Event(enable_timing=True, blocking=True) for _ in range(2))
+        with _launching, blaming_the_device(), torch.cuda.stream(self._stream):
+            self._program = Program(model, device)
+        if self._is_fixed:  # so that no request waits for the libraries to load, or for the capture
+            ones = [np.ones(value.fixed_shape or (), value.dtype) for value in model.inputs]
+            with contextlib.suppress(IndexError, RuntimeError, ValueError):  # ones need not suit it
+                for _ in range(2):
+                    self.execute(ones, [None] * len(model.outputs))
+
+    def execute(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> Sequence[Any]:
+        try:
+            with blaming_the_device(), torch.cuda.stream(self._stream):
+                try:
+                    results, faults = self._launch(inputs, outputs)
+                finally:  # even after an error, nothing may still be reading the pinned memory
+                    self._end.record()
+                    self._end.synchronize()
+        except driver.DeviceLostError:
+            self._variants.clear()  # it may have run out of memory
+            raise
+        check(faults)
+        return [each.numpy() if isinstance(each, Tensor) else each for each in results]
+
+    def timing(self) -> float:
+        return float(self._start.elapsed_time(self._end)) / 1000
+
+    def _launch(self, inputs: Sequence[Any], offers: Sequence[Any]) -> tuple[list[Any], list[Tensor]]:
+        key, variant = self._variants.find(self._program, inputs)
+        if variant is None:
+            self._variants.make_room()
+            variant = self._variants[key] = _Variant(self._program, inputs)
+        self._start.record()
+        for position, (given, tensor) in enumerate(zip(inputs, variant.inputs, strict=True)):
+            if isinstance(given, GpuBuffer):
+                tensor.copy_(given.tensor())
+            else:
+                (staged := variant.pinned(("input", position), tensor)).numpy()[...] = given
+                tensor.copy_(staged, non_blocking=True)
+        self._compute(variant)
+
+        def fetch(place: Hashable, tensor: Tensor) -> Tensor:
+            return variant.pinned(place, tensor).copy_(tensor, non_blocking=True)
+
+        results, faults = variant.results
+        answers = [
+            offer if isinstance(offer, GpuBuffer) and offer.take(result) else fetch(("output", position), result)
+            for position, (result, offer) in enumerate(zip(results, offers, strict=True))
+        ]
+        return answers, [fetch(("fault", position), fault) for position, fault in enumerate(faults)]
+
+    def _compute(self, variant: _Variant) -> None:
+        if variant.graph is None:
+            with _launching:
+                torch.backends.cuda.matmul.fp32_precision = torch.backends.cudnn.conv.fp32_precision = self._precision
+                torch.backends.cudnn.benchmark = self._is_fixed  # it tries every algorithm on each new shape
+                if not (variant.runs and variant.trace.is_static):
+                    variant.results = variant.trace(variant.inputs)
+                    variant.runs += 1
+                    return
+                graph = torch.cuda.CUDAGraph()
+                # Other threads may replay graphs and copy buffers meanwhile.
+                with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
+                    variant.results = variant.trace(variant.inputs)
+                variant.graph = graph
+        variant.graph.replay()

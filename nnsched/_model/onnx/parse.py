@@ -1,0 +1,80 @@
+"""From bytes to a parsed model that is within the limits."""
+
+from collections.abc import Sequence
+
+from google.protobuf.message import DecodeError
+from onnx import FunctionProto, ModelProto, NodeProto
+
+from nnsched._errors import InvalidModelError
+from nnsched._model import limits
+from nnsched._model.onnx.walk import bodies, nested
+
+
+def parse(source: bytes) -> ModelProto:
+    try:
+        proto: ModelProto = ModelProto.FromString(source)
+    except DecodeError as error:
+        if "depth" in str(error).lower():
+            raise limits.too_deep() from None
+        raise InvalidModelError("it is not an ONNX model, or it is truncated") from None
+    if not proto.HasField("graph"):
+        raise InvalidModelError("it has no graph: it is not an ONNX model, or it is truncated")
+    if not proto.graph.output:
+        raise InvalidModelError("it has no outputs")
+    if not proto.opset_import and proto.ir_version >= 3:
+        raise InvalidModelError("it imports no opset; it may be truncated")
+    _check_structure(proto)
+    _check_names(proto)
+    return proto
+
+
+def _check_names(proto: ModelProto) -> None:
+    """protobuf hands out bytes for a string that is not UTF-8."""
+    graph = proto.graph
+    names = [value.name for value in (*graph.input, *graph.output, *graph.initializer)]
+    for node in nested([*graph.node, *(node for function in proto.functions for node in function.node)]):
+        names += [node.name, node.op_type, node.domain, *node.input, *node.output]
+    if bytes in set(map(type, names)):
+        raise InvalidModelError("it has a name that is not UTF-8; it may be damaged")
+
+
+def _check_structure(proto: ModelProto) -> None:
+    """Sizes up the model as it will be with every call expanded, without expanding any."""
+    functions: dict[tuple[str, str, str], FunctionProto] = {}
+    for function in proto.functions:
+        if functions.setdefault((function.domain, function.name, function.overload), function) != function:
+            raise InvalidModelError(f"function {function.name!r} is defined twice")
+    known: dict[int, tuple[int, int, int, int]] = {}
+
+    def of_call(function: FunctionProto, callers: tuple[FunctionProto, ...]) -> tuple[int, int, int, int]:
+        if any(function is caller for caller in callers):
+            chain = " -> ".join(caller.name for caller in (*callers, function))
+            raise InvalidModelError(f"function {function.name!r} calls itself, in the cycle {chain}")
+        if id(function) not in known and len(callers) < limits.CALL_DEPTH:
+            count, size, nesting, calls = of_nodes(function.node, (*callers, function))
+            known[id(function)] = count, size + function.ByteSize(), nesting, calls + 1
+        if id(function) not in known or known[id(function)][3] > limits.CALL_DEPTH:
+            raise InvalidModelError(f"calls of functions are nested past the limit of {limits.CALL_DEPTH} deep")
+        return known[id(function)]
+
+    def of_nodes(nodes: Sequence[NodeProto], callers: tuple[FunctionProto, ...]) -> tuple[int, int, int, int]:
+        """The count of operations, the bytes that calls add, and the depths of subgraphs and of calls."""
+        count, size, nesting, calls = len(nodes), 0, 0, 0
+        for node in nodes if count <= limits.OPERATIONS else ():
+            parts = [(of_nodes(body.node, callers), 1) for body in bodies(node)]
+            if functions and (function := functions.get((node.domain, node.op_type, node.overload))):
+                parts.append((of_call(function, callers), 0))
+            for part, deeper in parts:
+                count, size = count + part[0], size + part[1]
+                nesting, calls = max(nesting, part[2] + deeper), max(calls, part[3])
+        if count > limits.OPERATIONS:
+            raise limits.too_many()
+        if nesting > limits.NESTING:
+            raise limits.too_deep()
+        if size > limits.GRAPH_BYTES:
+            raise InvalidModelError("with its function calls expanded, it is past the limit of 2 GiB")
+        return count, size, nesting, calls
+
+    of_nodes(proto.graph.node, ())
+    for function in functions.values():
+        of_call(function, ())

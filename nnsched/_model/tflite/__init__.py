@@ -1,0 +1,1 @@
+"""TFLite models, through the schema that LiteRT ships."""

@@ -1,0 +1,57 @@
+"""TFLite models, against their engines called directly."""
+
+import contextlib
+import functools
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import openvino
+from ai_edge_litert.interpreter import Interpreter
+
+import nnsched
+import real_models
+from benchmarks.harness import medians, report
+from benchmarks.peers import CORES
+
+_ALLOWANCE = 0.2  # ms
+
+
+def _litert(path: Path, threads: int, frame: Any) -> Any:
+    interpreter = Interpreter(str(path), num_threads=threads)
+    interpreter.allocate_tensors()
+    given, *_ = (each["index"] for each in interpreter.get_input_details())
+    taken = [each["index"] for each in interpreter.get_output_details()]
+
+    def run() -> list[Any]:
+        interpreter.set_tensor(given, frame)
+        interpreter.invoke()
+        return [interpreter.get_tensor(index) for index in taken]
+
+    return run
+
+
+async def mediapipe() -> None:
+    async with nnsched.Runtime(cache_dir=None) as runtime:
+        for name, member in real_models.MEDIAPIPE.items():
+            path = real_models.mediapipe(member)
+            (details,) = Interpreter(str(path)).get_input_details()
+            frame = runtime.empty(tuple(map(int, details["shape"])), "float32")
+            frame[...] = np.random.default_rng(0).random(frame.shape)
+            with warnings.catch_warnings(action="ignore"):
+                model = await runtime.compile(path, sample=(inputs := {details["name"]: frame}))
+            calls = {f"LiteRT on {threads}": _litert(path, threads, frame) for threads in sorted({1, CORES})}
+            with contextlib.suppress(RuntimeError):  # it lacks the selfie model's custom operation
+                config = {"PERFORMANCE_HINT": "LATENCY", "EXECUTION_MODE_HINT": "ACCURACY"}
+                request = openvino.Core().compile_model(path, "CPU", config).create_infer_request()
+                calls["OpenVINO"] = functools.partial(request.infer, frame, share_inputs=True)
+            ms = await medians({"ours": functools.partial(model.run, inputs), **calls}, rounds=12, repeats=25)
+            ours, where = ms.pop("ours"), "+".join(step.device for step in model.plan.steps)
+            detail = f"{ours:.2f} ms on {where}; {', '.join(f'{peer} {time:.2f}' for peer, time in ms.items())}"
+            what = f"{name}, less {_ALLOWANCE} ms, against the faster engine"
+            report(what, (ours - _ALLOWANCE) / min(ms.values()), detail, at_most=1.1)
+            await model.aclose()
+
+
+BENCHMARKS = (mediapipe,)
