@@ -253,7 +253,7 @@ def _range(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
 
 
 def _unary(function: Callable[[Tensor], Tensor], *, floats_only: bool = True) -> Entry:
-    return Entry(lambda x: function(x), floats_only=floats_only, since=6)
+    return Entry(lambda x: function(x), floats_only=floats_only, since=1)
 
 
 def _variadic(function: Callable[[Tensor, Tensor], Tensor]) -> Entry:

@@ -13,7 +13,7 @@ import numpy as np
 
 import nnsched
 import real_models
-from benchmarks import peers
+from benchmarks import peers, plot
 from benchmarks.harness import Call, closed_loop, medians, open_loop, p99_ms, remark, report, tokens
 from benchmarks.overhead import RELU
 from nnsched import Preference, Priority
@@ -22,13 +22,18 @@ FPS = 30
 
 
 async def _frame_for_half_the_machine(detector: nnsched.CompiledModel) -> Any:
-    shares = {}
-    for height, width in ((side, side + extra) for side in range(96, 4096, 32) for extra in (0, 32)):
+    """At the camera's own pace, as cores that idle between frames run at another speed."""
+    sizes = [(side, side + extra) for side in range(128, 4096, 32) for extra in (0, 32)]
+    costs: list[float] = []  # seconds for a pixel
+    for height, width in sizes:
         frame = np.random.default_rng(0).random((1, 3, height, width), np.float32)
-        times = [(await detector.run({"x": frame})).timing.on_device for _ in range(30)]
-        shares[share := statistics.median(times) * FPS] = frame
-        if share > 0.5:
-            return shares[min(shares, key=lambda share: abs(share - 0.5))]
+        for _ in range(2 * FPS):
+            seconds = (await detector.run({"x": frame})).timing.on_device
+            costs.append(seconds / (height * width))
+            await asyncio.sleep(1 / FPS - seconds)
+        # By the last few sizes, so that one slow moment does not decide.
+        if statistics.median(costs[-6 * FPS :]) * height * width * FPS > 0.47:
+            return frame
 
 
 async def _beside(detect: Call, embed: Call, callers: int, seconds: float) -> tuple[list[Any], float]:
@@ -44,6 +49,13 @@ async def _beside(detect: Call, embed: Call, callers: int, seconds: float) -> tu
 
     await asyncio.gather(*map(caller, ends))
     return await filming, sum((len(own) - 1) / (own[-1] - own[0]) for own in ends if len(own) > 1)
+
+
+class _Filming:
+    """One contender's figures, over all its turns."""
+
+    def __init__(self) -> None:
+        self.alone, self.beside, self.capacity, self.rate, self.uses = [], [], [], [], []
 
 
 async def camera() -> None:
@@ -64,32 +76,37 @@ async def camera() -> None:
             "threads, background on one": (peers.in_threads(detection, spin=False), peers.in_threads(minilm, 1)),
             "AsyncInferQueue": (peers.infer_queue(detection, "LATENCY"), peers.infer_queue(minilm, "LATENCY")),
         }
-        for name, pair in pairs.items():
-            detect, embed = functools.partial(pair[0], image), functools.partial(pair[1], text)
-            await detect(), await detect(), await embed()
-            alone, beside, capacity, rate, uses = [], [], [], [], []
-            for _ in range(10 if name == "nnsched" else 3):
+        runs = {name: _Filming() for name in pairs}
+        for turn in range(10):
+            for name, pair in pairs.items():
+                if name != "nnsched" and turn % 3 != 1:  # a peer may take long to clear its backlog
+                    continue
+                detect, embed, run = functools.partial(pair[0], image), functools.partial(pair[1], text), runs[name]
+                await detect(), await detect(), await embed()
                 await asyncio.sleep(0.2)
-                alone += await open_loop(lambda _, detect=detect: detect(), np.arange(4 * FPS) / FPS)
-                capacity.append(await closed_loop(embed, 2, 2))
+                run.alone += await open_loop(lambda _, detect=detect: detect(), np.arange(4 * FPS) / FPS)
+                run.capacity.append(await closed_loop(embed, 2, 2))
                 held.clear()
-                latencies, achieved = await _beside(detect, embed, 2, 4)
-                beside += latencies
-                rate.append(achieved)
+                latencies, rate = await _beside(detect, embed, 2, 4)
+                run.beside += latencies
+                run.rate.append(rate)
                 # Only the engine's own time counts as used, so all the runtime's overhead is a loss.
-                uses.append(sum(held) / 4)
-            used = statistics.mean(uses)
-            share = 100 * statistics.mean(rate) / (statistics.mean(capacity) * (1 - used))
-            late = sum(latency > 1 / FPS for latency in beside)
-            times = f"p99 {p99_ms(beside):.1f} ms against {p99_ms(alone):.1f}, {late} of {len(beside)} frames late"
-            rates = f"{statistics.mean(rate):.2f} batches a second against {statistics.mean(capacity):.2f} alone"
-            if name == "nnsched":
-                what = f"PP-OCR detection at {'x'.join(map(str, image['x'].shape[2:]))} beside MiniLM, against alone"
-                report(what, p99_ms(beside) / p99_ms(alone), times, at_most=1.25)
-                detail = f"{rates}; the camera uses {used:.0%}"
-                report("the background's part of what is left", share, detail, at_least=85, unit="%")
-            else:
-                remark(f"{name}: {times}; background {rates}")
+                run.uses.append(sum(held) / 4)
+    for name, run in runs.items():
+        used, rate, capacity = map(statistics.mean, (run.uses, run.rate, run.capacity))
+        late, beside, alone = sum(latency > 1 / FPS for latency in run.beside), p99_ms(run.beside), p99_ms(run.alone)
+        times = f"p99 {beside:.1f} ms against {alone:.1f}, {late} of {len(run.beside)} frames late"
+        rates = f"{rate:.2f} batches a second against {capacity:.2f} alone"
+        if name == "nnsched":
+            what = f"PP-OCR detection at {'x'.join(map(str, image['x'].shape[2:]))} beside MiniLM, against alone"
+            report(what, beside / alone, times, at_most=1.25)
+            share, detail = 100 * rate / (capacity * (1 - used)), f"{rates}; the camera uses {used:.0%}"
+            report("the background's part of what is left", share, detail, at_least=85, unit="%")
+        else:
+            remark(f"{name}: {times}; background {rates}")
+    bars = {"the camera alone": p99_ms(runs["nnsched"].alone)} | {name: p99_ms(runs[name].beside) for name in runs}
+    if path := os.environ.get("NNSCHED_PLOT"):
+        Path(path).write_text(plot.bars("A camera's p99 latency beside a saturating background job", bars))
 
 
 async def overload() -> None:

@@ -5,6 +5,7 @@ import concurrent.futures
 import multiprocessing
 import statistics
 import time
+from typing import Any
 
 import numpy as np
 import onnx.parser
@@ -27,6 +28,11 @@ SIMULATED = [
     Device("simulated", name="right", ops=["Neg"], delay=DELAY),
     "onnxruntime",
 ]
+
+
+def _by_type(operation: Any) -> str:
+    """Left to itself, the planner would find ONNX Runtime faster."""
+    return {"Relu": "left", "Neg": "right"}.get(operation.type, "onnxruntime")
 
 
 async def minilm() -> None:
@@ -72,7 +78,7 @@ async def big_tensor() -> None:
 async def pipeline() -> None:
     inputs, count = {"x": np.ones(4, np.float32)}, 40
     async with nnsched.Runtime(SIMULATED) as runtime:
-        model = await runtime.compile(CHAIN)
+        model = await runtime.compile(CHAIN, placement=_by_type)
 
         async def in_turn() -> None:
             for _ in range(count):
@@ -86,7 +92,7 @@ async def pipeline() -> None:
 
 async def branches() -> None:
     async with nnsched.Runtime(SIMULATED) as runtime:
-        model = await runtime.compile(BRANCHES)
+        model = await runtime.compile(BRANCHES, placement=_by_type)
         timings = [(await model.run({"x": np.ones(4, np.float32)})).timing for _ in range(50)]
     whole = statistics.median(timing.total for timing in timings) * 1000
     parts = statistics.median(sum(step.end - step.start for step in timing.steps) for timing in timings) * 1000

@@ -104,7 +104,7 @@ async def warm_compile() -> None:
 
 
 async def _start_processes(runtime: nnsched.Runtime) -> None:
-    for device in runtime.devices.keys() - {"reference"}:
+    for device in {name for name, info in runtime.devices.items() if "onnx" in info.formats} - {"reference"}:
         await runtime.compile(_chain(1), devices=[device], sample={"x": np.ones(4, np.float32)})
 
 

@@ -1,5 +1,6 @@
 """TFLite models, against their engines called directly."""
 
+import asyncio
 import contextlib
 import functools
 import warnings
@@ -46,7 +47,8 @@ async def mediapipe() -> None:
                 config = {"PERFORMANCE_HINT": "LATENCY", "EXECUTION_MODE_HINT": "ACCURACY"}
                 request = openvino.Core().compile_model(path, "CPU", config).create_infer_request()
                 calls["OpenVINO"] = functools.partial(request.infer, frame, share_inputs=True)
-            ms = await medians({"ours": functools.partial(model.run, inputs), **calls}, rounds=12, repeats=25)
+            calls["LiteRT in a thread"] = functools.partial(asyncio.to_thread, calls[f"LiteRT on {CORES}"])
+            ms = await medians({"ours": functools.partial(model.run, inputs), **calls}, rounds=20, repeats=15)
             ours, where = ms.pop("ours"), "+".join(step.device for step in model.plan.steps)
             detail = f"{ours:.2f} ms on {where}; {', '.join(f'{peer} {time:.2f}' for peer, time in ms.items())}"
             what = f"{name}, less {_ALLOWANCE} ms, against the faster engine"

@@ -79,7 +79,14 @@ def test_the_table_against_onnxs_node_cases(monkeypatch):
             except Exception as error:
                 wrong[case.name] = " ".join(repr(error).split())[:150]
     assert not wrong, "\n".join(map(str, wrong.items()))
-    assert len(passed) >= 600 and set().union(*passed) >= operations.TABLE.keys()
+    assert len(passed) >= 600 and operations.TABLE.keys() - set().union(*passed) == {"LayerNormalization"}
+
+
+@pytest.mark.parametrize("scale", [(3, 4), (4,)])
+async def test_layer_normalisation_whose_node_cases_all_ask_for_more_outputs(both, scale):
+    x, w = (np.random.default_rng(0).standard_normal(shape, np.float32) for shape in ((2, 3, 4), scale))
+    proto = parse("(float[2, 3, 4] x) => (float[2, 3, 4] y) { y = LayerNormalization<axis = 1>(x, w, w) }", w=w)
+    assert_matches(await (await both.compile(proto, devices=["torch"])).run({"x": x}), plain_run(proto, {"x": x}))
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -1,0 +1,130 @@
+"""The code in the README and the manual runs, on small models with the names that it uses."""
+
+import ast
+import asyncio
+import contextlib
+import inspect
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from fastapi.testclient import TestClient
+
+import nnsched
+import nnsched.conformance
+import nnsched.driver
+from tests.graphs import RELU, parse
+from tests.tflite.building import quantised
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCKS = {
+    f"{page.stem} {number}": code
+    for page in PAGES
+    for number, code in enumerate(re.findall(r"(?s)```python\n(.*?)```", page.read_text()))
+}
+MODELS = {
+    "model": RELU,
+    "detector": parse("(float[1, 3, 320, 320] x) => (float[1, 3, 320, 320] map) { map = Relu(x) }"),
+    "reader": parse("(float[1, 3, 320, 320] map) => (float text) { text = ReduceMax<keepdims = 0>(map) }"),
+    "recurrent": parse("(float[2] state) => (float[2] next) { next = Cos(state) }"),
+}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def folder(tmp_path_factory):
+    with contextlib.chdir(tmp_path_factory.mktemp("manual")):
+        for name, proto in MODELS.items():
+            onnx.save(proto, f"{name}.onnx")
+        Path("model.tflite").write_bytes(bytes(quantised()))
+        yield
+
+
+@pytest.fixture(scope="module")
+async def context(folder):
+    """What a fragment takes for granted."""
+    async with nnsched.Runtime() as runtime:
+        models = {name: await runtime.compile(f"{name}.onnx", devices=["onnxruntime"]) for name in MODELS}
+        yield {
+            "nnsched": nnsched,
+            "np": np,
+            "runtime": runtime,
+            "frame": runtime.empty((1, 3, 320, 320), "f"),
+            **models,
+        }
+
+
+def run(*arguments):
+    finished = subprocess.run([sys.executable, "-Werror", *arguments], capture_output=True, text=True)
+    assert (finished.returncode, finished.stderr) == (0, "")
+    return finished.stdout
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+async def test_a_block_of_code(context, name):
+    if "asyncio.run(" in BLOCKS[name]:
+        assert await asyncio.to_thread(run, "-c", BLOCKS[name])
+        return
+    context["frame"][...] = 0
+    code, scope = compile(BLOCKS[name], name, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), dict(context)
+    if running := eval(code, scope):
+        await running
+    for test in (value for key, value in scope.items() if key.startswith("test_")):
+        await test()
+
+
+def test_the_scenario():
+    Path("scenario.toml").write_text(
+        re.search(r"(?s)```toml\n(.*?)```", (ROOT / "docs/load-testing.md").read_text())[1]
+    )
+    command = [sys.executable, "-m", "nnsched", "load", "scenario.toml", "--duration=0.3"]
+    finished = subprocess.run(command, capture_output=True, text=True)
+    assert finished.returncode in (0, 3) and "camera" in finished.stdout  # 3 is for a machine that was too busy
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+
+
+def test_the_camera_example_accounts_for_every_frame():
+    lines = run(ROOT / "docs/examples/camera.py", "detector.onnx").splitlines()
+    assert sum(int(line.split()[0]) for line in lines) == 60 and any(line.endswith("detected") for line in lines)
+
+
+def test_the_producer_example():
+    printed = run(ROOT / "docs/examples/producer.py", "detector.onnx")
+    assert printed.splitlines() == [f"frame {number}: map has the mean {number}" for number in range(3)]
+
+
+def test_the_server_example(monkeypatch):
+    monkeypatch.setenv("MODEL", "model.onnx")
+    with TestClient(runpy.run_path(ROOT / "docs/examples/server.py")["app"]) as client:
+        assert client.post("/run?timeout=60", json={"x": [1, -2]}).json() == {"y": [1, 0]}
+        assert client.post("/run?timeout=0", json={"x": [1]}).status_code == 504
+        assert client.post("/run", json={"z": [1]}).status_code == 422
+
+
+@pytest.mark.parametrize("module", [nnsched, nnsched.driver, nnsched.conformance], ids=lambda module: module.__name__)
+def test_every_public_name_has_a_docstring(module):
+    bare = []
+    for name in module.__all__:
+        thing = getattr(module, name)
+        members = {key: value for key, value in vars(thing).items() if not key.startswith("_")}
+        calls = {key: each for key, each in members.items() if inspect.isroutine(each) or isinstance(each, property)}
+        bare += [f"{name}.{key}" for key, each in ({"": thing} | calls).items() if not each.__doc__]
+    assert not bare
+
+
+def test_nothing_is_public_by_accident():
+    assert {name for name in vars(nnsched) if not name.startswith("_")} == {*nnsched.__all__, "conformance", "driver"}
