@@ -42,7 +42,6 @@ __all__ = [
     "UnsupportedError",
     "ValueInfo",
     "find_driver",
-    "installed_drivers",
 ]
 
 _GROUP = "nnsched.drivers"

@@ -55,12 +55,12 @@ class DeviceBuffer:
         content: Content | PendingOutput = self._current("the device buffer")
         if isinstance(content, PendingOutput):
             try:
-                await content.execution.fence.wait()
+                await content._execution.fence.wait()
             except DependencyError as error:
                 raise InvalidRequestError(
                     f"the device buffer is unwritten, as its run failed: {error.__cause__}"
                 ) from None
-            content = content.execution._values[content.info.name]
+            content = content._execution._values[content._info.name]
         if isinstance(content, Resident):
             await content.download(self._allocator)
         return np.array(content.read())

@@ -75,7 +75,7 @@ class Dispatcher:
         """A fence for the copying of any inputs that lie in the wrong device's memory."""
         if not pending and not flight.strays(flight.program):
             return None
-        fetched, producers = Fence(), Fence.merge(*(each.execution.fence for each in pending))
+        fetched, producers = Fence(), Fence.merge(*(each._execution.fence for each in pending))
 
         async def fetch() -> None:
             try:

@@ -105,14 +105,14 @@ class Execution:
 
 @dataclasses.dataclass(frozen=True)
 class PendingOutput:
-    """An output that may not exist yet."""
+    """An output that may not exist yet, to be passed as an input."""
 
-    execution: Execution
-    info: ValueInfo
+    _execution: Execution
+    _info: ValueInfo
 
-    def target(self) -> Value | None:
+    def _target(self) -> Value | None:
         """The caller's memory that it will be read from, if any."""
-        return self.execution._into.get(self.execution._program.output_values[self.info.name])
+        return self._execution._into.get(self._execution._program.output_values[self._info.name])
 
 
 def no_such_output(program: Program, name: object) -> InvalidRequestError:

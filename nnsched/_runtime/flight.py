@@ -81,7 +81,7 @@ class Flight:
     def has_device_inputs(self) -> bool:
         """Whether some are in a device's memory, or may turn out to be."""
         given = any(isinstance(value, Resident) for value in self.values.values())
-        return given or any(each.execution._has_buffers for each in self._pending.values())
+        return given or any(each._execution._has_buffers for each in self._pending.values())
 
     def has_lost_inputs(self) -> bool:
         return any(isinstance(each, Resident) and each.is_lost and not each.copy for each in self.values.values())
@@ -98,7 +98,7 @@ class Flight:
         """
         values = self.values
         if self._pending:
-            values = values | {name: each.execution._values[each.info.name] for name, each in self._pending.items()}
+            values = values | {name: each._execution._values[each._info.name] for name, each in self._pending.items()}
         shapes = [values[name].shape for name in self.program.inputs]
         for name in self.program.counts:
             is_known = not isinstance(values[name], Resident) and (count := values[name].read()).size == 1

@@ -45,7 +45,7 @@ def bind_inputs(
                 ready[name] = item
                 continue
         if isinstance(item, PendingOutput):
-            _check_pending(item.info, info, subject)
+            _check_pending(item._info, info, subject)
             pending[name] = item
         elif info.is_numeric:
             array = conform.as_array(item, info.dtype, subject)
@@ -69,7 +69,7 @@ def _check_pending(output: ValueInfo, info: ValueInfo, subject: str) -> None:
 
 def resolve(program: Program, name: str, pending: PendingOutput) -> Content:
     """The value of a pending output whose execution has succeeded."""
-    value = pending.execution._values[pending.info.name]
-    if pending.info.is_numeric:
+    value = pending._execution._values[pending._info.name]
+    if pending._info.is_numeric:
         conform.check_shape(value.shape, program.inputs[name], f"input {name!r} of {program.name}")
     return value

@@ -146,7 +146,7 @@ class CompiledModel:
         self, wait_for: Iterable[Fence], pending: Mapping[str, PendingOutput]
     ) -> tuple[tuple[int, ...], list[Fence]]:
         awaited: list[object] = list(wait_for) if hasattr(wait_for, "__iter__") else [wait_for]
-        awaited += [output.execution.fence for output in pending.values()]
+        awaited += [output._execution.fence for output in pending.values()]
         return self._dispatcher.sort_fences(leaves(awaited, "wait_for"))
 
     def _launch(

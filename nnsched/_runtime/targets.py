@@ -57,7 +57,7 @@ def bind_targets(
     for (first, one), (second, other) in itertools.combinations(targets.items(), 2):
         if _overlap(one.array, other.array):
             raise InvalidRequestError(f"the targets for outputs {first!r} and {second!r} of {program.name} overlap")
-    read = [*inputs.items(), *((name, each.target()) for name, each in pending.items())]
+    read = [*inputs.items(), *((name, each._target()) for name, each in pending.items())]
     for (output, target), (name, value) in itertools.product(targets.items(), read):
         if isinstance(value, Value) and isinstance(value.owner, np.ndarray) and _overlap(target.array, value.owner):
             raise InvalidRequestError(

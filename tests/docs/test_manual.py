@@ -18,7 +18,7 @@ from fastapi.testclient import TestClient
 import nnsched
 import nnsched.conformance
 import nnsched.driver
-from tests.graphs import RELU, parse
+from tests.graphs import RELU, X, parse
 from tests.tflite.building import quantised
 
 ROOT = Path(__file__).parents[2]
@@ -128,3 +128,9 @@ def test_every_public_name_has_a_docstring(module):
 
 def test_nothing_is_public_by_accident():
     assert {name for name in vars(nnsched) if not name.startswith("_")} == {*nnsched.__all__, "conformance", "driver"}
+
+
+async def test_a_pending_output_shows_nothing_of_its_insides(runtime):
+    execution = (await runtime.compile(RELU)).submit(X)
+    assert [name for name in dir(execution["y"]) if not name.startswith("_")] == []
+    await execution
