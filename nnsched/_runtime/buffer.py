@@ -60,7 +60,7 @@ class DeviceBuffer:
                 raise InvalidRequestError(
                     f"the device buffer is unwritten, as its run failed: {error.__cause__}"
                 ) from None
-            content = content._execution._values[content._info.name]
+            content = content._value()
         if isinstance(content, Resident):
             await content.download(self._allocator)
         return np.array(content.read())

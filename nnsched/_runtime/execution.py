@@ -110,6 +110,10 @@ class PendingOutput:
     _execution: Execution
     _info: ValueInfo
 
+    def _value(self) -> Value | Resident:
+        """Only once its execution has succeeded."""
+        return self._execution._values[self._info.name]
+
     def _target(self) -> Value | None:
         """The caller's memory that it will be read from, if any."""
         return self._execution._into.get(self._execution._program.output_values[self._info.name])

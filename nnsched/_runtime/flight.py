@@ -98,7 +98,7 @@ class Flight:
         """
         values = self.values
         if self._pending:
-            values = values | {name: each._execution._values[each._info.name] for name, each in self._pending.items()}
+            values = values | {name: each._value() for name, each in self._pending.items()}
         shapes = [values[name].shape for name in self.program.inputs]
         for name in self.program.counts:
             is_known = not isinstance(values[name], Resident) and (count := values[name].read()).size == 1

@@ -69,7 +69,7 @@ def _check_pending(output: ValueInfo, info: ValueInfo, subject: str) -> None:
 
 def resolve(program: Program, name: str, pending: PendingOutput) -> Content:
     """The value of a pending output whose execution has succeeded."""
-    value = pending._execution._values[pending._info.name]
+    value = pending._value()
     if pending._info.is_numeric:
         conform.check_shape(value.shape, program.inputs[name], f"input {name!r} of {program.name}")
     return value
