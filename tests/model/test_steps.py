@@ -66,7 +66,7 @@ def test_the_stamp_is_the_lowest_that_keeps_the_meaning(cutter, text, saved, ops
 async def test_a_model_saved_by_the_newest_onnx_runs_on_onnx_runtime(runtime):
     proto = parse("(float[2, 2] x) => (float[2, 2] y) { a = Gemm(x, x)  y = Relu(a) }", opset=NEWEST)
     proto.ir_version = onnx.IR_VERSION
-    model = await runtime.compile(proto)
+    model = await runtime.compile(proto, devices=["onnxruntime"])
     assert layout(model) == [("onnxruntime", ["Gemm", "Relu"])]
     assert_matches(await model.run({"x": [[1, -2], [3, 4]]}), {"y": np.float32([[0, 0], [15, 10]])})
 

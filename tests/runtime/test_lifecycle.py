@@ -52,7 +52,8 @@ async def test_the_default_devices_and_the_warning_for_reference():
         assert {"onnxruntime", "openvino", "reference"} <= runtime.devices.keys()
         assert "simulated" not in runtime.devices
         assert layout(await runtime.compile(RELU)) == [("onnxruntime", ["Relu"])]
-        narrow = parse("(float[4] x) => (bfloat16[4] y) { a = Relu(x)  y = Cast<to = 16>(a) }")
+        # Of free size, or it would be measured, and either engine might win.
+        narrow = parse("(float[N] x) => (bfloat16[N] y) { a = Relu(x)  y = Cast<to = 16>(a) }")
         with pytest.warns(RuntimeWarning, match="runs Cast .* on the slow reference device"):
             model = await runtime.compile(narrow)
         assert layout(model) == [("onnxruntime", ["Relu"]), ("reference", ["Cast"])]

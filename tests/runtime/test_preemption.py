@@ -92,7 +92,8 @@ async def test_a_real_model_goes_on_where_it_stopped_on_one_copy_of_its_weights(
 @pytest.mark.skipif(not 2 <= usable_cores() <= 8, reason="needs a core for each job")
 async def test_throughput_runs_narrow_jobs_side_by_side_and_latency_one_wide_job(runtime):
     wide, narrow = [
-        await runtime.compile(LOOP, preference=each) for each in (Preference.LATENCY, Preference.THROUGHPUT)
+        await runtime.compile(LOOP, devices=["onnxruntime"], preference=each)
+        for each in (Preference.LATENCY, Preference.THROUGHPUT)
     ]
     assert [model.plan.steps[0].threads for model in (wide, narrow)] == [usable_cores(), 1]
     for _ in range(usable_cores() - 1):
