@@ -1,4 +1,7 @@
+import asyncio
 import os
+
+import pytest
 
 import nnsched
 from tests.serving import OwnServer
@@ -22,3 +25,18 @@ class Gate:
         if self._is_open:
             os.read(self._read, 1)
         self._is_open = False
+
+
+async def cancelled_as_it_succeeds(runtime, running):
+    """Cancels the task that awaits `running` after the runtime has ended it well, but before that task resumes."""
+    client, task = runtime._client, asyncio.ensure_future(running)
+
+    def execution_ended(execution, outcome):
+        del client.execution_ended
+        client.execution_ended(execution, outcome)
+        assert not isinstance(outcome, nnsched.Error)
+        task.cancel()
+
+    client.execution_ended = execution_ended
+    with pytest.raises(asyncio.CancelledError):
+        await task

@@ -160,7 +160,7 @@ def run_unless(
             if is_unwanted():
                 raise ExecutionCancelledError(cancelled)
     finally:
-        running.cancel()
+        model._portal.give_up(running)
     result: Result = model._portal.wait(running)
     return result
 

@@ -57,8 +57,9 @@ class Client:
         self.connection.close_model(number, reason)
         self._models.pop(number, None)
 
-    def is_under_way(self, execution: int | None) -> bool:
-        return execution in self._executions
+    def under_way(self, execution: int | None) -> ExecutionRecord | None:
+        """Unless the runtime has ended it."""
+        return None if execution is None else self._executions.get(execution)
 
     def execution_of(self, model: int) -> ExecutionRecord | None:
         """The latest that is under way."""

@@ -19,11 +19,19 @@ _making_fences = threading.Lock()
 
 
 class ExecutionRecord:
-    """It learns of the end from the `Client`. `model` is what was compiled, and `targets` is `into`, checked."""
+    """It learns of the end from the `Client`. `model` is what was compiled, and `targets` is `into`, checked.
+
+    The success of some executions has *effects*: it fills an array of the caller's, or moves a state. Those must come
+    about only if the caller gets the result, and only this process can know that, since a task can be cancelled until
+    the moment at which it resumes. So the runtime merely offers such a success, and here it is accepted or not.
+    """
 
     # What few executions need stays at these values, and so costs the others nothing.
     outputs: Mapping[str, Value | DeviceValue] = {}
     carried: Container[str] = ()  # the outputs that its state keeps
+    has_effects = False
+    _offered: Success | None = None  # until a task that waits for it resumes
+    _is_cancelled = False
     _fence: Fence | None = None
     _latch: Latch | None = None
 
@@ -40,6 +48,7 @@ class ExecutionRecord:
         self.outcome: Result | Error | None = None
         self._loop, self._stop, self._label = loop, stop, label
         self._on_end: list[Callable[[], None]] = []
+        self._waiters: list[Callable[[], None]] = []
 
     @property
     def latch(self) -> Latch:
@@ -65,15 +74,21 @@ class ExecutionRecord:
 
     def cancel(self) -> None:
         self._loop.check()
-        if self.outcome is None:
-            self._stop(self.number, ExecutionCancelledError(f"a request to {self.model.name} was cancelled"))
+        self._is_cancelled = True
+        if self._offered:
+            self._decide(self._offered)
+        elif self.outcome is None:
+            self._stop(self.number, self._cancellation())
+
+    def _cancellation(self) -> Error:
+        return ExecutionCancelledError(f"a request to {self.model.name} was cancelled")
 
     async def wait(self, *, check_loop: bool = True) -> Result:
         if self.outcome is None:
             if check_loop:
                 self._loop.check()
             ended, wake = self._loop.waiter()
-            self._on_end.append(wake)
+            self._waiters.append(wake)
             try:
                 await ended
             except GeneratorExit:  # the garbage collector, on any thread
@@ -81,6 +96,8 @@ class ExecutionRecord:
             except BaseException:
                 self.cancel()
                 raise
+            if self._offered:
+                self._decide(self._offered)
         else:
             # Or a loop over requests that fail at once would never let the runtime work.
             await anyio.lowlevel.checkpoint()
@@ -98,6 +115,21 @@ class ExecutionRecord:
         return error
 
     def end(self, outcome: Success | Error) -> None:
+        if self.has_effects and self._waiters and isinstance(outcome, Success) and not self._is_cancelled:
+            self._offered = outcome
+            self._wake()
+        else:
+            self._decide(outcome)
+
+    def _wake(self) -> None:
+        while self._waiters:
+            self._waiters.pop(0)()
+
+    def _decide(self, outcome: Success | Error) -> None:
+        if self.has_effects and isinstance(outcome, Success):
+            self._offered = None
+            if self._is_cancelled:
+                outcome = self._cancellation()
         try:
             self.outcome = labelled(outcome, self._label) if isinstance(outcome, Error) else self._deliver(outcome)
         except Exception as error:  # such as a target that was made read-only meanwhile
@@ -105,6 +137,7 @@ class ExecutionRecord:
         callbacks, self._on_end = self._on_end, []
         for callback in callbacks:
             callback()
+        self._wake()
         if self._latch is not None:
             self._settle(self._latch)
 
@@ -129,7 +162,7 @@ class Destination(Protocol):
     def target(self) -> Target: ...
 
     def expect(self, record: ExecutionRecord, name: str) -> None:
-        """That execution has been submitted, and is to write it."""
+        """That execution is about to be submitted, and is to write it."""
 
     def deliver(self, value: Value | DeviceValue) -> Any:
         """What the result is to hold for it."""

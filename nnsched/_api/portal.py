@@ -89,7 +89,14 @@ class Portal:
         try:
             return started.result().take()
         finally:
-            started.cancel()  # on Ctrl-C
+            self.give_up(started)  # on Ctrl-C
+
+    def give_up(self, started: concurrent.futures.Future[_Outcome]) -> None:
+        """When this returns, the call has had all the effects that it will ever have."""
+        if started.cancel():
+            # A call whose result had just come is not cancelled, but goes on at the loop's next turn.
+            with contextlib.suppress(ClosedError):
+                self.start(anyio.lowlevel.checkpoint).result()
 
 
 async def _outcome_of(calls: list[Callable[[], Any]]) -> _Outcome:

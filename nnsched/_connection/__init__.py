@@ -23,7 +23,6 @@ from nnsched._protocol.client import (
     Target,
     execution_numbers,
 )
-from nnsched._scheduling.events import Region
 
 __all__ = [
     "AskPlacement",
@@ -38,7 +37,6 @@ __all__ = [
     "ModelData",
     "ModelInfo",
     "PlanReport",
-    "Region",
     "Request",
     "RequestInfo",
     "Role",

@@ -89,7 +89,6 @@ class Dispatcher:
                 producers=request.producers,
                 follows=follows,
                 fences=fences + int(execution.awaits_download),
-                writes=execution.writes() if request.targets else {},
                 replaces=request.replaces,
                 shapes=execution.shapes() if is_sized else None,
                 loop_timeout=request.loop_timeout,
@@ -177,7 +176,7 @@ class Dispatcher:
 
     def _move(self, execution: ExecutionState, prepared: PreparedPlan) -> None:
         execution.restart(prepared)
-        self._tell(events.Rerouted(execution.number, prepared.scheduled, execution.writes()))
+        self._tell(events.Rerouted(execution.number, prepared.scheduled))
 
     # From children.
 

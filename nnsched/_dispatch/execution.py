@@ -1,6 +1,5 @@
 """One execution as the runtime holds it: the values that it has so far, and those that it still waits for."""
 
-import collections
 import dataclasses
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -57,7 +56,6 @@ class ExecutionState:
     attempt = 0  # what a job of an earlier one gives is not wanted
     failed_on: tuple[str, ...] = ()  # the device of each attempt that has failed
     consumers: Sequence["ExecutionState"] = ()  # they take its outputs, or may be sized by them
-    into: Mapping[str, Value] = {}  # the caller's memory that workers write, by the name of the value
     stream: Stream | None = None
     awaits_download = False  # the scheduler counts that as one more fence
     _on_end: tuple[Callable[[Error | None], None], ...] = ()
@@ -88,9 +86,6 @@ class ExecutionState:
         self._results: dict[str, Value | DeviceValue] = {}
         self._timings: list[tuple[int, StepTiming]] = []
         self._readers = dict(prepared.readers) if len(prepared.results) > 1 else None
-        if self._targets:
-            names = prepared.plan.output_values
-            self.into = {names[output]: each.direct for output, each in self._targets.items() if each.direct}
 
     # Its inputs.
 
@@ -161,13 +156,6 @@ class ExecutionState:
 
     def inputs_of(self, step: int) -> list[Content]:
         return [self._values[info.name] for info in self.prepared.plan.steps[step].inputs]
-
-    def writes(self) -> dict[int, list[events.Region]]:
-        regions = collections.defaultdict(list)
-        for name, target in (self._targets or {}).items():
-            if target.region:
-                regions[self.prepared.step_of_output[name]].append(target.region)
-        return regions
 
     def kept(self, step: int) -> dict[str, Shape]:
         """The values that this step is to leave in its device's memory, with the capacity for each."""
@@ -277,7 +265,7 @@ class ExecutionState:
     def end(self, error: Error | None, timing: Timing) -> None:
         self.has_ended = True
         results, self._results, self._values, self.consumers, self._steering = self._results, {}, {}, (), {}
-        self._targets, self.into = None, {}
+        self._targets = None
         if isinstance(error, DeadlineMissedError):
             error.timing = timing
         try:

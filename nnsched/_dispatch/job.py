@@ -41,7 +41,7 @@ class Job:
             for value in execution.inputs_of(step):
                 shapes.append(value.shape)
                 handles.append(value if isinstance(value, Inline) else self._hold(value))
-            reservation = self._forecast.reserve(tuple(shapes), execution.into, self._kept, execution.memory)
+            reservation = self._forecast.reserve(tuple(shapes), self._kept, execution.memory)
             self._reservations.append(reservation)
             self._segments += reservation.segments
             slots += reservation.slots

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 
 from nnsched._errors import Error
 from nnsched._graph import Shape, ValueInfo
@@ -54,15 +54,13 @@ class Forecast:
             return
         self._seen[inputs] = shapes, [None if bad else shape for bad, shape in zip(self._erratic, shapes, strict=True)]
 
-    def reserve(
-        self, inputs: InputShapes, into: Mapping[str, Value], kept: Collection[int], allocator: Allocates
-    ) -> "Reservation":
-        """`into` has the caller's own memory, by the name of the value. The outputs in `kept` need none."""
+    def reserve(self, inputs: InputShapes, kept: Collection[int], allocator: Allocates) -> "Reservation":
+        """The outputs in `kept` need no memory."""
         spare, self._spare = self._spare, None
         # Another allocator's may be another program's memory.
-        if spare is not None and spare.allocator is allocator and spare.inputs == inputs and not into and not kept:
+        if spare is not None and spare.allocator is allocator and spare.inputs == inputs and not kept:
             return spare
-        return Reservation(self, inputs, into, kept, allocator)
+        return Reservation(self, inputs, kept, allocator)
 
     def drop_spare(self) -> None:
         self._spare = None
@@ -71,44 +69,32 @@ class Forecast:
         """While a worker is busy anyway, get ready for the next request. For a small model that is much of its time."""
         if like.is_small and like.inputs in self._seen:
             with contextlib.suppress(Error):
-                self._spare = Reservation(self, like.inputs, {}, (), like.allocator)
+                self._spare = Reservation(self, like.inputs, (), like.allocator)
                 self._spare.anticipate()
 
 
 class Reservation:
     """For one execution."""
 
-    def __init__(
-        self,
-        forecast: Forecast,
-        inputs: InputShapes,
-        into: Mapping[str, Value],
-        kept: Collection[int],
-        allocator: Allocates,
-    ) -> None:
+    def __init__(self, forecast: Forecast, inputs: InputShapes, kept: Collection[int], allocator: Allocates) -> None:
         self.inputs, self._forecast, self.allocator = inputs, forecast, allocator
         self.slots: list[Slot | None] = []
         self.segments: list[Segment] = []
-        self._places: dict[int, Value | Block] = {}
+        self._blocks: dict[int, Block] = {}
         self._anticipated: tuple[Described, dict[str, Value]] | None = None
         likely, self._sure = forecast.guess(inputs)
-        self.is_small = not into and not kept and None not in self._sure  # and of certain size
+        self.is_small = not kept and None not in self._sure  # and of certain size
         for index, info in enumerate(forecast.outputs):
             width, shape, sure = info.dtype.itemsize if info.is_numeric else 1, likely[index], self._sure[index]
-            if target := into.get(info.name):
-                self._places[index], most = target, math.prod(target.shape) * width
-                self.segments.append(target.segment)
-                fits = sure is not None and math.prod(sure) * width <= most
-                self.slots.append(Slot(target.segment.id, target.handle.offset, 0, most, sure if fits else None))
-            elif shape is not None and index not in kept:
+            if shape is not None and index not in kept:
                 self.slots.append(self.add_slot(index, math.prod(shape) * width, sure if sure == shape else None))
             else:
                 self.slots.append(None)
 
     def add_slot(self, index: int, size: int, shape: Shape | None = None) -> Slot:
-        self._places.pop(index, None)
+        self._blocks.pop(index, None)
         self._anticipated = None
-        block = self._places[index] = self.allocator.allocate(size)
+        block = self._blocks[index] = self.allocator.allocate(size)
         self.segments.append(block.segment)
         small = block.size <= _SMALL_BLOCK
         self.is_small &= small
@@ -129,9 +115,7 @@ class Reservation:
 
     def _values(self, described: Described) -> dict[str, Value]:
         values = {}
-        for index, place in self._places.items():
-            dtype, shape = described[index]
-            offset, owner = (place.offset, place) if isinstance(place, Block) else (place.handle.offset, place.owner)
-            handle = Handle(place.segment.id, offset, dtype, shape)
-            values[self._forecast.outputs[index].name] = Value(handle, place.segment, owner)
+        for index, block in self._blocks.items():
+            handle = Handle(block.segment.id, block.offset, *described[index])
+            values[self._forecast.outputs[index].name] = Value(handle, block.segment, block)
         return values

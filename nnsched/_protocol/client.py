@@ -16,7 +16,6 @@ from nnsched._options import Level, Priority
 from nnsched._os.descriptors import Descriptor, HasDescriptor
 from nnsched._planning.report import PlanReport
 from nnsched._planning.setup import DeviceConfig
-from nnsched._scheduling.events import Region
 from nnsched._timing import Timing
 from nnsched.driver import Capabilities, PrepareOptions
 
@@ -134,12 +133,10 @@ class StreamHandle:
 
 
 class Target(msgspec.Struct, frozen=True, kw_only=True):
-    """Where the caller wants an output: an array of its own, or a device buffer."""
+    """Where the caller wants an output: an array of its own, which it fills itself, or a device buffer."""
 
     shape: Shape | None  # None takes any size
     is_flat: bool = True  # a result may fill its first elements, rather than its leading corner
-    region: Region | None = None  # if it lies in a pool
-    direct: Value | None = None  # if a worker can write it as it is
     home: Home | None = None  # if it is a buffer in a device's own memory
 
     def fits(self, shape: Shape) -> bool:

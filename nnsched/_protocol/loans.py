@@ -6,7 +6,6 @@ The lender keeps each under a ticket's number, until the last reference to the b
 import collections
 import functools
 import itertools
-import math
 import re
 import weakref
 from collections.abc import Callable, Mapping
@@ -42,10 +41,9 @@ class OnDevice(msgspec.Struct, frozen=True, array_like=True, gc=False, tag=3):
 
 
 class Yours(msgspec.Struct, frozen=True, array_like=True, gc=False, tag=4):
-    """What the receiver has lent. With another shape, it is a result at the start of that memory."""
+    """What the receiver has lent."""
 
     ticket: int
-    shape: Shape
 
 
 Loan = Inline | Lent | OnDevice | Yours
@@ -90,7 +88,7 @@ class Loans:
     def lend(self, content: Content) -> Loan:
         if isinstance(content, Value):
             if isinstance(content.owner, Borrowed) and content.owner.lender is self:
-                return Yours(content.owner.number, content.shape)
+                return Yours(content.owner.number)
             handle = content.handle
             if (theirs := self._their_numbers.get(handle.segment)) is not None:
                 handle = msgspec.structs.replace(handle, segment=~theirs)
@@ -98,7 +96,7 @@ class Loans:
                 self._start_sharing(content.segment)
             return Lent(self.keep(content), handle)
         if isinstance(content, RemoteValue) and content.ticket.lender is self:
-            return Yours(content.ticket.number, content.shape)
+            return Yours(content.ticket.number)
         return content if isinstance(content, Inline) else OnDevice(self.keep(content), content.shape)
 
     def borrow_all(self, loans: Mapping[str, Loan]) -> dict[str, Any]:
@@ -115,11 +113,9 @@ class Loans:
             own = Handle(segment.id, handle.offset, handle.dtype, handle.shape, handle.strides)
             return Value(own, segment, Borrowed(self, loan.ticket, segment))
         if isinstance(loan, Yours):
-            if (value := self.lent[loan.ticket]).shape == loan.shape:
-                return value
-            if not isinstance(value.owner, np.ndarray) or math.prod(loan.shape) > math.prod(value.shape):
-                raise ValueError(f"{loan} does not fit what was lent")
-            return Value(msgspec.structs.replace(value.handle, shape=loan.shape), value.segment, value.owner)
+            if not isinstance(value := self.lent[loan.ticket], Value | DeviceValue):
+                raise ValueError(f"{loan} is no value")
+            return value
         return loan if isinstance(loan, Inline) else RemoteValue(Ticket(self, loan.ticket), loan.shape)
 
     def map(self, number: int, file: Descriptor) -> None:

@@ -8,15 +8,14 @@ from nnsched import _errors
 from nnsched._graph import LoadOptions, Operation, Shape
 from nnsched._options import Priority
 from nnsched._planning.report import PlanReport
-from nnsched._protocol.client import DeviceInfo, Home, ModelInfo, RequestInfo, Role
+from nnsched._protocol.client import DeviceInfo, Home, ModelInfo, RequestInfo, Role, Target
 from nnsched._protocol.loans import Loan
 from nnsched._protocol.messages import Failure, Message
-from nnsched._scheduling.events import Region
 from nnsched._timing import Timing
 from nnsched.driver import PrepareOptions
 
 # Raise it with any change to these messages, or to a type that they hold.
-VERSION = 1
+VERSION = 2
 MOST_FILES = 200  # of a model's external data. One message carries at most 253 descriptors.
 
 
@@ -47,16 +46,6 @@ class Hello(Message, frozen=True):
     name: str
 
 
-class SentTarget(msgspec.Struct, frozen=True, array_like=True):
-    """A `Target`."""
-
-    shape: Shape | None
-    is_flat: bool
-    region: Region | None
-    direct: Loan | None
-    home: Home | None
-
-
 class Submit(Message, frozen=True):
     """A `Request`. Executions go by the program's own numbers."""
 
@@ -71,7 +60,7 @@ class Submit(Message, frozen=True):
     producers: tuple[int, ...]
     pending: dict[str, tuple[int, str]] | None
     fences: int
-    targets: dict[str, SentTarget] | None
+    targets: dict[str, Target] | None
     replaces: int | None
     label: str | None
     stream: int | None

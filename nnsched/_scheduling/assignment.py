@@ -101,9 +101,6 @@ class Assigner:
         del self.workers.jobs[job.worker]
         if job.killed:
             self.workers.remove(job.worker)
-        for ready in job.blocked:
-            if ready.execution.live:
-                self.enqueue(ready.execution, ready.step, solo=ready.solo)
         for member in job.members:
             member.execution.jobs.remove(job)
 
@@ -126,7 +123,7 @@ class Assigner:
 
     def is_unopposed(self) -> bool:
         """Whether nothing waits for a job."""
-        return not (self.held or self.is_contested() or any(job.blocked for job in self.jobs.values()))
+        return not (self.held or self.is_contested())
 
     def is_contested(self) -> bool:
         """Whether `assign` could change anything."""
@@ -140,9 +137,9 @@ class Assigner:
         The `favoured` flows go before all others.
         """
         started: list[ScheduledJob] = []
-        while not self._deal(grants := Grants(), favoured, started, now):
-            if grants.late:
-                return started, grants.late
+        self._deal(grants := Grants(), favoured, started, now)
+        if grants.late:
+            return started, grants.late
         for job in self.jobs.values():
             should_run = job in grants.granted
             if job.killed or should_run != job.is_paused:
@@ -194,7 +191,7 @@ class Assigner:
         if not (live := [member for member in before.next.members if member.execution.live]):
             return False
         # A batch that has lost a member would be refused whole, once that one's deadline had passed.
-        if len(live) < len(before.next.members) or before.limit < math.inf or before.blocked:
+        if len(live) < len(before.next.members) or before.limit < math.inf:
             return True
         if any(member.execution.consumers for member in (*before.members, *live)):
             return True
@@ -213,8 +210,8 @@ class Assigner:
         job.crowded = bool(queue.lines[job.priority].items)
         return job
 
-    def _deal(self, grants: Grants, favoured: Favoured, started: list[ScheduledJob], now: float) -> bool:
-        """False if it has to be done again, as urgencies have changed on the way, or will."""
+    def _deal(self, grants: Grants, favoured: Favoured, started: list[ScheduledJob], now: float) -> None:
+        """It stops at the first execution that is too late, whose end may change the urgency of others."""
         is_shared = self.shares.is_needed and self.shares.is_contested(self.work())
         self.next_change = now + LEAD / 2 if is_shared else math.inf
         claims: list[tuple[_Rank, int, ScheduledJob | Line]] = []
@@ -235,15 +232,12 @@ class Assigner:
             if isinstance(claimant, ScheduledJob):
                 if claimant not in grants.granted and grants.claim(claimant.needs, claimant.urgency):
                     grants.grant(claimant)
-            elif self._must_wait_to_write(ready := claimant.first()):
-                return False
-            elif new := self._deal_to(ready, grants, now):
+            elif new := self._deal_to(claimant.first(), grants, now):
                 started.append(new)
                 if claimant.items:
                     heapq.heappush(claims, (self._rank_of_first(claimant), place, claimant))
             elif grants.late:
-                return False
-        return True
+                return
 
     def _deal_to_starved(self, flow: Flow, grants: Grants, now: float) -> list[ScheduledJob]:
         for job in self.jobs.values():
@@ -258,7 +252,7 @@ class Assigner:
                 firsts += [job.members[0] for job in self.jobs.values() if job.members]
                 rivals = [each for each in firsts if each.urgency <= ready.urgency and each.flow != flow]
                 worker = self.workers.spare_for(ready, grants.granted, rivals if flow.is_pausable else [])
-                if worker is None or self._other_writer(ready):
+                if worker is None:
                     break
                 started.append(job := self._start_from_queue(ready, worker, now))
                 grants.grant(job)
@@ -288,14 +282,6 @@ class Assigner:
         deadline, arrival, step = (first := line.first()).rank
         return -line.priority, deadline, self.shares.turn(first), arrival, step
 
-    def _must_wait_to_write(self, ready: ReadyStep) -> bool:
-        if not ready.execution.request.writes or (writer := self._other_writer(ready)) is None:
-            return False
-        self.dequeue(ready)
-        writer.blocked.append(ready)
-        writer.update_urgency()
-        return True
-
     def _deal_to(self, ready: ReadyStep, grants: Grants, now: float) -> ScheduledJob | None:
         """Start it, if there are cores and a worker for it, and it is not too late."""
         if self.back_pressure.holds_back(ready.execution) or not grants.claim(ready.needs, ready.urgency):
@@ -321,24 +307,10 @@ class Assigner:
             if grants.claim(job.needs, ready.urgency):
                 grants.grant(job)
 
-    def _has_no_other_writer(self, ready: ReadyStep) -> bool:
-        return self._other_writer(ready) is None
-
-    def _other_writer(self, ready: ReadyStep) -> ScheduledJob | None:
-        wanted = ready.execution.request.writes.get(ready.step, ())
-        for job in self.jobs.values() if wanted else ():
-            for member in job.members:
-                taken = () if member.execution is ready.execution else member.execution.request.writes.get(job.step, ())
-                if any(region.overlaps(other) for region in wanted for other in taken):
-                    return job
-        return None
-
     def _start_from_queue(self, head: ReadyStep, worker: int, now: float) -> ScheduledJob:
         members, queue = [head], self.queues[head.needs.step_set, head.program]
         if head.group is not None:
-            members = batching.gather(
-                head, queue, self.queues.values(), self.jobs.values(), can_start=self._has_no_other_writer, now=now
-            )
+            members = batching.gather(head, queue, self.queues.values(), self.jobs.values(), now=now)
         for member in members:
             self.dequeue(member)
         job = self._start(members, worker, now)

@@ -15,7 +15,7 @@ def gather(
     queues: Collection[Queue],
     jobs: Collection[ScheduledJob],
     *,
-    can_start: Callable[[ReadyStep], bool],
+    can_start: Callable[[ReadyStep], bool] = lambda ready: True,
     now: float,
 ) -> list[ReadyStep]:
     """`head`, and as many of its kind as can join it at no cost to a deadline."""

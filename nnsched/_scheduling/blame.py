@@ -41,7 +41,7 @@ class Blame:
             self._totals[key] = self._totals.get(key, 0.0) + part
         for job in jobs:
             paused, held = job.members if job.is_paused else [], job.next.members if job.next else []
-            for ready in paused + held + job.blocked:
+            for ready in paused + held:
                 if ready.execution.deadline < math.inf:
                     ready.execution.blame(_by_model(ran.items(), ready))
 

@@ -2,7 +2,6 @@
 
 import enum
 import math
-from collections.abc import Mapping
 
 import msgspec
 
@@ -10,17 +9,6 @@ from nnsched._errors import Error
 from nnsched._options import Priority
 from nnsched._scheduling.estimates import Shapes
 from nnsched._scheduling.plan import ScheduledPlan
-
-
-class Region(msgspec.Struct, frozen=True):
-    """Bytes of the caller's memory that a step writes."""
-
-    file: tuple[int, int]
-    start: int
-    end: int
-
-    def overlaps(self, other: "Region") -> bool:
-        return self.file == other.file and self.start < other.end and other.start < self.end
 
 
 class Submitted(msgspec.Struct, frozen=True):
@@ -34,7 +22,6 @@ class Submitted(msgspec.Struct, frozen=True):
     producers: tuple[int, ...] = ()
     follows: int | None = None  # one that is ahead of it in a stream, and borrows its urgency, but may well fail
     fences: int = 0
-    writes: Mapping[int, list[Region]] = {}  # by step
     replaces: int | None = None  # an execution that has not started
     shapes: Shapes | None = ()  # of its inputs; if None, `Sized` gives them later
     loop_timeout: float = math.inf
@@ -57,7 +44,6 @@ class Rerouted(msgspec.Struct, frozen=True):
 
     execution: int
     plan: ScheduledPlan
-    writes: Mapping[int, list[Region]] = {}
 
 
 class Steered(msgspec.Struct, frozen=True):

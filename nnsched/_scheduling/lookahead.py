@@ -61,8 +61,8 @@ def should_give_way(
 
 
 def _is_free(ready: ReadyStep) -> bool:
-    """It may be run twice, and nobody lends it an urgency."""
-    return not ready.execution.request.writes and not ready.execution.consumers
+    """Nobody lends it an urgency."""
+    return not ready.execution.consumers
 
 
 def _is_plain(job: ScheduledJob) -> bool:
@@ -70,4 +70,4 @@ def _is_plain(job: ScheduledJob) -> bool:
     execution, needs = job.members[0].execution, job.needs
     if len(execution.request.plan.steps) > 1 or needs.loops or needs.home is not None or not needs.pausable:
         return False
-    return job.may_lead and not job.blocked and not any(member.execution.consumers for member in job.members)
+    return job.may_lead and not any(member.execution.consumers for member in job.members)

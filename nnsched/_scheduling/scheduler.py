@@ -137,7 +137,7 @@ class Scheduler:
                     self._steer(execution, event.step, event.body)
             case events.Rerouted():
                 if execution := self._executions.get(event.execution):
-                    request = msgspec.structs.replace(execution.request, plan=event.plan, writes=event.writes)
+                    request = msgspec.structs.replace(execution.request, plan=event.plan)
                     self._restart(self._renew(execution, request))
             case events.Stopped():
                 if execution := self._executions.get(event.execution):

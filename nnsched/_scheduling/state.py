@@ -165,7 +165,7 @@ class ScheduledJob:
     """One step, on one worker, for one or more executions. It outlives them if the worker is slow to stop."""
 
     __slots__ = (
-        *("blocked", "changed", "crowded", "estimate", "is_displaced", "is_paused", "is_urgent", "killed", "limit"),
+        *("changed", "crowded", "estimate", "is_displaced", "is_paused", "is_urgent", "killed", "limit"),
         *("deadline", "is_held", "may_lead", "name", "next", "plan", "program"),
         *("members", "needs", "number", "priority", "rows", "spent", "started", "step", "worker"),
     )
@@ -190,7 +190,6 @@ class ScheduledJob:
         self.is_displaced = False  # it has been aborted to free its worker, and runs again if that stops it
         self.next: ScheduledJob | None = None  # which its worker holds
         self.may_lead, self.is_held = True, False
-        self.blocked: list[ReadyStep] = []  # these write the same memory, and so wait for it
 
     @property
     def urgency(self) -> Urgency:
@@ -246,6 +245,6 @@ class ScheduledJob:
     def update_urgency(self) -> None:
         """It runs for all who wait for it. With nobody left, it stops with the urgency that it had."""
         own = [member.execution.urgency for member in self.members if member.execution.live] or [self.urgency]
-        negated, self.deadline = min(own + [ready.execution.urgency for ready in self.blocked if ready.execution.live])
+        negated, self.deadline = min(own)
         self.priority = -negated
         self.is_urgent = self.needs.pausable and is_urgent(self.priority, self.deadline)

@@ -87,6 +87,3 @@ class ModelChecks:
     def check_target(self, name: str, target: Target) -> None:
         info = self.info.outputs[name]
         require(info.is_numeric and min(target.shape or (), default=0) >= 0, f"the target for {name!r} is unfit")
-        if (value := target.direct) is not None:
-            is_plain = isinstance(value, Value) and value.segment.writable and not value.handle.strides
-            require(is_plain and numeric_dtype(value.handle.dtype) == info.dtype, f"{name!r} cannot be written there")

@@ -5,7 +5,7 @@ import time
 import weakref
 from collections.abc import Mapping
 
-from nnsched._connection import Content, ModelInfo, Request, RequestInfo, StreamHandle, Success, Target
+from nnsched._connection import Content, ModelInfo, Request, RequestInfo, StreamHandle, Success
 from nnsched._connection.local import LocalConnection
 from nnsched._errors import ClosedError, DeadlineMissedError, Error, ResourceExhaustedError, dependency_error
 from nnsched._protocol import to_server
@@ -117,7 +117,6 @@ class ProgramExecutions:
     def _request(self, message: to_server.Submit, live: _Live) -> Request:
         # Borrowed first, so that it goes back whatever follows.
         inputs, model = self._loans.borrow_all(message.inputs), live.model
-        targets = {name: self._target(sent) for name, sent in message.targets.items()} if message.targets else None
         if self.refusal:
             raise ClosedError(self.refusal)
         if len(self._live) > self._limits.requests:
@@ -131,7 +130,7 @@ class ProgramExecutions:
             after_fence=message.after_fence,
             loop_timeout=message.loop_timeout,
             fences=message.fences,
-            targets=targets,
+            targets=message.targets,
             replaces=self._base + message.replaces if message.replaces in self._live else None,
             held_up=max(0.0, time.monotonic() - message.submitted),
             label=message.label,
@@ -140,7 +139,7 @@ class ProgramExecutions:
         if message.producers:
             self._wait_for_producers(request, message, model)
         model.check_inputs(inputs)
-        for name, target in targets.items() if targets else ():
+        for name, target in (message.targets or {}).items():
             model.check_target(name, target)
         given = [*inputs, *(request.pending or ())]
         if message.stream is not None:
@@ -178,7 +177,3 @@ class ProgramExecutions:
             stream.initial = {}
         require(stream.model is model, "a state is another model's")
         return stream
-
-    def _target(self, sent: to_server.SentTarget) -> Target:
-        direct = None if sent.direct is None else self._loans.borrow(sent.direct)
-        return Target(shape=sent.shape, is_flat=sent.is_flat, region=sent.region, direct=direct, home=sent.home)

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import time
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 
 import nnsched
 from nnsched import Device, Fence, InvalidRequestError, MemoryPool, OutputTooSmallError, ResourceExhaustedError
+from tests.gates import cancelled_as_it_succeeds
 from tests.graphs import CHAIN, NEG, RELU, X, alternating, parse
 
 pytestmark = pytest.mark.both_kinds
@@ -125,21 +127,40 @@ async def test_memory_that_a_cancelled_job_may_still_write_is_not_reused():
         assert (np.array(mine) == 7).all()
 
 
-async def test_a_later_execution_waits_for_the_old_writer_of_its_target():
+@pytest.mark.parametrize("end", ["miss", "cancel", "task cancel"])
+async def test_nothing_writes_a_target_once_its_caller_has_heard_of_the_end(end):
     started, hold = Fence(), Fence()
     late_writer = Device("scripted", act="stall, then write", started=started, hold=hold, kind="other")
-    async with nnsched.Runtime([late_writer, "onnxruntime"]) as runtime:
-        slow, fast = await runtime.compile(CUSTOM), await runtime.compile(NEG)
-        target = runtime.empty(4, "float32")
-        old = slow.submit(X, into={"y": target})
-        await started.wait()
-        old.cancel()
-        new = fast.submit(X, into={"y": target})
-        await fast.run(X)  # overtakes it on the same device
+    async with nnsched.Runtime([late_writer]) as runtime:
+        model, target = await runtime.compile(CUSTOM), runtime.empty(4, "float32")
+        execution = model.submit(X, into={"y": target}, timeout=0.3 if end == "miss" else None)
+        waiting = asyncio.ensure_future(execution)
+        if end != "miss":
+            await started.wait()
+            (execution if end == "cancel" else waiting).cancel()
+        with pytest.raises((nnsched.DeadlineMissedError, nnsched.ExecutionCancelledError, asyncio.CancelledError)):
+            await waiting
+        target[:] = 7
         hold.signal()
-        await new
-        await slow.run(X)
-        assert target.tolist() == [1, -2, 3, -4]
+        await model.run(X)  # on the same worker, so that has finished with the first
+        assert target.tolist() == [7] * 4
+
+
+async def test_a_task_that_is_cancelled_as_its_result_comes_leaves_its_target_alone(runtime):
+    model, target = await runtime.compile(NEG), np.zeros(4, np.float32)
+    await cancelled_as_it_succeeds(runtime, model.run(X, into={"y": target}))
+    await model.run(X)
+    assert not target.any()
+
+
+async def test_a_request_that_waits_for_a_target_reads_it_filled(runtime):
+    model, between = await runtime.compile(NEG), runtime.empty(4, "float32")
+    await model.run(X)
+    between[:] = 0
+    first = model.submit(X, into={"y": between})
+    second = model.submit({"x": between}, wait_for=[first.fence])
+    time.sleep(0.1)  # a server would run both meanwhile, if it did not wait for the copy
+    assert (await second)["y"].tolist() == X["x"].tolist()
 
 
 async def test_a_pool_is_mapped_once_and_unmapped_when_it_goes(runtime, tmp_path):

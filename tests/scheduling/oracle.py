@@ -52,7 +52,7 @@ class Oracle:
         """With a share for starved work, the order of urgency is not checked."""
         self.scheduler, self.is_strict, self.now = Scheduler(min_share=min_share), not min_share, 0.0
         self.live, self.ended, self.jobs, self.workers, self.steps = {}, {}, {}, {}, {}
-        self.doomed, self.paused, self.offline, self.written, self.seen = set(), set(), set(), {}, set()
+        self.doomed, self.paused, self.offline, self.seen = set(), set(), set(), set()
         self.asked, self.displaced, self.held = set(), set(), {}
 
     def recall(self, job):
@@ -79,7 +79,7 @@ class Oracle:
             (self.urgency(number), live.arrival, number, step)
             for number, live in self.live.items()
             for step, needs in enumerate(live.steps)
-            if needs.device == device and live.is_ready(step) and not self.must_wait_to_write(number, step)
+            if needs.device == device and live.is_ready(step)
         ]
 
     def is_held_back(self, device):
@@ -96,16 +96,6 @@ class Oracle:
             if len(plan.steps) > 1 and not self.live[number].jobs and ahead >= plan.capacity:
                 return True
         return False
-
-    def must_wait_to_write(self, number, step):
-        live = self.live[number]
-        return any(
-            wanted.overlaps(region)
-            for wanted in live.request.writes.get(step, ())
-            for job in self.jobs
-            for writer, region in self.written[job]
-            if writer != number or job not in live.jobs
-        )
 
     def send(self, event):
         self.event = event
@@ -179,8 +169,8 @@ class Oracle:
         running = [job for job in jobs if job.worker not in self.paused]
         assert sum(self.steps[job.job].threads for job in running) <= CORES[0].size
         assert self.paused <= {job.worker for job in jobs} | self.doomed
-        # A job that nobody wants, or that others wait for in order to write, has a priority that is not its own.
-        if not self.is_strict or self.doomed or any(not self.wanting(job) or self.written[job.job] for job in jobs):
+        # A job that nobody wants has a priority that is not its own.
+        if not self.is_strict or self.doomed or any(not self.wanting(job) for job in jobs):
             return
 
         def urgency(job):
@@ -240,9 +230,6 @@ class Oracle:
             self.held[job.worker] = job
         else:
             self.jobs[job.job] = job
-        self.written[job.job] = [
-            (live.request.execution, region) for live in members for region in live.request.writes.get(job.step, ())
-        ]
 
     def check_end(self, end):
         assert end.execution not in self.ended

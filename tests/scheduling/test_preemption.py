@@ -89,17 +89,6 @@ def test_a_paused_job_that_holds_the_only_worker_runs_for_the_one_that_needs_it(
     assert bench.running == {"high"}
 
 
-def test_a_paused_job_that_may_write_a_target_runs_for_the_one_that_names_it():
-    bench, writes = Bench(), {0: [e.Region((1, 1), 0, 64)]}
-    bench.submit("old", chain("cpu"), P.LOW, writes=writes)
-    bench.submit("medium", chain("cpu"))
-    bench.send(e.Stopped("old", CANCELLED))
-    bench.submit("new", chain("cpu"), P.HIGH, writes=writes)
-    assert bench.running == {"old"}
-    bench.finish("old", error=CANCELLED)
-    assert bench.running == {"new"}
-
-
 def test_a_worker_that_answered_as_it_was_paused_is_woken():
     bench = Bench()
     bench.submit("low", chain("cpu"), P.LOW)

@@ -72,10 +72,6 @@ class World(Oracle):
             steps[step] = dataclasses.replace(steps[step], waits=len(before), successors=successors)
         return ScheduledPlan(f"m{next(self.numbers)}", tuple(steps)), needs
 
-    def writes_for(self, plan):
-        start = self.random.choice([None] * (3 + 20 * self.is_plain) + [0, 4, 8])
-        return {} if start is None else {len(plan.steps) - 1: [e.Region((0, 0), start, start + 8)]}
-
     def submit(self):
         pick = self.random
         plan, needs = pick.choice(self.plans)
@@ -91,7 +87,6 @@ class World(Oracle):
             after_fence=pick.choice([math.inf] * (2 + 6 * self.is_plain) + [0, 3]),
             producers=producers,
             fences=pick.choice([0, 0, 0, 1, 2]),
-            writes=self.writes_for(plan),
             replaces=replaces,
             shapes=((1,),),
             rescuable=pick.random() < 0.7,
@@ -108,10 +103,10 @@ class World(Oracle):
         if movable := [number for number, live in self.live.items() if live.is_stranded or not live.has_started]:
             live = self.live[number := self.random.choice(movable)]
             plan, live.needs = self.random.choice(self.plans)
-            live.request = msgspec.structs.replace(live.request, plan=plan, writes=self.writes_for(plan))
+            live.request = msgspec.structs.replace(live.request, plan=plan)
             live.forget_progress()
             live.is_stranded = False
-            self.send(e.Rerouted(number, plan, live.request.writes))
+            self.send(e.Rerouted(number, plan))
 
     def steer(self):
         if asking := [(number, step) for number, live in self.live.items() for step in sorted(live.asking)]:

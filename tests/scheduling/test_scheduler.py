@@ -173,17 +173,6 @@ def test_closing_is_not_reported_as_a_failed_dependency(scheduler):
     assert [type(end.error) for end in scheduler.handle(e.Closed((0, 1), "closed"), now=0)] == [ClosedError] * 2
 
 
-def test_a_target_waits_for_the_worker_that_may_still_write_it(scheduler):
-    on_b = chain("b")
-    (old,) = scheduler.handle(e.Submitted(0, chain("a"), writes={0: [e.Region((1, 1), 0, 64)]}), now=0)
-    scheduler.handle(e.Stopped(0, CANCELLED), now=1)
-    assert scheduler.handle(e.Submitted(1, on_b, writes={0: [e.Region((1, 1), 32, 96)]}), now=1) == []
-    (beside,) = scheduler.handle(e.Submitted(2, on_b, writes={0: [e.Region((1, 1), 96, 128)]}), now=1)
-    scheduler.handle(e.JobEnded(beside.job), now=2)
-    (new,) = scheduler.handle(e.JobEnded(old.job), now=3)
-    assert new.executions == [1]
-
-
 def test_a_lost_worker_fails_its_job_and_the_queue_waits_for_the_next(scheduler):
     scheduler.handle(e.Submitted(0, chain("a")), now=0)
     scheduler.handle(e.Submitted(1, chain("a")), now=0)

@@ -154,7 +154,7 @@ async def test_another_version_is_told_which_to_upgrade(server, monkeypatch):
         return to_server.VERSION + 1
 
     monkeypatch.setattr("nnsched._connection.remote.dialling.read_greeting", newer)
-    with pytest.raises(nnsched.UnsupportedError, match="speaks version 2 .* upgrade the program's"):
+    with pytest.raises(nnsched.UnsupportedError, match=r"speaks version \d+ .* upgrade the program's"):
         await nnsched.Runtime.connect(server.path).start()
 
 

@@ -218,11 +218,11 @@ class Submitter:
         )
         if terms.state:
             request.stream, record.carried = terms.state.stream(), terms.state.outputs
+        for name, destination in into.items():
+            destination.expect(record, name)
         client.submit(record, waits.added_to(request, self.info) if waits else request)
         if waits:
             waits.watch(record)
-        for name, destination in into.items():
-            destination.expect(record, name)
         # A request that was refused on arrival has taken nobody's place.
         if terms.key is not None and record.number in self._waiting:
             self._by_key[terms.key] = record.number

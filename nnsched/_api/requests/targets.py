@@ -1,4 +1,8 @@
-"""The arrays and device buffers that a request's `into` names."""
+"""The arrays and device buffers that a request's `into` names.
+
+No worker writes an array of the caller's, even in a pool. A worker cannot be stopped at once, so after a miss it would
+go on writing over whatever the caller had put there since. The array is filled by a copy when the execution succeeds.
+"""
 
 import dataclasses
 import itertools
@@ -7,13 +11,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
 from nnsched._api.buffer import DeviceBuffer, state_of
 from nnsched._api.client import Client
 from nnsched._api.execution import Destination, ExecutionRecord, PendingOutput, no_such_output, source_of
-from nnsched._connection import Content, DeviceValue, ModelInfo, Region, Target
+from nnsched._connection import Content, DeviceValue, ModelInfo, Target
 from nnsched._errors import InvalidRequestError
 from nnsched._graph import ValueInfo, format_shape
 from nnsched._memory.values import Value, locate
@@ -25,7 +28,7 @@ class _Array:
     target: Target
 
     def expect(self, record: ExecutionRecord, name: str) -> None:
-        pass
+        record.has_effects = True
 
     def deliver(self, value: Value | DeviceValue) -> NDArray[Any]:
         """A result goes at the start of a contiguous target, or in the corner of any other."""
@@ -34,8 +37,8 @@ class _Array:
             part = part.reshape(-1)[: math.prod(shape)].reshape(shape)
         elif part.shape != shape:
             part = part[tuple(map(slice, shape))]
-        if isinstance(value, Value) and not isinstance(value.owner, np.ndarray):  # or a worker has written it there
-            part[...] = value.read()
+        assert isinstance(value, Value)
+        part[...] = value.read()
         return part
 
 
@@ -83,19 +86,19 @@ def bind_targets(
     for (first, one), (second, other) in itertools.combinations(arrays.items(), 2):
         if _overlap(one.array, other.array):
             raise InvalidRequestError(f"the targets for outputs {first!r} and {second!r} of {model.name} overlap")
-    read = [*ready.items(), *((name, _written_directly(each)) for name, each in pending.items())]
-    for (output, each), (name, value) in itertools.product(arrays.items(), read):
-        if isinstance(value, Value) and isinstance(value.owner, np.ndarray) and _overlap(each.array, value.owner):
-            raise InvalidRequestError(
-                f"the target for output {output!r} of {model.name} overlaps input {name!r}, which is read in place"
-            )
+    read = {name: each.owner for name, each in ready.items() if isinstance(each, Value)}
+    read |= {name: _target_of(each) for name, each in pending.items()}
+    for (output, each), (name, array) in itertools.product(arrays.items(), read.items()):
+        if isinstance(array, np.ndarray) and _overlap(each.array, array):
+            raise InvalidRequestError(f"the target for output {output!r} of {model.name} overlaps input {name!r}")
     return {**arrays, **{name: _Buffer(buffer) for name, buffer in buffers.items()}}
 
 
-def _written_directly(pending: PendingOutput) -> Value | None:
-    """The caller's memory that it will be read from, if any."""
+def _target_of(pending: PendingOutput) -> Any:
+    """The array in a pool that it is to fill, if any."""
     producer, output = source_of(pending)
-    return producer.targets[output].target.direct if output in producer.targets else None
+    target = producer.targets.get(output)
+    return target.array if isinstance(target, _Array) and locate(target.array) else None
 
 
 def _array(given: Any, info: ValueInfo, subject: str) -> _Array:
@@ -111,17 +114,7 @@ def _array(given: Any, info: ValueInfo, subject: str) -> _Array:
         raise InvalidRequestError(f"{subject} is read-only")
     if not _is_meant_for(array, info):
         raise InvalidRequestError(f"{subject} has shape {array.shape}; expected {format_shape(info.shape)}")
-
-    value = locate(array)
-    if value is None:
-        return _Array(array, Target(shape=array.shape, is_flat=array.flags.c_contiguous))
-    start, end = (bound - value.segment.address for bound in byte_bounds(array))
-    direct = array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative
-    region = Region(value.segment.identity, start, end)
-    target = Target(
-        shape=array.shape, is_flat=array.flags.c_contiguous, region=region, direct=value if direct else None
-    )
-    return _Array(array, target)
+    return _Array(array, Target(shape=array.shape, is_flat=array.flags.c_contiguous))
 
 
 def _is_meant_for(array: NDArray[Any], info: ValueInfo) -> bool:

@@ -22,16 +22,21 @@ class Waits:
         self._producers: dict[int, None] = {}
         self._others: dict[Latch, list[str]] = {}  # each with the inputs that it gives
         for latch in unsignalled(wait_for if hasattr(wait_for, "__iter__") else [wait_for], "wait_for"):
-            if latch.execution is not None and client.is_under_way(latch.execution):
-                self._producers[latch.execution] = None
+            if producer := client.under_way(latch.execution):
+                self._follow(producer)
             else:
                 self._others[latch] = []
+
+    def _follow(self, producer: ExecutionRecord) -> None:
+        self._producers[producer.number] = None
+        if producer.has_effects:  # they come about here, after the runtime has ended it
+            self._others.setdefault(producer.latch, [])
 
     def added_to(self, request: Request, model: ModelInfo) -> Request:
         inputs, pending = dict(request.inputs), {}
         for name, (producer, output) in self._sources.items():
-            if self._client.is_under_way(producer.number):
-                self._producers[producer.number] = None
+            if self._client.under_way(producer.number):
+                self._follow(producer)
                 pending[name] = producer.number, output
             elif output in producer.outputs and _suits(producer.outputs[output], model.inputs[name]):
                 inputs[name] = producer.outputs[output]

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from nnsched._errors import DeadlineMissedError, DependencyError, Error, duplicate
 from nnsched._memory.values import Ticket
 from nnsched._protocol import to_server
-from nnsched._protocol.client import Content, ExecutionListener, Request, StreamHandle, Success, Target
+from nnsched._protocol.client import Content, ExecutionListener, Request, StreamHandle, Success
 from nnsched._protocol.link import Link
 from nnsched._protocol.messages import Failure
 from nnsched._timing import Timing
@@ -37,7 +37,6 @@ class RemoteExecutions:
         self._streams = itertools.count(-1, -1)
 
     def submit(self, model: int, request: Request) -> None:
-        targets = {name: self._sent_target(each) for name, each in request.targets.items()} if request.targets else None
         message = to_server.Submit(
             model=model,
             execution=request.execution,
@@ -50,7 +49,7 @@ class RemoteExecutions:
             producers=request.producers,
             pending=dict(request.pending) if request.pending else None,
             fences=request.fences,
-            targets=targets,
+            targets=dict(request.targets) if request.targets else None,
             replaces=request.replaces,
             label=request.label,
             stream=request.stream.number if isinstance(request.stream, _Stream) else None,
@@ -100,10 +99,6 @@ class RemoteExecutions:
         sent = self._sent.pop(execution)
         sent.error, sent.producers = duplicate(outcome) if isinstance(outcome, Error) else None, []
         self._listener.execution_ended(execution, outcome)
-
-    def _sent_target(self, target: Target) -> to_server.SentTarget:
-        direct = self._loans.lend(target.direct) if target.direct else None
-        return to_server.SentTarget(target.shape, target.is_flat, target.region, direct, target.home)
 
 
 def _error_of(sent: _Sent, fault: to_server.Fault | None) -> Error:
