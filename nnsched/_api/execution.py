@@ -18,6 +18,10 @@ from nnsched._memory.values import Value
 _making_fences = threading.Lock()
 
 
+class _SettleStream(Protocol):
+    def __call__(self, execution: int, *, is_accepted: bool) -> None: ...
+
+
 class ExecutionRecord:
     """It learns of the end from the `Client`. `model` is what was compiled, and `targets` is `into`, checked.
 
@@ -32,6 +36,7 @@ class ExecutionRecord:
     has_effects = False
     _offered: Success | None = None  # until a task that waits for it resumes
     _is_cancelled = False
+    _settle_stream: _SettleStream | None = None
     _fence: Fence | None = None
     _latch: Latch | None = None
 
@@ -65,6 +70,10 @@ class ExecutionRecord:
     def fence(self) -> Fence:
         assert self.latch and self._fence
         return self._fence
+
+    def move_state(self, carried: Container[str], settle: _SettleStream) -> None:
+        """Before it is submitted. `settle` is told whether a success has been accepted."""
+        self.has_effects, self.carried, self._settle_stream = True, carried, settle
 
     def when_ended(self, callback: Callable[[], None]) -> None:
         if self.outcome is None:
@@ -126,7 +135,8 @@ class ExecutionRecord:
             self._waiters.pop(0)()
 
     def _decide(self, outcome: Success | Error) -> None:
-        if self.has_effects and isinstance(outcome, Success):
+        is_offered = self.has_effects and isinstance(outcome, Success)
+        if is_offered:
             self._offered = None
             if self._is_cancelled:
                 outcome = self._cancellation()
@@ -134,6 +144,10 @@ class ExecutionRecord:
             self.outcome = labelled(outcome, self._label) if isinstance(outcome, Error) else self._deliver(outcome)
         except Exception as error:  # such as a target that was made read-only meanwhile
             self.outcome = labelled(internal_error(f"a request to {self.model.name}", error), self._label)
+        if self._settle_stream:
+            settle, self._settle_stream = self._settle_stream, None  # it keeps the state's values alive
+            if is_offered:
+                settle(self.number, is_accepted=isinstance(self.outcome, Result))
         callbacks, self._on_end = self._on_end, []
         for callback in callbacks:
             callback()

@@ -54,6 +54,9 @@ class Connection(Protocol):
     def open_stream(self, carry: Mapping[str, str], initial: Mapping[str, Content]) -> StreamHandle:
         """`carry` maps each input to the output that feeds it next time."""
 
+    def settle(self, stream: StreamHandle, execution: int, *, is_accepted: bool) -> None:
+        """For each success with a stream: whether its caller has got the result. The stream waits for this."""
+
     def fence_signalled(self, execution: int, inputs: Mapping[str, Content]) -> None:
         """One of `Request.fences`, with any inputs that have only now come to exist."""
 

@@ -125,6 +125,10 @@ class LocalConnection:
     def open_stream(self, carry: Mapping[str, str], initial: Mapping[str, Content]) -> StreamHandle:
         return Stream(carry, initial)
 
+    def settle(self, stream: StreamHandle, execution: int, *, is_accepted: bool) -> None:
+        assert isinstance(stream, Stream)
+        self._core.dispatcher.settle(stream, execution, is_accepted=is_accepted)
+
     def fence_signalled(self, execution: int, inputs: Mapping[str, Content]) -> None:
         self._core.dispatcher.fence_signalled(execution, inputs)
 

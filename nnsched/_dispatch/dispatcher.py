@@ -14,6 +14,7 @@ from nnsched._dispatch.execution import Caller, ExecutionState, Rescuer
 from nnsched._dispatch.job import Job
 from nnsched._dispatch.plan import PreparedPlan
 from nnsched._dispatch.pump import Pump
+from nnsched._dispatch.stream import Stream
 from nnsched._errors import DeviceLostError, Error, describe, internal_error
 from nnsched._loop import Loop, Tasks
 from nnsched._observing.log import report_fault
@@ -106,6 +107,10 @@ class Dispatcher:
         if execution := self._executions.get(number):
             self._supply(execution, inputs)
             self._signal_after_download(execution)
+
+    def settle(self, stream: Stream, execution: int, *, is_accepted: bool) -> None:
+        if (following := stream.settle(execution, is_accepted=is_accepted)) is not None:
+            self.fence_signalled(following, stream.values)
 
     def stop(self, execution: int, error: Error) -> None:
         self._tell(events.Stopped(execution, error))

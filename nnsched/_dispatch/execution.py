@@ -260,7 +260,11 @@ class ExecutionState:
     def leave_stream(self, *, succeeded: bool) -> int | None:
         """The execution whose turn that makes it."""
         stream, self.stream = self.stream, None
-        return stream.leave(self.number, self._results if succeeded else None, self._carrying_jobs) if stream else None
+        assert stream is not None
+        if not succeeded:
+            return stream.leave(self.number)
+        stream.offer(self.number, self._results, self._carrying_jobs)
+        return None
 
     def end(self, error: Error | None, timing: Timing) -> None:
         self.has_ended = True

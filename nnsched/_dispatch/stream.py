@@ -1,18 +1,29 @@
 """The values that one stream carries from request to request, and the order in which its requests get them."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from nnsched._memory.values import Value
 from nnsched._protocol.client import Content, DeviceValue, StreamHandle
 
 
+class _Offer(NamedTuple):
+    execution: int
+    values: Mapping[str, Content]
+    jobs: Mapping[str, int]
+
+
 class Stream(StreamHandle):
-    """No value is changed once written. So a request that fails, or starts again on another worker, spoils none."""
+    """No value is changed once written. So a request that fails, or starts again on another worker, spoils none.
+
+    One that succeeds only offers its values. It keeps its turn until its caller has said whether it got the result.
+    """
 
     def __init__(self, carry: Mapping[str, str], initial: Mapping[str, Content]) -> None:
         self.values, self.carry = initial, carry
         self.jobs: Mapping[str, int] = {}  # by input: the job that has also left it in its device's memory
-        self._line: dict[int, None] = {}  # the executions that have not ended. Only the first has the values.
+        self._line: dict[int, None] = {}  # the executions that have not left. Only the first has the values.
+        self._offer: _Offer | None = None
 
     def join(self, execution: int) -> int | None:
         """The execution just ahead of it, if it has to wait for its turn."""
@@ -20,15 +31,23 @@ class Stream(StreamHandle):
         self._line[execution] = None
         return ahead
 
-    def leave(
-        self, execution: int, outputs: dict[str, Value | DeviceValue] | None, jobs: Mapping[str, int]
-    ) -> int | None:
-        """The execution whose turn that makes it. If this one has succeeded, its carried `outputs` are taken out."""
-        if outputs is not None:
-            self.values = {name: outputs[output] for name, output in self.carry.items()}
-            self.jobs = jobs
-            for output in self.carry.values():
-                outputs.pop(output, None)
+    def offer(self, execution: int, outputs: dict[str, Value | DeviceValue], jobs: Mapping[str, int]) -> None:
+        """The first in line has succeeded. Its carried `outputs` are taken out."""
+        self._offer = _Offer(execution, {name: outputs[output] for name, output in self.carry.items()}, jobs)
+        for output in self.carry.values():
+            outputs.pop(output, None)
+
+    def settle(self, execution: int, *, is_accepted: bool) -> int | None:
+        """The execution whose turn that makes it. Nothing happens unless this one has made an offer."""
+        if self._offer is None or self._offer.execution != execution:
+            return None
+        if is_accepted:
+            self.values, self.jobs = self._offer.values, self._offer.jobs
+        self._offer = None
+        return self.leave(execution)
+
+    def leave(self, execution: int) -> int | None:
+        """The execution whose turn that makes it."""
         was_first = next(iter(self._line)) == execution
         del self._line[execution]
         return next(iter(self._line), None) if was_first else None

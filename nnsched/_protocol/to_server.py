@@ -74,6 +74,14 @@ class OpenStream(Message, frozen=True):
     initial: dict[str, Loan]
 
 
+class Settle(Message, frozen=True):
+    """Whether the caller has got the result of this execution of the stream with that ticket."""
+
+    stream: int
+    execution: int
+    is_accepted: bool
+
+
 class Signal(Message, frozen=True):
     execution: int
     inputs: dict[str, Loan]
@@ -246,5 +254,7 @@ class Question(Message, frozen=True):
     about: Literal["devices", "stats", "status"]
 
 
-FromProgram = Hello | Submit | OpenStream | Signal | Stop | Unsent | CloseModel | Call | Abandon | Trace | Goodbye
+FromProgram = (
+    Hello | Submit | OpenStream | Settle | Signal | Stop | Unsent | CloseModel | Call | Abandon | Trace | Goodbye
+)
 FromServer = Welcome | Started | Succeeded | Failed | Reply | PlanChanged | Logged | Traced | Farewell

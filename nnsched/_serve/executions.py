@@ -76,6 +76,11 @@ class ProgramExecutions:
         else:
             self._connection.submit(message.model, request)
 
+    def settle(self, message: to_server.Settle) -> None:
+        # The state may have been dropped since. Then no request waits for it.
+        if isinstance(stream := self._loans.lent.get(message.stream), _Stream) and stream.handle:
+            self._connection.settle(stream.handle, self._base + message.execution, is_accepted=message.is_accepted)
+
     def signal(self, message: to_server.Signal) -> None:
         inputs = self._loans.borrow_all(message.inputs)
         if live := self._live.get(message.execution):

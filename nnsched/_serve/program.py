@@ -137,6 +137,8 @@ class Program:
         match message:
             case to_server.Submit():
                 self.executions.submit(message)
+            case to_server.Settle():
+                self.executions.settle(message)
             case to_server.Signal():
                 self.executions.signal(message)
             case to_server.Stop():

@@ -12,6 +12,7 @@ import pytest
 import nnsched
 import real_models
 from nnsched import Device, ExecutionCancelledError, Fence, InvalidRequestError
+from tests.gates import cancelled_as_it_succeeds
 from tests.graphs import X, assert_matches, parse, plain_run, plain_session, where
 
 pytestmark = pytest.mark.both_kinds
@@ -66,6 +67,31 @@ async def test_a_request_that_does_not_succeed_leaves_it_as_it_was(counter):
     assert "pending" in repr(last.fence)
     fence.signal()
     assert [(await first)["y"], (await last)["y"]] == [1, 15]
+
+
+async def test_a_caller_that_is_cancelled_as_its_result_comes_has_not_moved_it(runtime, counter):
+    model, state = counter
+    await model.run({"x": 1}, state=state)
+    await cancelled_as_it_succeeds(runtime, model.run({"x": 2}, state=state))
+    assert (await model.run({"x": 3}, state=state))["y"] == 13
+
+
+async def test_all_that_follow_such_a_request_see_it_as_cancelled(runtime, counter):
+    model, state = counter
+    first, next_in_line = model.submit({"x": 1}, state=state), model.submit({"x": 2}, state=state)
+    reader = model.submit({"x": first["y"], "sum": 0})
+    await cancelled_as_it_succeeds(runtime, first)
+    ends = await asyncio.gather(first, reader, next_in_line, return_exceptions=True)
+    assert (type(ends[0]), type(ends[1]), ends[2]["y"]) == (ExecutionCancelledError, nnsched.DependencyError, 2)
+
+
+async def test_a_result_that_cannot_be_delivered_has_not_moved_it(counter):
+    (model, state), target = counter, np.empty(())
+    execution = model.submit({"x": 1}, state=state, into={"y": target})
+    target.flags.writeable = False
+    with pytest.raises(nnsched.Error, match="read-only"):
+        await execution
+    assert (await model.run({"x": 2}, state=state))["y"] == 2
 
 
 async def test_reset_holds_for_later_requests_only(runtime):

@@ -217,7 +217,8 @@ class Submitter:
             label=terms.label,
         )
         if terms.state:
-            request.stream, record.carried = terms.state.stream(), terms.state.outputs
+            request.stream = terms.state.stream()
+            record.move_state(terms.state.outputs, functools.partial(client.connection.settle, request.stream))
         for name, destination in into.items():
             destination.expect(record, name)
         client.submit(record, waits.added_to(request, self.info) if waits else request)

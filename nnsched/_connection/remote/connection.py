@@ -126,6 +126,9 @@ class RemoteConnection:
     def open_stream(self, carry: Mapping[str, str], initial: Mapping[str, Content]) -> StreamHandle:
         return self._executions.open_stream(carry, initial)
 
+    def settle(self, stream: StreamHandle, execution: int, *, is_accepted: bool) -> None:
+        self._executions.settle(stream, execution, is_accepted=is_accepted)
+
     def fence_signalled(self, execution: int, inputs: Mapping[str, Content]) -> None:
         self._executions.fence_signalled(execution, inputs)
 

@@ -24,10 +24,11 @@ class _Sent:
 
     def __init__(self, request: Request, producers: list["_Sent"]) -> None:
         self.submitted, self.deadline, self.producers = request.submitted, request.deadline, producers
+        self.stream = request.stream if isinstance(request.stream, _Stream) else None
 
 
 class _Stream(StreamHandle, Ticket):
-    pass
+    under_way = 0  # its executions that the server has not ended
 
 
 class RemoteExecutions:
@@ -55,11 +56,19 @@ class RemoteExecutions:
             stream=request.stream.number if isinstance(request.stream, _Stream) else None,
         )
         self._link.send(message)
-        self._sent[request.execution] = _Sent(request, [self._sent[number] for number in request.producers])
+        sent = self._sent[request.execution] = _Sent(request, [self._sent[number] for number in request.producers])
+        if sent.stream:
+            sent.stream.under_way += 1
 
     def open_stream(self, carry: Mapping[str, str], initial: Mapping[str, Content]) -> StreamHandle:
         self._link.send(to_server.OpenStream(ticket := next(self._streams), dict(carry), self._loans.lend_all(initial)))
         return _Stream(self._loans, ticket)
+
+    def settle(self, stream: StreamHandle, execution: int, *, is_accepted: bool) -> None:
+        """If no request waits for it, it can go with the next one."""
+        assert isinstance(stream, _Stream)
+        send = self._link.send if stream.under_way else self._link.post
+        send(to_server.Settle(stream.number, execution, is_accepted))
 
     def fence_signalled(self, execution: int, inputs: Mapping[str, Content]) -> None:
         try:
@@ -68,7 +77,7 @@ class RemoteExecutions:
             self.stop(execution, error)
 
     def stop(self, execution: int, error: Error) -> None:
-        """The server decides whether it is too late for that. Or a state could move on under one that had failed."""
+        """The server decides whether it is too late for that, since other executions may wait for this one."""
         if (sent := self._sent.get(execution)) and not sent.stopped_by:
             sent.stopped_by = error
             self._link.send(to_server.Stop(execution, Failure(type(error).__name__, str(error))))
@@ -93,11 +102,16 @@ class RemoteExecutions:
             if (sent := self._sent.get(number)) and now - sent.submitted > _SECONDS_OF_SILENCE:
                 message = "a request missed its deadline, and the server has said nothing of it"
                 self.stop(number, missed := DeadlineMissedError(message, timing=Timing(now - sent.submitted, 0.0, ())))
+                if sent.stream:  # the server may have ended it well, with the news on its way
+                    self.settle(sent.stream, number, is_accepted=False)
                 self._end(number, missed)
 
     def _end(self, execution: int, outcome: Success | Error) -> None:
         sent = self._sent.pop(execution)
-        sent.error, sent.producers = duplicate(outcome) if isinstance(outcome, Error) else None, []
+        if sent.stream:
+            sent.stream.under_way -= 1
+        sent.error = duplicate(outcome) if isinstance(outcome, Error) else None
+        sent.producers, sent.stream = [], None
         self._listener.execution_ended(execution, outcome)
 
 
