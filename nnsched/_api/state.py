@@ -1,12 +1,14 @@
 """What one stream carries from request to request, as its user holds it."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from nnsched._api.client import Client
 from nnsched._api.execution import no_such_output
+from nnsched._api.requests.queue_limit import QueueLimit
 from nnsched._arrays import conform
 from nnsched._connection import Content, ModelInfo, StreamHandle
 from nnsched._errors import InvalidRequestError, UnsupportedError
@@ -18,8 +20,8 @@ from nnsched._memory.allocator import Allocates
 class State:
     """What one stream carries from request to request. `model.state` makes it, and `submit` takes it as `state`.
 
-    Its requests run in the order in which they were submitted. One that fails, misses or is cancelled leaves it as it
-    was. It is freed with its last reference.
+    Its requests take effect in the order of the calls. It moves on only with one whose caller gets the result: one that
+    fails, misses or is cancelled leaves it as it was. It is freed with its last reference.
     """
 
     def __init__(self, carried: "Carried") -> None:
@@ -33,12 +35,12 @@ class State:
         return f"<State of {self._carried.model.name}>"
 
 
-def carried_by(state: object, model: ModelInfo) -> "Carried":
+def stream_of(state: object, model: ModelInfo) -> "StateStream":
     if not isinstance(state, State):
         raise InvalidRequestError(f"state is a {type(state).__name__}; expected what model.state() gives")
     if state._carried.model is not model:
         raise InvalidRequestError(f"state is for the model {state._carried.model.name}, not for {model.name}")
-    return state._carried
+    return state._carried.stream
 
 
 class Carried:
@@ -68,16 +70,24 @@ class Carried:
         for name in named:
             if name in arrays or name not in self._initial:
                 self._initial[name] = _initial(model.inputs[name], arrays, model.name, client.connection.allocator)
-        self._stream: StreamHandle | None = None
+        self.reset()
 
     def reset(self) -> None:
         """On any thread."""
-        self._stream = None
+        opening = functools.partial(self._client.connection.open_stream, self._carry, self._initial)
+        self.stream = StateStream(self.given, self.outputs, opening)
 
-    def stream(self) -> StreamHandle:
-        if (stream := self._stream) is None:
-            stream = self._stream = self._client.connection.open_stream(self._carry, self._initial)
-        return stream
+
+class StateStream:
+    """A state from one reset to the next. A request belongs to the one of the moment at which it was called."""
+
+    def __init__(
+        self, given: Mapping[str, ValueInfo], outputs: frozenset[str], opening: Callable[[], StreamHandle]
+    ) -> None:
+        self.given, self.outputs = given, outputs
+        self.handle = functools.cache(opening)  # on the loop only
+        # A caller of `run` holds this while it waits for room in a queue, so that no later call overtakes it.
+        self.entrance = QueueLimit(1)
 
 
 def _mapping(name: str, given: object) -> Mapping[str, Any]:

@@ -44,6 +44,22 @@ async def test_requests_run_in_the_order_of_submit_whatever_their_urgency(counte
     assert [dict(await first), dict(await second)] == [{"y": 1}, {"y": 12}]
 
 
+async def test_calls_that_wait_for_room_keep_their_order_and_their_side_of_a_reset(runtime):
+    model, fence = await runtime.compile(COUNTER, max_queued=1), Fence()
+    state, calls = model.state({"sum": "next"}), []
+    model.submit({"x": 1}, state=state, wait_for=[fence])
+    for x, priority in (2, "medium"), (3, "high"), (4, "low"), (5, "medium"):
+        calls.append(asyncio.ensure_future(model.run({"x": x}, state=state, priority=priority)))
+        await asyncio.sleep(0)
+    with pytest.raises(nnsched.ResourceExhaustedError, match="an earlier request with this state"):
+        model.submit({"x": 6}, state=state, priority="high")
+    calls.pop(2).cancel()
+    state.reset()
+    fence.signal()
+    assert [result["y"] for result in await asyncio.gather(*calls)] == [12, 123, 1235]
+    assert (await model.run({"x": 7}, state=state))["y"] == 7
+
+
 async def test_an_urgent_request_lends_its_urgency_to_those_before_it(held):
     runtime, gate, relu = held
     model = await runtime.compile(parse("(float[2] x) => (float[2] y) { y = Relu(x) }"), priority="low")

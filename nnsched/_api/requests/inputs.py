@@ -8,7 +8,7 @@ import numpy as np
 from nnsched._api.buffer import DeviceBuffer, state_of
 from nnsched._api.client import Client
 from nnsched._api.execution import PendingOutput, source_of
-from nnsched._api.state import Carried
+from nnsched._api.state import StateStream
 from nnsched._arrays import conform
 from nnsched._connection import Content, ModelInfo
 from nnsched._errors import InvalidRequestError
@@ -25,7 +25,7 @@ class InputBinder:
         self._checked: dict[str, tuple[object, Shape]] = {}  # for each input, a dtype and a shape that it takes
 
     def bind(
-        self, inputs: Mapping[str, Any], memory: Allocates, state: Carried | None
+        self, inputs: Mapping[str, Any], memory: Allocates, state: StateStream | None
     ) -> tuple[dict[str, Content], dict[str, PendingOutput]]:
         """The inputs that exist now, and those that other executions will give. Neither has those of the state."""
         model, expected = self._model, self._model.inputs if state is None else state.given

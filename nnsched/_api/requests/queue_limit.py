@@ -13,6 +13,10 @@ class QueueLimit:
         self._free = size
         self._waiting: collections.OrderedDict[anyio.Event, None] = collections.OrderedDict()
 
+    @property
+    def is_full(self) -> bool:
+        return self._free <= 0
+
     def take(self, *, force: bool = False) -> bool:
         """`force` is for a request that is about to free a place."""
         if self._free <= 0 and not force:
@@ -21,6 +25,8 @@ class QueueLimit:
         return True
 
     async def wait_and_take(self) -> None:
+        if self.take():
+            return
         turn = anyio.Event()
         self._waiting[turn] = None
         try:

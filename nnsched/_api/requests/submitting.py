@@ -20,7 +20,7 @@ from nnsched._api.requests.queue_limit import QueueLimit
 from nnsched._api.requests.targets import bind_targets
 from nnsched._api.requests.waits import Waits
 from nnsched._api.result import Result
-from nnsched._api.state import Carried, State, carried_by
+from nnsched._api.state import Carried, State, StateStream, stream_of
 from nnsched._connection import ModelInfo, PlanReport, Request, RequestInfo
 from nnsched._errors import (
     ClosedError,
@@ -48,7 +48,7 @@ class Terms(msgspec.Struct, frozen=True):
     into: Mapping[str, Any] | None
     wait_for: Iterable[Fence]
     label: str | None
-    state: Carried | None
+    state: StateStream | None
 
 
 class Submitter:
@@ -91,8 +91,8 @@ class Submitter:
         after_fence = arguments.duration("timeout_after_fence", timeout_after_fence)
         looping = arguments.duration("loop_timeout", loop_timeout)
         label = None if label is None else arguments.text("label", label)
-        carried = None if state is None else carried_by(state, self.info)
-        if self._is_to_warn and not carried:
+        stream = None if state is None else stream_of(state, self.info)
+        if self._is_to_warn and not stream:
             self._is_to_warn = False
             warnings.warn(
                 f"{self.info.name} keeps state in variables, which start afresh in each request that has no state=; "
@@ -100,7 +100,7 @@ class Submitter:
                 RuntimeWarning,
                 stacklevel=depth + 2,
             )
-        return Terms(now, priority, due, after_fence, looping, supersede, into, wait_for, label, carried)
+        return Terms(now, priority, due, after_fence, looping, supersede, into, wait_for, label, stream)
 
     def state(self, carry: object, initial: object) -> State:
         """On any thread."""
@@ -115,18 +115,18 @@ class Submitter:
         self._client.connection.catch_up()  # some may have left the queue
         if self._take_place(terms):
             return self._send(inputs, terms)
+        size, priority = self._limits[terms.priority].size, terms.priority.name
+        why = f"{self.info.name} has {size} requests waiting at priority {priority}"
+        if terms.state and terms.state.entrance.is_full:
+            why = f"an earlier request with this state of {self.info.name} is waiting for room in the queue"
         raise self._unsent(
-            terms,
-            ResourceExhaustedError(
-                f"{self.info.name} has {self._limits[terms.priority].size} requests waiting at priority "
-                f"{terms.priority.name}; raise max_queued, or use run(), which waits for room"
-            ),
+            terms, ResourceExhaustedError(f"{why}; raise max_queued, or use run(), which waits for room")
         )
 
     async def run(self, inputs: Mapping[str, Any], terms: Terms) -> Result:
         if not self._take_place(terms):
             with anyio.move_on_after(terms.deadline - time.monotonic()) as waiting:
-                await self._limits[terms.priority].wait_and_take()
+                await self._wait_for_place(terms)
             if waiting.cancelled_caught:
                 del inputs
                 raise self._unsent(terms, self._missed_for_room(time.monotonic() - terms.submitted))
@@ -178,9 +178,19 @@ class Submitter:
         if self._closed:
             raise ClosedError(self._closed)
         self._client.loop.check()
+        if terms.state and terms.state.entrance.is_full:
+            return False
         replaced = self._by_key.get(terms.key)
         frees_one = replaced is not None and self._waiting[replaced][0] is terms.priority
         return self._limits[terms.priority].take(force=frees_one)
+
+    async def _wait_for_place(self, terms: Terms) -> None:
+        entrance = terms.state.entrance if terms.state else QueueLimit(1)
+        await entrance.wait_and_take()
+        try:
+            await self._limits[terms.priority].wait_and_take()
+        finally:
+            entrance.give_back()
 
     def _send(self, inputs: Mapping[str, Any], terms: Terms) -> ExecutionRecord:
         """The caller has taken a place in the queue."""
@@ -217,7 +227,7 @@ class Submitter:
             label=terms.label,
         )
         if terms.state:
-            request.stream = terms.state.stream()
+            request.stream = terms.state.handle()
             record.move_state(terms.state.outputs, functools.partial(client.connection.settle, request.stream))
         for name, destination in into.items():
             destination.expect(record, name)
