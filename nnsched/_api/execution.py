@@ -34,6 +34,7 @@ class ExecutionRecord:
     outputs: Mapping[str, Value | DeviceValue] = {}
     carried: Container[str] = ()  # the outputs that its state keeps
     has_effects = False
+    has_handle = False  # through which other requests may take its outputs, now or later
     _offered: Success | None = None  # until a task that waits for it resumes
     _is_cancelled = False
     _settle_stream: _SettleStream | None = None
@@ -159,8 +160,12 @@ class ExecutionRecord:
         outputs = {}
         for name in self.model.outputs:
             value: Any = success.outputs.get(name)
-            if value is not None:  # or a state has kept it
-                outputs[name] = self.targets[name].deliver(value) if name in self.targets else value.read()
+            if value is None:  # a state has kept it
+                continue
+            if name in self.targets:
+                outputs[name] = self.targets[name].deliver(value)
+            else:  # the caller may edit its result, and that must not change what those requests read
+                outputs[name] = value.read_apart() if self.has_handle else value.read()
         self.outputs = success.outputs
         return Result(outputs, success.timing)
 

@@ -15,10 +15,12 @@ from numpy.typing import NDArray
 from nnsched._graph import Shape
 from nnsched._memory.allocator import Allocates, Block
 from nnsched._memory.pool import Segment, segment_at
+from nnsched._os.pages import CopyOnWrite
 from nnsched._wire import dtype_name, dtype_named
 
 PACKED = "packed"
 _INLINE_BYTES = 4096
+_QUICKLY_COPIED = 1 << 20  # bytes. Up to here, copying costs less than mapping.
 
 
 class Handle(msgspec.Struct, frozen=True, array_like=True, gc=False, tag=0):
@@ -101,6 +103,16 @@ class Value(msgspec.Struct, frozen=True):
         if self.handle.strides:  # then it is all of the caller's view
             return self.owner
         return np.ndarray(self.handle.shape, dtype_named(self.handle.dtype), self.owner)
+
+    def read_apart(self) -> Any:
+        """An output as a value of its own, which may be written without changing this one."""
+        value = self.read()
+        if self.handle.dtype == PACKED:  # each reading unpacks it anew
+            return value
+        if value.nbytes <= _QUICKLY_COPIED:
+            return value.copy()
+        pages = CopyOnWrite(self.segment.fileno(), self.handle.offset, value.nbytes, self)
+        return np.ndarray(value.shape, value.dtype, np.asarray(pages))
 
 
 class Inline(msgspec.Struct, frozen=True, array_like=True, gc=False, tag=1):

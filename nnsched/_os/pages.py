@@ -1,9 +1,16 @@
-"""Gives the pages of shared memory back to the kernel."""
+"""The pages of shared memory: giving them back to the kernel, and copying them only when they are written."""
 
 import ctypes
 import mmap
+import os
+import weakref
+from typing import Any
 
-_madvise = ctypes.CDLL(None).madvise
+_libc = ctypes.CDLL(None, use_errno=True)
+_mmap, _munmap, _madvise = _libc.mmap, _libc.munmap, _libc.madvise
+_mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long
+_mmap.restype = ctypes.c_long
+_munmap.argtypes = ctypes.c_void_p, ctypes.c_size_t
 _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 # Each call holds locks that a page fault in the same file would wait for.
 _BYTES_A_CALL = 1 << 23
@@ -17,3 +24,24 @@ def release_pages(address: int, size: int) -> None:
     start, end = -(-address // mmap.PAGESIZE) * mmap.PAGESIZE, (address + size) // mmap.PAGESIZE * mmap.PAGESIZE
     for part in range(start, end, _BYTES_A_CALL):
         _madvise(part, min(_BYTES_A_CALL, end - part), mmap.MADV_REMOVE)
+
+
+class CopyOnWrite:
+    """Bytes of a file, for numpy. What is written to them reaches nobody else. Unlike `mmap`, it takes no descriptor.
+
+    A page that has not been written still shows the file, so `owner` is kept, to keep that from changing.
+    """
+
+    def __init__(self, fd: int, offset: int, size: int, owner: object) -> None:
+        before = offset % mmap.PAGESIZE
+        address = _mmap(None, before + size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE, fd, offset - before)
+        if address == -1:
+            raise OSError(number := ctypes.get_errno(), os.strerror(number))
+        weakref.finalize(self, _munmap, address, before + size).atexit = False
+        self._owner = owner
+        self.__array_interface__: dict[str, Any] = {
+            "version": 3,
+            "shape": (size,),
+            "typestr": "|u1",
+            "data": (address + before, False),
+        }

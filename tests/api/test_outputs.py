@@ -91,6 +91,43 @@ async def test_results_never_change(runtime):
     assert [(array.min(), array.max()) for array in kept] == [(-number, -number) for number in range(50)]
 
 
+@pytest.mark.parametrize("size", [4, 300_001])
+async def test_editing_a_result_changes_no_request_that_takes_that_output(runtime, size):
+    model, later = await runtime.compile(NEG), Fence()
+    first = model.submit({"x": np.ones(size, np.float32)})
+    chained_before = model.submit({"x": first["y"]}, wait_for=[later])
+    scores = (await first)["y"]
+    scores[::2] *= 100
+    chained_after, given_the_array = model.submit({"x": first["y"]}), model.submit({"x": scores})
+    later.signal()
+    results = await asyncio.gather(chained_before, chained_after, given_the_array)
+    assert [set(each["y"].tolist()) for each in results] == [{1}, {1}, {1, 100}]
+    del first, chained_before, chained_after, given_the_array, results
+    await model.run({"x": np.zeros(size, np.float32)})  # which would take its memory, if that were free
+    assert set(scores.tolist()) == {-1, -100}
+
+
+ECHO = parse(
+    "(float[N] x, float[N] old, bool c) => (float[N] y, float[N] z, float[N] same, float[N] next) { "
+    "y = If(c) <then_branch = a() => (float[N] p) { p = Identity(old) }, "
+    "else_branch = b() => (float[N] q) { r = Relu(x) q = Neg(r) }>  z = Identity(y)  same = Identity(x)"
+    "next = Identity(y) }"
+)
+
+
+@pytest.mark.parametrize("is_split", [False, True])
+async def test_editing_a_result_changes_no_other_output_no_input_and_no_state(is_split):
+    devices = [Device("simulated", ops=["Relu"]), Device("simulated", name="rest", ops=["Identity", "Neg"])]
+    async with nnsched.Runtime(devices if is_split else ["onnxruntime"]) as runtime:
+        model, x = await runtime.compile(ECHO), runtime.empty(2000, "float32")
+        state, x[:] = model.state({"old": "next"}, initial={"old": np.ones(2000)}), 3
+        for _ in range(3):
+            result = await model.run({"x": x, "c": True}, state=state)
+            for name, value in ("y", 1), ("z", 1), ("same", 3):
+                assert set(result[name].tolist()) == {value}
+                result[name][:] = -5
+
+
 async def test_space_between_steps_is_reused_without_the_garbage_collector():
     text = " ".join(f"v{index + 1} = Neg(v{index})" for index in range(20))
     megabyte = np.ones(1 << 18, np.float32)

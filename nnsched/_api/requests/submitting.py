@@ -111,10 +111,10 @@ class Submitter:
 
     def submit(self, inputs: Mapping[str, Any], terms: Terms) -> ExecutionRecord:
         if self._take_place(terms):
-            return self._send(inputs, terms)
+            return self._send(inputs, terms, has_handle=True)
         self._client.connection.catch_up()  # some may have left the queue
         if self._take_place(terms):
-            return self._send(inputs, terms)
+            return self._send(inputs, terms, has_handle=True)
         size, priority = self._limits[terms.priority].size, terms.priority.name
         why = f"{self.info.name} has {size} requests waiting at priority {priority}"
         if terms.state and terms.state.entrance.is_full:
@@ -130,7 +130,7 @@ class Submitter:
             if waiting.cancelled_caught:
                 del inputs
                 raise self._unsent(terms, self._missed_for_room(time.monotonic() - terms.submitted))
-        record = self._send(inputs, terms)
+        record = self._send(inputs, terms, has_handle=False)
         del inputs  # or the traceback of an error would hold them
         return await record.wait(check_loop=False)
 
@@ -192,7 +192,7 @@ class Submitter:
         finally:
             entrance.give_back()
 
-    def _send(self, inputs: Mapping[str, Any], terms: Terms) -> ExecutionRecord:
+    def _send(self, inputs: Mapping[str, Any], terms: Terms, *, has_handle: bool) -> ExecutionRecord:
         """The caller has taken a place in the queue."""
         client, held_up = self._client, time.monotonic() - terms.submitted
         try:
@@ -212,6 +212,7 @@ class Submitter:
             raise
 
         record = ExecutionRecord(self.info, into, client.loop, stop=client.connection.stop, label=terms.label)
+        record.has_handle = has_handle
         self._waiting[record.number] = terms.priority, terms.key
         request = Request(
             execution=record.number,
