@@ -38,7 +38,7 @@ class Fence:
         """A fence that is signalled when all of these are, and fails as soon as one does."""
         merged = cls()
         merged._latch = Latch(signaller="its parts")
-        merged._latch.join(unsignalled(fences, "Fence.merge"))
+        merged._latch.join(_latches(fences, "Fence.merge"))
         return merged
 
     def fileno(self) -> int:
@@ -82,14 +82,17 @@ def fence_for(latch: Latch) -> Fence:
     return fence
 
 
-def unsignalled(fences: Iterable[object], subject: str) -> list[Latch]:
-    """Merged fences are taken apart, so that urgency can be lent through them."""
-    found: dict[Latch, None] = {}
+def _latches(fences: Iterable[object], subject: str) -> list[Latch]:
+    latches = []
     for fence in fences:
         if not isinstance(fence, Fence):
             advice = "; pass its .fence" if hasattr(fence, "fence") else ""
             raise InvalidRequestError(f"{subject} takes fences, not {type(fence).__name__}{advice}")
-        for part in fence._latch.parts or [fence._latch]:
-            if not part.poll() or part.error is not None:
-                found[part] = None
-    return list(found)
+        latches.append(fence._latch)
+    return latches
+
+
+def unsignalled(fences: Iterable[object], subject: str) -> list[Latch]:
+    """Merged fences are taken apart, so that urgency can be lent through them."""
+    leaves = dict.fromkeys(leaf for latch in _latches(fences, subject) for leaf in latch.leaves())
+    return [leaf for leaf in leaves if not leaf.poll() or leaf.error is not None]

@@ -1,5 +1,7 @@
 """The state behind a fence: pending, signalled or failed, here or through a descriptor."""
 
+import collections
+import dataclasses
 import functools
 import threading
 from collections.abc import Callable, Collection
@@ -23,7 +25,7 @@ class Latch:
     def __init__(self, *, signaller: str | None = None, execution: int | None = None, fd: int | None = None) -> None:
         self.signaller, self.execution = signaller, execution
         self.error: BaseException | None = None
-        self.parts: tuple[Latch, ...] = ()  # of a merged one, while it is pending
+        self.parts: dict[Latch, Callback] = {}  # of a merged one: those that are pending, each with what it will call
         self._lock = threading.RLock()
         self._is_settled = False
         self._callbacks: dict[Callback, None] = {}
@@ -31,24 +33,26 @@ class Latch:
 
     def join(self, parts: Collection["Latch"]) -> None:
         """It is to be signalled when all of these are, and to fail as soon as one does."""
-        self.parts, pending = tuple(parts), set(parts)
-
-        def part_settled(part: Latch) -> None:
-            pending.discard(part)
-            if part.error is not None or not pending:
-                self.settle(part.error)
-
-        def let_go() -> None:
-            self.parts = ()
-            while callbacks:
-                Latch.unsubscribe(*callbacks.popitem())
-
-        callbacks: dict[Latch, Callback] = {part: functools.partial(part_settled, part) for part in parts}
-        for part, callback in callbacks.items():
-            part.subscribe(callback)
+        self.parts = {part: _PartSettled(self, part) for part in parts}
         if not parts:
             self.settle(None)
-        self.subscribe(let_go)
+        for part, callback in list(self.parts.items()):
+            part.subscribe(callback)
+            if self._is_settled:
+                part.unsubscribe(callback)
+
+    def leaves(self) -> list["Latch"]:
+        """Itself or, if it is merged, the pending parts of it that are not."""
+        found, seen, remaining = [], {self}, [self]
+        while remaining:
+            latch = remaining.pop()
+            with latch._lock:
+                parts = list(latch.parts)
+            if not parts:
+                found.append(latch)
+            remaining += [part for part in reversed(parts) if part not in seen]
+            seen.update(parts)
+        return found
 
     def fileno(self) -> int:
         with self._lock:
@@ -102,14 +106,46 @@ class Latch:
             eventfd.watcher.watch(self._descriptor.fileno(), self.poll)
 
     def _record(self, error: BaseException | None, *, publish: bool = False) -> None:
+        # Merged latches are settled from this loop. They may be nested too deeply for a call from each to the next.
+        callbacks = collections.deque(self._mark(error, publish=publish))
+        while callbacks:
+            callback = callbacks.popleft()
+            if isinstance(callback, _PartSettled):
+                callbacks += callback.whole._lose_part(callback.part)
+            else:
+                callback()
+
+    def _lose_part(self, part: "Latch") -> list[Callback]:
+        """That has settled. Gives the callbacks that are due."""
+        with self._lock:
+            self.parts.pop(part, None)
+            is_decided = part.error is not None or not self.parts
+        return self._mark(part.error, publish=True) if is_decided else []
+
+    def _mark(self, error: BaseException | None, *, publish: bool) -> list[Callback]:
+        """As settled, unless it is already. Gives the callbacks that are due."""
         with self._lock:
             if self._is_settled:
-                return
+                return []
             self.error, self._is_settled = error, True
             callbacks, self._callbacks = self._callbacks, {}
+            parts, self.parts = self.parts, {}
             if self._descriptor:
                 eventfd.watcher.forget(self._descriptor.fileno())
                 if publish:
                     eventfd.settle(self._descriptor.fileno(), failed=error is not None)
-        for callback in callbacks:
+        for part, callback in parts.items():
+            part.unsubscribe(callback)
+        return list(callbacks)
+
+
+@dataclasses.dataclass(frozen=True, slots=True, eq=False)
+class _PartSettled:
+    """The callback by which a merged latch hears of one of its parts."""
+
+    whole: Latch
+    part: Latch
+
+    def __call__(self) -> None:
+        for callback in self.whole._lose_part(self.part):
             callback()

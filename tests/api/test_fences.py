@@ -1,4 +1,5 @@
 import asyncio
+import functools
 import os
 import select
 import subprocess
@@ -169,3 +170,25 @@ async def test_cancelling_reaches_consumers_but_not_producers(negate):
         await third
     assert isinstance(caught.value.__cause__, ExecutionCancelledError)
     assert (await first)["y"][0] == 1
+
+
+@pytest.mark.parametrize("order", [list, reversed])
+@pytest.mark.parametrize("fails", [False, True])
+async def test_fences_that_are_merged_one_at_a_time(runtime, order, fails):
+    """So many that quadratic work would never end, and that a call for each level would overflow the stack."""
+    model, fences = await runtime.compile(NEG), [Fence() for _ in range(30_000)]
+    merged = functools.reduce(Fence.merge, fences)
+    *most, last = order(fences)
+    for fence in most:
+        fence.signal()
+    execution = model.submit(X, wait_for=[merged])
+    assert repr(merged) == "<Fence pending>"
+    if fails:
+        last.fail(OSError("no frame"))
+        for waiting in merged.wait(), execution:
+            with pytest.raises(DependencyError, match="no frame"):
+                await waiting
+    else:
+        last.signal()
+        await merged.wait()
+        await execution
