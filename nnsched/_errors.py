@@ -27,7 +27,7 @@ class UnsupportedError(Error):
 
 
 class DeadlineMissedError(Error, TimeoutError):
-    """The deadline passed in `phase`. `transient` is false where even an idle machine would miss it.
+    """The deadline passed in `phase`. `transient` is false where even an idle machine would miss the timeout.
 
     `timing` is where its time went. `behind` maps the names of models to the seconds for which they held it up, or
     would have, with the longest first.
@@ -73,6 +73,10 @@ class DependencyError(Error):
     """A fence or an earlier execution failed. That error is the `__cause__`."""
 
     _origin: str | None = None
+
+
+class DependencyMissedError(DependencyError, DeadlineMissedError):
+    """An earlier execution has missed its deadline. So the chain is late, whichever part of it is awaited."""
 
 
 class ExecutionError(Error):
@@ -125,7 +129,10 @@ def describe(error: BaseException) -> str:
 def dependency_error(subject: str, cause: BaseException | None) -> DependencyError:
     # Quoting only the origin keeps the message short at the end of a long chain.
     origin = getattr(cause, "_origin", None) or f"{type(cause).__name__}: {cause}"
-    error = DependencyError(f"something that {subject} waited for has failed: {origin}")
+    message = f"something that {subject} waited for has failed: {origin}"
+    error = DependencyError(message)
+    if isinstance(cause, DeadlineMissedError):
+        error = DependencyMissedError(message, phase="fenced", transient=cause.transient, behind=cause.behind)
     error.__cause__, error._origin = cause, origin  # noqa: SLF001
     return error
 

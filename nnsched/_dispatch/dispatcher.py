@@ -98,6 +98,7 @@ class Dispatcher:
                 held_up=request.held_up,
                 program=caller.program,
                 name=caller.name,
+                is_deadline_fixed=request.is_deadline_fixed,
             )
         )
         if execution.awaits_download:

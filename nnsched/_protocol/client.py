@@ -165,6 +165,7 @@ class Request(msgspec.Struct):
     held_up: float = 0.0  # the seconds for which it has waited for the event loop, or for a place in the queue
     label: str | None = None
     stream: StreamHandle | None = None  # it gives the other inputs, and keeps the outputs that feed them
+    is_deadline_fixed: bool = False  # it was given as a moment, rather than as a timeout
 
     def info(self) -> "RequestInfo":
         return RequestInfo(self.submitted, self.priority, self.deadline, self.label)

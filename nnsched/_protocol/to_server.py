@@ -64,6 +64,7 @@ class Submit(Message, frozen=True):
     replaces: int | None
     label: str | None
     stream: int | None
+    is_deadline_fixed: bool
 
 
 class OpenStream(Message, frozen=True):

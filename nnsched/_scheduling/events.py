@@ -30,6 +30,7 @@ class Submitted(msgspec.Struct, frozen=True):
     held_up: float = 0.0  # the seconds of its time that others had used before it came here
     program: int = 0  # a server's are numbered from 1
     name: str = ""  # what its program calls the model, if that is not the plan's own
+    is_deadline_fixed: bool = False  # it was given as a moment, rather than as a timeout
 
 
 class Sized(msgspec.Struct, frozen=True):

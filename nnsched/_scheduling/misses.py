@@ -63,4 +63,6 @@ def _explained(execution: ScheduledExecution, message: str, behind: Behind, *, p
         message += f"; it was behind {', '.join(culprits)}"
     if request.held_up > max(0.001, execution.allowance() / 10):
         message += f"; it had waited {request.held_up * 1000:.1f} ms for the event loop, or for room in the queue"
+    # A moment may be shared by a chain of requests, so the time that this one had says nothing of the next try's.
+    transient |= request.is_deadline_fixed and execution.deadline == request.deadline
     return DeadlineMissedError(message, phase=phase, transient=transient, behind=ranked)

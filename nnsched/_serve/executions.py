@@ -139,6 +139,7 @@ class ProgramExecutions:
             replaces=self._base + message.replaces if message.replaces in self._live else None,
             held_up=max(0.0, time.monotonic() - message.submitted),
             label=message.label,
+            is_deadline_fixed=message.is_deadline_fixed,
         )
         require(message.replaces != message.execution and message.fences >= 0, "a request waits for itself")
         if message.producers:

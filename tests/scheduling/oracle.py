@@ -238,7 +238,7 @@ class Oracle:
         if end.error is None:
             assert all(step in live.finished for step, needs in enumerate(live.steps) if not needs.nested)
             assert self.now < live.deadline
-        if isinstance(end.error, DeadlineMissedError):
+        if type(end.error) is DeadlineMissedError:
             assert live.deadline < math.inf or live.request.after_fence < math.inf
             assert self.now >= live.deadline or end.error.phase == "refused"
         if isinstance(end.error, SupersededError):

@@ -49,7 +49,8 @@ async def test_a_deadline_passes(held, phase, cause):
     with pytest.raises(DeadlineMissedError, match=f"model 'test' missed its deadline .* while {phase}") as caught:
         await enter(model, phase, **options[cause])
     assert time.monotonic() >= now + SOON
-    assert (caught.value.phase, caught.value.transient) == (phase, phase != "running")
+    is_hopeless = phase == "running" and not cause.startswith("deadline")  # a moment may be what a chain has left
+    assert (caught.value.phase, caught.value.transient) == (phase, not is_hopeless)
     assert isinstance(caught.value, TimeoutError)
     await assert_still_works(gate, model)
 

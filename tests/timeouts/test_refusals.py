@@ -1,3 +1,5 @@
+import time
+
 import pytest
 
 import nnsched
@@ -23,3 +25,27 @@ async def test_a_hopeless_request_takes_no_device_time():
         ("refused", False),
         ("refused", True),
     ]
+
+
+async def test_what_is_left_of_a_shared_deadline_makes_no_miss_permanent():
+    async with nnsched.Runtime([nnsched.Device("simulated", delay=DELAY)]) as runtime:
+        model = await runtime.compile(RELU)
+        for left in DELAY / 2, DELAY / 2, DELAY / 2, -1:  # it misses while running, and later is refused
+            with pytest.raises(nnsched.DeadlineMissedError) as caught:
+                await model.run(X, deadline=time.monotonic() + left)
+            assert caught.value.transient
+            await model.run(X)
+        with nnsched.defaults(timeout=DELAY / 2), pytest.raises(nnsched.DeadlineMissedError) as caught:
+            await model.run(X)
+        assert caught.value.transient
+
+
+async def test_a_chain_whose_first_part_misses_has_missed(runtime):
+    model = await runtime.compile(RELU)
+    first = model.submit(X, wait_for=[nnsched.Fence()], timeout=0.01)
+    last = model.submit({"x": model.submit({"x": first["y"]})["y"]})
+    for waiting in last, first.fence.wait():
+        with pytest.raises(nnsched.DeadlineMissedError) as caught:
+            await waiting
+        assert isinstance(caught.value, nnsched.DependencyError) and caught.value.__cause__
+        assert (caught.value.phase, caught.value.transient) == ("fenced", True)

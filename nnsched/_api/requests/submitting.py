@@ -42,6 +42,7 @@ class Terms(msgspec.Struct, frozen=True):
     submitted: float
     priority: Priority
     deadline: float
+    is_deadline_fixed: bool
     after_fence: float
     loop_timeout: float
     key: Hashable
@@ -88,6 +89,7 @@ class Submitter:
             deadline = given.deadline if timeout is None and deadline is None else deadline
         priority = self._priority if priority is None else arguments.choice("priority", priority, Priority)
         due = arguments.moment(now, timeout, deadline)
+        is_fixed = due == deadline and due > 0  # no chain can have begun before the clock did
         after_fence = arguments.duration("timeout_after_fence", timeout_after_fence)
         looping = arguments.duration("loop_timeout", loop_timeout)
         label = None if label is None else arguments.text("label", label)
@@ -100,7 +102,7 @@ class Submitter:
                 RuntimeWarning,
                 stacklevel=depth + 2,
             )
-        return Terms(now, priority, due, after_fence, looping, supersede, into, wait_for, label, stream)
+        return Terms(now, priority, due, is_fixed, after_fence, looping, supersede, into, wait_for, label, stream)
 
     def state(self, carry: object, initial: object) -> State:
         """On any thread."""
@@ -226,6 +228,7 @@ class Submitter:
             replaces=self._by_key.get(terms.key),
             held_up=held_up,
             label=terms.label,
+            is_deadline_fixed=terms.is_deadline_fixed,
         )
         if terms.state:
             request.stream = terms.state.handle()

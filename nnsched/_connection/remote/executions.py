@@ -54,6 +54,7 @@ class RemoteExecutions:
             replaces=request.replaces,
             label=request.label,
             stream=request.stream.number if isinstance(request.stream, _Stream) else None,
+            is_deadline_fixed=request.is_deadline_fixed,
         )
         self._link.send(message)
         sent = self._sent[request.execution] = _Sent(request, [self._sent[number] for number in request.producers])

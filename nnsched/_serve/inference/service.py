@@ -118,10 +118,8 @@ class Service:
         with self.sequences.state_for(request, served) as state:
             inputs, rows = served.inputs_for(request)
             label = request.id[:_LONGEST_LABEL] or None
-            execution = served.model.submit(
-                inputs, priority=priority, deadline=request.deadline, label=label, state=state
-            )
-            result = await execution
+            timeout = max(0.0, request.deadline - time.monotonic())  # so that a miss says whether a retry could help
+            result = await served.model.submit(inputs, priority=priority, timeout=timeout, label=label, state=state)
         outputs = [served.output(name, result[name], classes[name]) for name in wanted]
         for output in outputs:
             if "shared_memory_region" in (parameters := wanted[output.name]):
