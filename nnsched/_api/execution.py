@@ -34,7 +34,7 @@ class ExecutionRecord:
     outputs: Mapping[str, Value | DeviceValue] = {}
     carried: Container[str] = ()  # the outputs that its state keeps
     has_effects = False
-    has_handle = False  # through which other requests may take its outputs, now or later
+    has_handle = is_chained = False  # other requests may yet take its outputs, or one has
     _offered: Success | None = None  # until a task that waits for it resumes
     _is_cancelled = False
     _settle_stream: _SettleStream | None = None
@@ -165,7 +165,7 @@ class ExecutionRecord:
             if name in self.targets:
                 outputs[name] = self.targets[name].deliver(value)
             else:  # the caller may edit its result, and that must not change what those requests read
-                outputs[name] = value.read_apart() if self.has_handle else value.read()
+                outputs[name] = value.read_apart() if self.has_handle or self.is_chained else value.read()
         self.outputs = success.outputs
         return Result(outputs, success.timing)
 
@@ -192,6 +192,9 @@ class Execution:
 
     def __init__(self, record: ExecutionRecord) -> None:
         self._record = record
+
+    def __del__(self) -> None:
+        self._record.has_handle = False  # so `await model.submit(...)` copies no more than `run` does
 
     @property
     def fence(self) -> Fence:
@@ -222,6 +225,7 @@ class PendingOutput:
             raise no_such_output(self._record.model, self._name)
         if self._name in self._record.carried:
             raise kept_by_state(self._record.model, self._name)
+        self._record.is_chained = True
 
 
 def source_of(pending: PendingOutput) -> tuple[ExecutionRecord, str]:

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import time
+import types
 from pathlib import Path
 
 import numpy as np
@@ -105,6 +106,15 @@ async def test_editing_a_result_changes_no_request_that_takes_that_output(runtim
     del first, chained_before, chained_after, given_the_array, results
     await model.run({"x": np.zeros(size, np.float32)})  # which would take its memory, if that were free
     assert set(scores.tolist()) == {-1, -100}
+
+
+async def test_a_pending_output_keeps_its_value_after_its_execution_has_gone(runtime):
+    model = await runtime.compile(NEG)
+    execution = model.submit(X)
+    pending, waiting = execution["y"], execution.__await__()
+    del execution
+    (await types.coroutine(lambda: (yield from waiting))())["y"][:] = 0
+    assert (await model.run({"x": pending}))["y"].tolist() == X["x"].tolist()
 
 
 ECHO = parse(
