@@ -7,12 +7,14 @@ import os
 import sys
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any
+from typing import Any, TypeVar
 
 import anyio
 from anyio.abc import TaskGroup
 
 from nnsched._errors import WrongLoopError
+
+Value = TypeVar("Value")
 
 _forks = 0
 
@@ -78,6 +80,12 @@ class Loop:
             self._trio.lowlevel.spawn_system_task(function, name="nnsched")
         else:
             self._task = asyncio.get_running_loop().create_task(function(), name="nnsched")
+
+
+async def in_thread(function: Callable[..., Value], *arguments: Any, abandon_on_cancel: bool = False) -> Value:
+    """With a limiter of its own, since the application's blocking calls may fill anyio's default one."""
+    limiter = anyio.CapacityLimiter(1)
+    return await anyio.to_thread.run_sync(function, *arguments, abandon_on_cancel=abandon_on_cancel, limiter=limiter)
 
 
 class LateScope:

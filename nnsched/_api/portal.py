@@ -1,6 +1,5 @@
 """An event loop on a thread of its own, which any thread may call into."""
 
-import atexit
 import concurrent.futures
 import contextlib
 import functools
@@ -44,7 +43,11 @@ class Portal:
         self._pid = os.getpid()
 
     def open(self, start: Callable[[], Awaitable[object]], stop: Callable[[], Awaitable[None]]) -> None:
-        """`start` is called on the loop now, and `stop` when this is closed, at the latest as the program exits."""
+        """`start` is called on the loop now, and `stop` when this is closed.
+
+        Nothing closes it as the program exits, since the program's own `atexit` handlers may still make requests. The
+        kernel ends the children then.
+        """
         if self._portal is None:
             self._pid = os.getpid()
         self.check_process()
@@ -52,7 +55,6 @@ class Portal:
             portal = _start_thread(cleanup)
             portal.call(start)
             cleanup.callback(portal.call, stop)
-            cleanup.callback(atexit.unregister, atexit.register(self.close))
             self._portal, self._cleanup, self._has_opened = portal, cleanup.pop_all(), True
 
     def close(self) -> None:

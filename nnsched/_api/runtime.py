@@ -29,6 +29,7 @@ from nnsched._connection.local import LocalConnection
 from nnsched._connection.remote.connection import RemoteConnection
 from nnsched._errors import ClosedError, DeadlineMissedError, InvalidRequestError
 from nnsched._graph import ValueInfo
+from nnsched._loop import in_thread
 from nnsched._memory.pool import ShapeLike, checked_layout
 from nnsched._options import Preference, Priority
 from nnsched._timing import Timing
@@ -164,7 +165,7 @@ class Runtime:
         deadline, name = time.monotonic() + seconds, client.names.take(name, default_name)
         try:
             with anyio.move_on_after(seconds) as limit:
-                data = await anyio.to_thread.run_sync(model_data, model, name, loading)
+                data = await in_thread(model_data, model, name, loading)
                 client.check_open()
                 info = await client.connection.compile(data, options, ask, deadline)
             if limit.cancelled_caught:

@@ -30,6 +30,7 @@ from nnsched._errors import (
     UnsupportedError,
 )
 from nnsched._graph import FORMAT_NAMES
+from nnsched._loop import in_thread
 from nnsched._observing.observer import Observer
 from nnsched._options import Preference
 from nnsched._os.held import HeldFile
@@ -90,7 +91,7 @@ class Compiler:
         deadline: float,
     ) -> tuple[Compiled, Fallbacks]:
         async with self._turns:
-            source = await anyio.to_thread.run_sync(Source, model, self._cache)
+            source = await in_thread(Source, model, self._cache)
             first = Order(
                 name=model.name, source=source, devices=devices, options=options, placement=placement, deadline=deadline
             )
@@ -103,7 +104,7 @@ class Compiler:
 
     async def identify(self, model: ModelData) -> bytes:
         """The digest that it would be compiled under, if it came with all its files."""
-        return await anyio.to_thread.run_sync(lambda: Source(model, self._cache).identity(), abandon_on_cancel=True)
+        return await in_thread(lambda: Source(model, self._cache).identity(), abandon_on_cancel=True)
 
     async def _build_fallback(self, order: Order, setup: Setup, like: Plan | None, bars: Bars) -> Fallback:
         setup = retries.avoiding(setup, like, bars) if like else setup
@@ -129,7 +130,7 @@ class Compiler:
             setup = attempt.setup or await self._set_up(order, reading.summary)
             if cache:
                 recall = functools.partial(reading.recall_choice, cache, setup, look=attempt.trust is Trust.PLAN)
-                key, recalled = await anyio.to_thread.run_sync(recall)
+                key, recalled = await in_thread(recall)
             try:
                 choice, file = recalled or (
                     await self._choose(order, setup, reading, failures, attempt),
@@ -154,9 +155,7 @@ class Compiler:
             # A device that has failed may be well again next time.
             if cache and not recalled and choice.is_lasting and not failures:
                 is_needed = any(each.needs_graphs() for each in preparations)
-                await anyio.to_thread.run_sync(
-                    lambda: cache.put(key, _wire.encode(choice), [file if is_needed else HeldFile(b"")])
-                )
+                await in_thread(lambda: cache.put(key, _wire.encode(choice), [file if is_needed else HeldFile(b"")]))
             on_failure.pop_all()
 
         reasons = {str(failure): failure.device for failure in (*earlier, *failures)}
@@ -218,7 +217,7 @@ class Compiler:
         given = [samples.conformed(sample, declared, order.name) for sample in order.options.samples]
         if basis := "around a failure" if attempt.setup else _basis_without_measuring(setup, declared):
             return Choice(plans=[declared], basis=basis)
-        if not (tried := given or await anyio.to_thread.run_sync(samples.made_up, declared)):
+        if not (tried := given or await in_thread(samples.made_up, declared)):
             return Choice(plans=[declared], basis=_NO_SAMPLE)
 
         async def prepare(plan: Plan) -> PreparedPlan:

@@ -29,6 +29,7 @@ from nnsched._errors import (
     InvalidRequestError,
     ResourceExhaustedError,
 )
+from nnsched._loop import in_thread
 from nnsched._memory import values
 from nnsched._options import Preference
 from nnsched._planning import costs
@@ -236,14 +237,14 @@ class Contest:
                 await self._attempt(self._declared, appoint)
 
     async def _ask_the_helper(self, inputs: Inputs) -> Inputs | None:
-        packed = await anyio.to_thread.run_sync(lambda: values.pack(dict(inputs)).tobytes())
+        packed = await in_thread(lambda: values.pack(dict(inputs)).tobytes())
         try:
             reply = await self._helper.ask(to_helper.Expect(packed), to_helper.Expected)
         except ClosedError:
             raise
         except Error:
             return None
-        expected: Inputs | None = await anyio.to_thread.run_sync(values.unpack, reply.results)
+        expected: Inputs | None = await in_thread(values.unpack, reply.results)
         return expected
 
     async def _check_samples(self, entrant: Entrant) -> None:
@@ -255,7 +256,7 @@ class Contest:
     async def _check_variations(self, entrant: Entrant) -> None:
         variations = Variations(self._samples, entrant.plan.inputs)
         remaining, uncovered = iter(variations), set(variations.aspects)
-        while not entrant.flaw and (variation := await anyio.to_thread.run_sync(next, remaining, None)):
+        while not entrant.flaw and (variation := await in_thread(next, remaining, None)):
             expected = None
             if self._judge is None:
                 expected = await self._ask_the_helper(variation.inputs)
@@ -274,7 +275,7 @@ class Contest:
     async def _compare(self, entrant: Entrant, inputs: Inputs, expected: Inputs, where: str = "") -> None:
         result, reduced = await self._run(entrant, inputs), self._setup.options.reduced_precision
         compare = functools.partial(disagreement, reduced=reduced, tolerances=entrant.plan.tolerances)
-        if how := await anyio.to_thread.run_sync(compare, result, expected):
+        if how := await in_thread(compare, result, expected):
             is_home = self._judge is None or self._is_at_home(self._judge)
             judge = HOME_ENGINES[self._setup.format].name if is_home else "the declared plan"
             entrant.flaw, entrant.complaint = Flaw.WRONG, f"disagrees with {judge}: {how}{where}"

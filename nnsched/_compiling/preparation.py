@@ -10,6 +10,7 @@ from nnsched._cache import Cache
 from nnsched._compiling.retries import StaleError
 from nnsched._dispatch.plan import PreparedPlan
 from nnsched._errors import Error
+from nnsched._loop import in_thread
 from nnsched._os.descriptors import Descriptor
 from nnsched._os.held import HeldFile
 from nnsched._protocol import to_worker
@@ -40,7 +41,7 @@ class Preparation:
         if sum(sum(step.files) for step in steps) > _MOST_FILES:
             tokens = {}
         for number, token in tokens.items() if trust else ():
-            if entry := await anyio.to_thread.run_sync(cache.get, token):
+            if entry := await in_thread(cache.get, token):
                 self._saved[number] = entry.files
                 self.fetched.add(number)
         if not self._file.size and self.needs_graphs():
@@ -61,7 +62,7 @@ class Preparation:
                 raise StaleError from None
             await self.from_graphs()
         for number in self._saved.keys() - self.fetched:
-            await anyio.to_thread.run_sync(cache.put, tokens[number], b"", self._saved[number])
+            await in_thread(cache.put, tokens[number], b"", self._saved[number])
 
     def needs_graphs(self) -> bool:
         return len(self._saved) < sum(step.control is None for step in self._plan.steps)
@@ -75,11 +76,11 @@ class Preparation:
             finished = {step: list(map(cache.finish, files)) for step, files in drafts.items()}
             return {step: files for step, files in finished.items() if any(file.size for file in files)}
 
-        drafts = await anyio.to_thread.run_sync(begin)
+        drafts = await in_thread(begin)
         empty = [file for files in drafts.values() for file in files]
         request = self._request(list(tokens), drafts, [self._file], save=True)
         await step_set.save(request, [self._file], empty)
-        self._saved |= await anyio.to_thread.run_sync(finish)
+        self._saved |= await in_thread(finish)
 
     async def _load(self, step_set: StepSet, steps: list[int]) -> None:
         saved = {step: self._saved[step] for step in steps if step in self._saved}
@@ -117,7 +118,7 @@ class Preparation:
 
         async with anyio.create_task_group() as tasks:
             if meanwhile:
-                tasks.start_soon(anyio.to_thread.run_sync, meanwhile)
+                tasks.start_soon(in_thread, meanwhile)
             for device, step_set in self.prepared.step_sets.items():
                 tasks.start_soon(act, step_set, self._plan.steps_on(device))
         if failures:

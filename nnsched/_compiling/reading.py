@@ -4,13 +4,13 @@ import functools
 import importlib.metadata
 from collections.abc import Awaitable, Callable
 
-import anyio
 import msgspec
 
 from nnsched import _wire
 from nnsched._cache import Cache
 from nnsched._compiling.source import Source
 from nnsched._errors import InvalidModelError
+from nnsched._loop import in_thread
 from nnsched._os import machine
 from nnsched._os.descriptors import Memfd
 from nnsched._os.held import HeldFile
@@ -39,9 +39,9 @@ class Reading:
         return self._digest
 
     async def begin(self) -> None:
-        if await anyio.to_thread.run_sync(self._source.is_new, abandon_on_cancel=True):
+        if await in_thread(self._source.is_new, abandon_on_cancel=True):
             await self._take_turn()  # so that the helper starts while the file is hashed
-        if known := await anyio.to_thread.run_sync(self._source.recall, abandon_on_cancel=True):
+        if known := await in_thread(self._source.recall, abandon_on_cancel=True):
             self._settle(*known)
         else:
             await self.helper()
@@ -53,7 +53,7 @@ class Reading:
             self._file = Memfd("model")
             request, files = self._source.request(self._file)
             loaded = await helper.ask(request, to_helper.Loaded, *files)
-            digest = await anyio.to_thread.run_sync(self._source.confirm, loaded, abandon_on_cancel=True)
+            digest = await in_thread(self._source.confirm, loaded, abandon_on_cancel=True)
             self._settle(loaded.summary, digest)
             self._is_loaded = True
         return helper

@@ -17,7 +17,7 @@ from nnsched._compiling.trial import Trials
 from nnsched._connection.models import OpenModels
 from nnsched._dispatch.dispatcher import Dispatcher
 from nnsched._errors import ClosedError, Error, InvalidRequestError, describe, duplicate
-from nnsched._loop import Loop, Tasks
+from nnsched._loop import Loop, Tasks, in_thread
 from nnsched._memory.allocator import Allocator
 from nnsched._observing.log import Log, report_fault
 from nnsched._observing.observer import Observer
@@ -107,7 +107,7 @@ class Core:
             try:
                 self._spawner.close()
                 with anyio.CancelScope(shield=True):
-                    await anyio.to_thread.run_sync(self.allocator.close)
+                    await in_thread(self.allocator.close)
             finally:
                 self._settled.set()
                 self.stopped.set()
@@ -141,10 +141,10 @@ class Core:
             await anyio.sleep(1)
             self._tidy()
             if self.gauge.is_stale(self._children()):
-                await anyio.to_thread.run_sync(self.gauge.measure, self._children())
+                await in_thread(self.gauge.measure, self._children())
             for allocator in {self.allocator, *self.programs} if tick % _SECONDS_BETWEEN_TRIMS == 0 else ():
                 if allocator.usage()["spare"]:
-                    await anyio.to_thread.run_sync(allocator.trim)
+                    await in_thread(allocator.trim)
 
     def _children(self) -> list[int]:
         return [process.pid for process in self._spawner.processes]

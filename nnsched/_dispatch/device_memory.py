@@ -3,12 +3,12 @@
 import itertools
 from typing import Any
 
-import anyio
 import numpy as np
 from numpy.typing import NDArray
 
 from nnsched._errors import DeviceLostError
 from nnsched._graph import Shape, ValueInfo
+from nnsched._loop import in_thread
 from nnsched._memory import values
 from nnsched._memory.allocator import Allocator
 from nnsched._memory.values import Held, Value
@@ -55,7 +55,7 @@ class Resident(DeviceValue):
         if array is not None:
             self.shape = array.shape
             files.append(Memfd("buffer"))
-            await anyio.to_thread.run_sync(write_whole, files[0].fileno(), array.reshape(-1).view(np.uint8))
+            await in_thread(write_whole, files[0].fileno(), array.reshape(-1).view(np.uint8))
         request = to_worker.Upload(self.handle.buffer, self.capacity, None if array is None else array.shape)
         with errands.errand(self.worker.process, can_wait=False):
             return (await self.worker.process.call(request, files).result(messages.Found)).found
@@ -65,6 +65,6 @@ class Resident(DeviceValue):
             value, file = values.empty(self.shape, self.capacity.dtype, allocator), Memfd("buffer")
             with errands.errand(self.worker.process, can_wait=False):
                 await self.worker.process.call(to_worker.Download(self.handle.buffer), [file]).result(messages.Ok)
-            await anyio.to_thread.run_sync(read_whole, file.fileno(), value.read().reshape(-1).view(np.uint8))
+            await in_thread(read_whole, file.fileno(), value.read().reshape(-1).view(np.uint8))
             self._copy = value
         return self._copy

@@ -1,14 +1,10 @@
 """On what terms sessions run."""
 
-import concurrent.futures
 import dataclasses
-import functools
 from collections.abc import Mapping
 from typing import Any
 
 from nnsched._api.blocking import BlockingRuntime
-
-_CALLBACKS_AT_ONCE = 64
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -21,9 +17,3 @@ class Setting:
 
 
 in_force: list[Setting] = []  # the last holds, for the whole process
-
-
-@functools.cache
-def threads_of(pid: int) -> concurrent.futures.ThreadPoolExecutor:
-    """For `run_async`. A forked child needs its own."""
-    return concurrent.futures.ThreadPoolExecutor(_CALLBACKS_AT_ONCE, "nnsched-run-async")

@@ -3,6 +3,7 @@
 import contextvars
 import math
 import os
+import threading
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -122,8 +123,8 @@ class InferenceSession(onnxruntime.InferenceSession):
                 results, failure = [], str(error)
             callback(results, user_data, failure)
 
-        done = backend.threads_of(os.getpid()).submit(contextvars.copy_context().run, work)
-        done.add_done_callback(lambda future: future.result())  # which logs an exception from the callback
+        # Not in a pool, which would take no more once the main thread has returned.
+        threading.Thread(target=contextvars.copy_context().run, args=(work,), name="nnsched-run-async").start()
 
     def run_with_ort_values(
         self, output_names: Sequence[str] | None, input_dict_ort_values: Mapping[str, Any], run_options: Any = None

@@ -12,7 +12,7 @@ from nnsched._connection import CompileOptions, ModelData
 from nnsched._connection.local import LocalConnection
 from nnsched._errors import ClosedError, Error, FilesWantedError, InvalidRequestError, ResourceExhaustedError
 from nnsched._graph import Operation, ValueInfo
-from nnsched._loop import LateScope, Tasks
+from nnsched._loop import LateScope, Tasks, in_thread
 from nnsched._memory import values
 from nnsched._os.descriptors import Descriptor, is_open_for_reading, reading, reopenable
 from nnsched._protocol import to_server
@@ -100,7 +100,7 @@ class ProgramCalls:
     async def _compile(self, message: to_server.Compile, files: list[Descriptor]) -> to_server.Outcome:
         check_text(message.name)
         require(message.max_batch > 0 and not math.isnan(message.deadline), "a compile's options are out of range")
-        content, samples = await anyio.to_thread.run_sync(self._read, message.external, files, abandon_on_cancel=True)
+        content, samples = await in_thread(self._read, message.external, files, abandon_on_cancel=True)
 
         async def placement(operations: list[Operation], devices: list[str]) -> dict[int, str]:
             if message.pins is None:

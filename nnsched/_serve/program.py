@@ -13,7 +13,7 @@ from nnsched._connection import PlanReport, Success
 from nnsched._connection.core import CLOSED, Core
 from nnsched._connection.local import LocalConnection
 from nnsched._errors import Error, describe
-from nnsched._loop import Loop, Tasks
+from nnsched._loop import Loop, Tasks, in_thread
 from nnsched._memory.allocator import Allocator
 from nnsched._observing.log import Log
 from nnsched._observing.observer import Span
@@ -75,7 +75,7 @@ class Program:
             self._leave()
             self._link.loans.close()  # with the receipts of what has just ended
             with anyio.CancelScope(shield=True):
-                await anyio.to_thread.run_sync(self.connection.allocator.close)
+                await in_thread(self.connection.allocator.close)
 
     def dismiss(self, reason: str) -> None:
         if not self._parting.is_set():

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import anyio
 
 from nnsched._errors import Error
+from nnsched._loop import in_thread
 from nnsched._os.descriptors import HasDescriptor
 from nnsched._planning.setup import DeviceConfig
 from nnsched._protocol import messages, to_worker
@@ -19,7 +20,7 @@ Found = tuple[DeviceConfig, Sequence[HasDescriptor], Description]
 
 async def find_devices(spawner: Spawner, given: Sequence[Configured] | None) -> list[Found]:
     """With none `given`, all that the drivers find, but for any that fails."""
-    drivers = [] if given else await anyio.to_thread.run_sync(installed_drivers)
+    drivers = [] if given else await in_thread(installed_drivers)
     wanted: Sequence[Configured | str] = given or drivers
     outcomes: list[list[Found] | Error] = [[] for _ in wanted]
 

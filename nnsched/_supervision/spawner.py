@@ -11,14 +11,14 @@ import os
 import socket
 import subprocess
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any
 
-import anyio
 from anyio.abc import TaskGroup
 
 from nnsched._errors import DeviceLostError, Error, ResourceExhaustedError, UnsupportedError
-from nnsched._loop import Tasks
+from nnsched._loop import Tasks, in_thread
 from nnsched._os import process as linux
 from nnsched._protocol import messages, questions, to_helper, to_parent, to_worker
 from nnsched._protocol.async_end import AsyncEnd
@@ -71,9 +71,7 @@ def _ignore(message: object) -> None:
 class Spawner:
     def __init__(self, group: TaskGroup, tasks: Tasks) -> None:
         self._group, self._tasks = group, tasks
-        self._thread = concurrent.futures.ThreadPoolExecutor(1, "nnsched-spawner")  # it lasts until `close`
-        self._limiter = anyio.CapacityLimiter(1)
-        self._started: list[subprocess.Popen[bytes]] = []
+        self._starts: list[concurrent.futures.Future[subprocess.Popen[bytes]]] = []
         self._root = OnDemand(self._start_root, tasks)
         self._parents: dict[str, OnDemand[Process]] = {}  # by driver
         self._seconds_unused: dict[str, int] = {}
@@ -121,10 +119,10 @@ class Spawner:
                 parent.kill()
 
     def close(self) -> None:
-        self._thread.shutdown()
-        # Any left were still starting when the event loop was torn down.
-        for child in self._started:
-            _end_root(child)
+        # Any that is alive was still starting when the event loop was torn down.
+        for start in self._starts:
+            if not start.exception():
+                _end_root(start.result())
 
     async def _start_parent(self, driver: str, errands: Errands) -> Process:
         parent = await self.spawn("parent", f"the process that imports driver {driver!r}")
@@ -177,8 +175,8 @@ class Spawner:
                 for one, other in (socket.socketpair() for _ in ("control", "jobs", "output")):
                     near.append(ours.enter_context(one))
                     far.append(theirs.enter_context(other).fileno())
-                started = self._thread.submit(self._start, *far)
-                child = await anyio.to_thread.run_sync(started.result, limiter=self._limiter)
+                self._starts = [*self._starts[-1:], start := _start_on_own_thread(*far)]
+                child = await in_thread(start.result)
                 theirs.close()  # which leaves a descriptor for the next line
                 pidfd = linux.open_pidfd(child.pid)
             except OSError as error:
@@ -206,10 +204,25 @@ class Spawner:
         self._parent_of[process] = parent
         self._group.start_soon(process.serve)
 
-    def _start(self, control: int, jobs: int, output: int) -> subprocess.Popen[bytes]:
-        child = start_child("parent", control, jobs, output)
-        self._started = [*(other for other in self._started if other.returncode is None), child]
-        return child
+
+def _start_on_own_thread(control: int, jobs: int, output: int) -> concurrent.futures.Future[subprocess.Popen[bytes]]:
+    """The root dies with the thread that starts it, so that one lives as long as the root does.
+
+    It is a daemon, since Python ends the threads of a pool, and waits for any others, once the main thread returns.
+    """
+    start: concurrent.futures.Future[subprocess.Popen[bytes]] = concurrent.futures.Future()
+
+    def start_and_outlive() -> None:
+        try:
+            child = start_child("parent", control, jobs, output)
+        except Exception as error:
+            start.set_exception(error)
+        else:
+            start.set_result(child)
+            linux.wait_without_reaping(child.pid)
+
+    threading.Thread(target=start_and_outlive, name="nnsched-spawner", daemon=True).start()
+    return start
 
 
 def _end_root(child: subprocess.Popen[bytes]) -> int:

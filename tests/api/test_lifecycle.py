@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 
+import anyio
 import pytest
 
 import nnsched
@@ -175,3 +176,34 @@ def test_a_users_test_can_build_every_error(name):
     error = copy.copy(getattr(nnsched, name)("as a test would"))
     assert isinstance(error, nnsched.Error)
     assert str(error) == "as a test would"
+
+
+OUTLIVING = f"""
+import atexit, threading, nnsched
+def ask():
+    print(runtime.compile({RELU.SerializeToString()!r}).run({{"x": [-1, 2]}})["y"].tolist(), flush=True)
+def serve():
+    threading.main_thread().join()
+    ask()
+atexit.register(ask)
+runtime = nnsched.BlockingRuntime(["onnxruntime"], cache_dir=None).start()
+threading.Thread(target=serve).start()
+"""
+
+
+def test_threads_that_outlive_the_main_one_are_served_and_so_are_exit_handlers():
+    done = python(OUTLIVING)
+    assert (done.stdout, done.stderr, done.returncode) == ("[0.0, 2.0]\n" * 2, "", 0)
+
+
+async def test_it_needs_none_of_the_applications_threads():
+    limiter = anyio.to_thread.current_default_thread_limiter()
+    borrowers = range(int(limiter.available_tokens))
+    for each in borrowers:
+        limiter.acquire_on_behalf_of_nowait(each)
+    try:
+        async with nnsched.Runtime([nnsched.Device("simulated", fail="crash"), "onnxruntime"]) as runtime:
+            assert (await (await runtime.compile(RELU)).run(X))["y"].tolist() == [0, 2, 0, 4]
+    finally:
+        for each in borrowers:
+            limiter.release_on_behalf_of(each)

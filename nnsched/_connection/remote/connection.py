@@ -17,7 +17,7 @@ from nnsched._connection.remote.executions import RemoteExecutions
 from nnsched._connection.remote.model_files import OpenFiles
 from nnsched._errors import ClosedError, Error, describe, duplicate
 from nnsched._graph import ValueInfo
-from nnsched._loop import Loop
+from nnsched._loop import Loop, in_thread
 from nnsched._memory.allocator import Allocator
 from nnsched._memory.values import Inline, Value
 from nnsched._observing.log import Log
@@ -95,7 +95,7 @@ class RemoteConnection:
     async def compile(
         self, model: ModelData, options: CompileOptions, placement: AskPlacement | None, deadline: float
     ) -> ModelInfo:
-        files = await anyio.to_thread.run_sync(OpenFiles, model, options.samples)
+        files = await in_thread(OpenFiles, model, options.samples)
         pins: dict[int, str] | None = None if placement else {}
         while True:
             request = to_server.Compile(
@@ -111,7 +111,7 @@ class RemoteConnection:
             )
             match await self._call(request, files.descriptors):
                 case to_server.WantsFiles(locations):
-                    await anyio.to_thread.run_sync(files.add, locations)
+                    await in_thread(files.add, locations)
                 case to_server.WantsPins(operations, devices) if placement:
                     pins = await placement(operations, devices)
                 case ModelInfo() as info:
@@ -287,7 +287,7 @@ class RemoteConnection:
                 if self._questions:
                     self._questions.close()
                 with anyio.CancelScope(shield=True):
-                    await anyio.to_thread.run_sync(self.allocator.close)
+                    await in_thread(self.allocator.close)
             finally:
                 self._settled.set()
                 self._stopped.set()
@@ -297,7 +297,7 @@ class RemoteConnection:
             await anyio.sleep(_SECONDS_A_TICK)
             self._executions.expire()
             if tick % _TICKS_BETWEEN_TRIMS == 0 and self.allocator.usage()["spare"]:
-                await anyio.to_thread.run_sync(self.allocator.trim)
+                await in_thread(self.allocator.trim)
 
     def _gone(self) -> Error:
         return ClosedError(f"the server at {self.path} has gone")

@@ -13,6 +13,7 @@ from aiohttp import web
 
 from nnsched import InvalidRequestError
 from nnsched._arrays import datatypes
+from nnsched._loop import in_thread
 from nnsched._serve.inference import json_tensors
 from nnsched._serve.inference.exchange import Answer, Inference, RefusedError, Status, parameter
 from nnsched._serve.inference.service import MOST_TENSORS, Service
@@ -60,7 +61,7 @@ class Bodies:
                 async with asyncio.timeout(_SECONDS_TO_SEND):
                     async for chunk in request.content.iter_any():
                         if unpacker:
-                            chunk = await asyncio.to_thread(unpacker.decompress, chunk, self._limit - held + 1)
+                            chunk = await in_thread(unpacker.decompress, chunk, self._limit - held + 1)
                         body += chunk
                         self._held, held = self._held + len(chunk), held + len(chunk)
                         self._check(held)
@@ -161,6 +162,6 @@ async def response_to(request: Inference, answer: Answer, headers: Mapping[str, 
     own["Server-Timing"] = ", ".join(f"{name[:-3]};dur={each / 1000}" for name, each in answer.timing.items())
     # Many clients offer several codings unasked, and on a local network packing takes longer than it saves.
     if (coding := headers.get("Accept-Encoding", "").strip().lower()) in _WINDOWS:
-        body, own["Content-Encoding"] = await asyncio.to_thread(zlib.compress, body, 1, _WINDOWS[coding]), coding
+        body, own["Content-Encoding"] = await in_thread(zlib.compress, body, 1, _WINDOWS[coding]), coding
     kind = "application/octet-stream" if binary else "application/json"
     return web.Response(body=body, headers=own, content_type=kind)

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from nnsched import Error, InvalidRequestError, Runtime
 from nnsched._errors import describe
+from nnsched._loop import in_thread
 from nnsched._observing.log import Log, report_fault
 from nnsched._serve.inference import config
 from nnsched._serve.inference.exchange import RefusedError, Status
@@ -58,12 +59,12 @@ class Repository:
 
     async def load(self, name: str) -> None:
         """The versions that it replaces close once their requests and sequences have ended."""
-        if (paths := (await asyncio.to_thread(self.names)).get(name)) is None:
+        if (paths := (await in_thread(self.names)).get(name)) is None:
             raise RefusedError(Status.NOT_FOUND, f"the folder of models has none named {name!r}")
         async with (entry := self.entries.setdefault(name, Entry())).lock:
             entry.state, entry.reason = "LOADING", ""
             try:
-                configured = await asyncio.to_thread(config.read, paths)
+                configured = await in_thread(config.read, paths)
                 versions = [await self._compile(name, number, configured) for number in configured.files]
                 entry.versions = {each.version: each for each in versions}
             except Exception as error:

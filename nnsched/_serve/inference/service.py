@@ -14,6 +14,7 @@ from tritonclient.grpc import service_pb2 as pb
 
 from nnsched import Error, InvalidRequestError
 from nnsched._arrays import datatypes
+from nnsched._loop import in_thread
 from nnsched._serve.front import FrontOptions
 from nnsched._serve.inference import statistics
 from nnsched._serve.inference.exchange import Answer, Inference, Parameters, RefusedError, Status, parameter, status_of
@@ -75,7 +76,7 @@ class Service:
 
     async def index(self, *, only_ready: bool) -> Any:
         models = [{"name": name, "version": version, "state": "READY"} for name, version in self._loaded()]
-        for name in () if only_ready else await asyncio.to_thread(self.repository.names):
+        for name in () if only_ready else await in_thread(self.repository.names):
             if (entry := self.repository.entries.get(name)) is None:
                 models.append({"name": name, "state": "UNAVAILABLE", "reason": "not loaded"})
             elif not entry.versions:
