@@ -50,7 +50,7 @@ def _preload(driver: str) -> bool:
         find_driver(driver).preload()
     except Exception:  # a worker will try again, and say what is wrong
         return False
-    return linux.count_threads() == 1
+    return linux.has_one_thread()
 
 
 def _fork(

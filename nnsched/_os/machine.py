@@ -1,16 +1,31 @@
-"""The machine, and how much of it this process may use."""
+"""The machine, and how much of it this process may use.
+
+A sandbox may hide any of these files, or refuse any of these calls, so each has an answer for that case.
+"""
 
 import contextlib
 import functools
 import os
 import platform
 import re
+import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 
+import numpy as np
+
+# By the version of control groups: the files that may hold a limit, with where it stands in each. Past `memory.high` a
+# group is slowed to a crawl. Only `memory.stat` tells a container of a limit above its own group.
+_MEMORY_LIMITS = {
+    "cgroup2": {"memory.max": r"^\d+", "memory.high": r"^\d+"},
+    "cgroup": {"memory.limit_in_bytes": r"^\d+", "memory.stat": r"^hierarchical_memory_limit (\d+)"},
+}
+
 
 def allowed_cores() -> set[int]:
-    return os.sched_getaffinity(0)
+    with contextlib.suppress(OSError):
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))
 
 
 def usable_cores() -> int:
@@ -35,7 +50,7 @@ def quotas(root: Path = Path("/")) -> Iterator[int]:
     """
     for version, folder in _control_groups(root, "cpu"):
         names = ["cpu.max"] if version == "cgroup2" else ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, ValueError):
             quota, period = " ".join((folder / name).read_text() for name in names).split()
             if quota not in ("max", "-1"):
                 yield int(quota) // int(period)
@@ -48,36 +63,45 @@ def _control_groups(root: Path, controller: str) -> Iterator[tuple[str, Path]]:
         )
     except OSError:
         return
+    # Not by `splitlines` and `split`, which would also cut at characters that a group's name may hold.
     groups = {}
-    for _, controllers, path in (line.split(":", 2) for line in memberships.splitlines()):
+    for controllers, path in re.findall(r"(?m)^\d+:([^:\n]*):(.*)$", memberships):
         if not controllers or controller in controllers.split(","):
             groups["cgroup" if controllers else "cgroup2"] = PurePosixPath(path)
-    for fields in map(str.split, mounts.splitlines()):
-        version, shown, mounted_at = fields[fields.index("-") + 1], fields[3], fields[4]
+    for *paths, version in re.findall(r"(?m)^(?:[^ \n]+ ){3}([^ ]+) ([^ ]+) .* - (cgroup2?) ", mounts):
+        shown, mounted_at = map(_unescaped, paths)
         # A container's mount shows only its own part of the tree.
         if version in groups and groups[version].is_relative_to(shown):
             inside = groups[version].relative_to(shown)
             yield from ((version, root / mounted_at.lstrip("/") / part) for part in (inside, *inside.parents))
 
 
+def _unescaped(path: str) -> str:
+    """mountinfo writes spaces, tabs, line ends and backslashes in octal."""
+    return re.sub(r"\\([0-7]{3})", lambda found: chr(int(found[1], 8)), path)
+
+
 def usable_memory(root: Path = Path("/")) -> int:
-    """In bytes: the machine's, or the limit of this process's control group or one above it."""
+    """In bytes: the machine's, or the lowest limit of this process's control group and those above it."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     for version, folder in _control_groups(root, "memory"):
-        with contextlib.suppress(OSError, ValueError):  # such as "max"
-            limits.append(
-                int((folder / ("memory.max" if version == "cgroup2" else "memory.limit_in_bytes")).read_text())
-            )
-    return min(limits)
+        for name, pattern in _MEMORY_LIMITS[version].items():
+            with contextlib.suppress(OSError):
+                limits += map(int, re.findall(pattern, (folder / name).read_text(), re.MULTILINE))
+    return min((limit for limit in limits if limit > 0), default=sys.maxsize)
 
 
 def processor() -> list[str]:
     """What engines compile and tune for: its instruction sets and its model, and nothing that changes as it runs."""
     telling = r"(?m)^(?:model name|flags|Features|isa|cache size|CPU (?:implementer|part|variant))\s*:.*$"
-    return [platform.machine(), *sorted(set(re.findall(telling, Path("/proc/cpuinfo").read_text())))]
+    with contextlib.suppress(OSError):
+        return [platform.machine(), *sorted(set(re.findall(telling, Path("/proc/cpuinfo").read_text())))]
+    return [platform.machine(), platform.node(), str(np.show_config("dicts")["SIMD Extensions"])]
 
 
 @functools.cache
 def boot() -> str:
-    """It changes each time that the machine starts."""
-    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    """It changes each time that the machine starts, or else with each process."""
+    with contextlib.suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return os.urandom(16).hex()

@@ -1,4 +1,7 @@
-"""What a process can do to its children, and to itself. None of it needs privileges."""
+"""What a process can do to its children, and to itself. None of it needs privileges.
+
+What only tunes or measures may be refused, by a sandbox or by a C library such as musl, and is then done without.
+"""
 
 import contextlib
 import ctypes
@@ -36,7 +39,10 @@ def send_signal(pidfd: int, number: int) -> None:
         libc.call("syscall", _PIDFD_SEND_SIGNAL, pidfd, number, None, 0)
 
 
-def check_pidfd() -> None:
+def check_kernel() -> None:
+    """For the two things that nnsched cannot do without."""
+    if not os.path.isdir("/proc/self/fd"):
+        raise UnsupportedError("there is no /proc/self/fd, by which nnsched hands files to engines; mount /proc")
     try:
         with open(open_pidfd(os.getpid()), "rb", buffering=0) as own:
             send_signal(own.fileno(), 0)
@@ -110,12 +116,19 @@ def give_back_freed_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def count_threads() -> int:
-    return len(os.listdir("/proc/self/task"))
+def _threads() -> list[int]:
+    """Those of this process, or none if they cannot be listed."""
+    with contextlib.suppress(OSError):
+        return list(map(int, os.listdir("/proc/self/task")))
+    return []
+
+
+def has_one_thread() -> bool:
+    return len(_threads()) == 1
 
 
 def cpu_seconds(pid: int) -> float | None:
-    """None if it has gone."""
+    """None if it has gone, or if that cannot be told."""
     with contextlib.suppress(OSError):
         return time.clock_gettime(~pid << 3 | 2)  # the clock that clock_getcpuclockid(3) gives
     return None
@@ -154,26 +167,28 @@ def be_first_to_die_for_memory() -> None:
 
 
 def allow_all_descriptors() -> None:
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    with contextlib.suppress(OSError, ValueError):
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 @contextlib.contextmanager
 def growth_limited(more: int) -> Iterator[None]:
     """Allocations fail once the process has so many bytes more than it has now."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
-    cap = more + int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()
-    resource.setrlimit(resource.RLIMIT_DATA, (cap if soft < 0 else min(cap, soft), hard))
-    try:
+    with contextlib.ExitStack() as limited:
+        with contextlib.suppress(OSError, ValueError, IndexError):
+            soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+            cap = more + int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()
+            resource.setrlimit(resource.RLIMIT_DATA, (cap if soft < 0 else min(cap, soft), hard))
+            limited.callback(resource.setrlimit, resource.RLIMIT_DATA, (soft, hard))
         yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
 
 
 def keep_to(cores: Iterable[int]) -> None:
-    """For every thread so far. Those that start later inherit it."""
-    for thread in os.listdir("/proc/self/task"):
-        os.sched_setaffinity(int(thread), cores)
+    """For every thread so far. Those that start later inherit it. The user has asked for this, so it may raise."""
+    for thread in _threads() or [0]:
+        with contextlib.suppress(ProcessLookupError):  # that thread has ended
+            os.sched_setaffinity(thread, cores)
 
 
 def give_way() -> None:
@@ -182,10 +197,13 @@ def give_way() -> None:
     The worker also does not take a core when it wakes. Otherwise a job that is resumed would hold up the
     delivery of the very result that it was paused for.
     """
-    number = _SCHED_SETATTR.get(platform.machine())
-    if number is None or os.sched_getscheduler(0) != os.SCHED_OTHER:
+    if (number := _SCHED_SETATTR.get(platform.machine())) is None:
         return
-    attributes = struct.pack("IIQiIQQQ", 48, os.SCHED_BATCH, 0, os.getpriority(os.PRIO_PROCESS, 0), 0, _SLICE_NS, 0, 0)
-    for thread in os.listdir("/proc/self/task"):
-        # A sandbox may refuse, which costs only latency.
-        ctypes.CDLL(None).syscall(number, int(thread), attributes, 0)
+    with contextlib.suppress(OSError):  # musl's always fails
+        if os.sched_getscheduler(0) != os.SCHED_OTHER:
+            return
+    with contextlib.suppress(OSError):
+        nice = os.getpriority(os.PRIO_PROCESS, 0)
+        attributes = struct.pack("IIQiIQQQ", 48, os.SCHED_BATCH, 0, nice, 0, _SLICE_NS, 0, 0)
+        for thread in _threads() or [0]:
+            ctypes.CDLL(None).syscall(number, thread, attributes, 0)

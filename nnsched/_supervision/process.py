@@ -5,6 +5,7 @@ import itertools
 import os
 import signal
 import socket
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol, TypeVar
@@ -151,7 +152,9 @@ class Process:
             linux.set_stopped(self._pidfd, paused)
 
     def cpu_seconds(self) -> float:
-        return linux.cpu_seconds(self.pid) or self._clock
+        """Where the kernel does not tell, it counts as always at work, so that a long job is not taken for a hang."""
+        seconds = linux.cpu_seconds(self.pid)
+        return time.monotonic() if seconds is None else seconds
 
     def set_patience(self, checks: float = _PATIENCE) -> None:
         self._patience, self._checks_idle = checks, 0

@@ -170,7 +170,7 @@ class Spawner:
         title = "the process that starts the others"
         with contextlib.ExitStack() as ours, contextlib.ExitStack() as theirs:
             try:
-                linux.check_pidfd()
+                linux.check_kernel()
                 near, far = [], []
                 for one, other in (socket.socketpair() for _ in ("control", "jobs", "output")):
                     near.append(ours.enter_context(one))

@@ -35,6 +35,13 @@ def test_quotas(tmp_path, group, mount, files, expected):
     [
         ("0::/a/b", V2.format("/"), {"a/b/memory.max": "max", "a/memory.max": "4096"}),
         ("5:memory:/", V1.format("/").replace("cpu,cpuacct", "memory"), {"memory/memory.limit_in_bytes": "4096"}),
+        ("0::/a", V2.format("/"), {"a/memory.max": "max", "a/memory.high": "4096"}),
+        (
+            "5:memory:/task/one",
+            V1.format("/task/one").replace("cpu,cpuacct", "memory"),
+            {"memory/memory.limit_in_bytes": str(2**63), "memory/memory.stat": "rss 7\nhierarchical_memory_limit 4096"},
+        ),
+        ("0::/a\\x2db c\u2028/d", V2.format("/a\\134x2db\\040c\u2028"), {"d/memory.max": "4096"}),
     ],
 )
 def test_the_memory_of_a_control_group(tmp_path, group, mount, files):
