@@ -322,6 +322,8 @@ class Dispatcher:
             job.send()
             if command.is_held:
                 return
+        elif command.job not in self._jobs:  # it could not be sent, which the scheduler is about to hear
+            return
         job = self._jobs[command.job]
         self._observer.job_started(
             command,

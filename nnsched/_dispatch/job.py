@@ -89,10 +89,11 @@ class Job:
 
     def send_slots(self, sizes: dict[int, int]) -> None:
         """For the outputs that fitted none."""
-        slots = {}
-        for index, size in sizes.items():
-            member, output = divmod(index, len(self._forecast.outputs))
-            slots[index] = self._reservations[member].add_slot(output, size)
+        slots, places = {}, {index: divmod(index, len(self._forecast.outputs)) for index in sizes}
+        for member, output in places.values():
+            self._reservations[member].drop_slot(output)
+        for index, (member, output) in places.items():
+            slots[index] = self._reservations[member].add_slot(output, sizes[index])
             self._segments.append(self._reservations[member].segments[-1])
         self.worker.run(to_worker.Store(slots), self._segments)
 

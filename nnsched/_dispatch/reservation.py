@@ -4,7 +4,7 @@ import contextlib
 import math
 from collections.abc import Collection
 
-from nnsched._errors import Error
+from nnsched._errors import Error, ResourceExhaustedError
 from nnsched._graph import Shape, ValueInfo
 from nnsched._memory.allocator import Allocates, Block
 from nnsched._memory.pool import Segment
@@ -67,7 +67,7 @@ class Forecast:
 
     def reserve_ahead(self, like: "Reservation") -> None:
         """While a worker is busy anyway, get ready for the next request. For a small model that is much of its time."""
-        if like.is_small and like.inputs in self._seen:
+        if like.is_small and like.inputs in self._seen and like.allocator.can_spare(0):
             with contextlib.suppress(Error):
                 self._spare = Reservation(self, like.inputs, (), like.allocator)
                 self._spare.anticipate()
@@ -84,16 +84,27 @@ class Reservation:
         self._anticipated: tuple[Described, dict[str, Value]] | None = None
         likely, self._sure = forecast.guess(inputs)
         self.is_small = not kept and None not in self._sure  # and of certain size
-        for index, info in enumerate(forecast.outputs):
-            width, shape, sure = info.dtype.itemsize if info.is_numeric else 1, likely[index], self._sure[index]
-            if shape is not None and index not in kept:
-                self.slots.append(self.add_slot(index, math.prod(shape) * width, sure if sure == shape else None))
-            else:
-                self.slots.append(None)
+        for index, (info, shape, sure) in enumerate(zip(forecast.outputs, likely, self._sure, strict=True)):
+            self.slots.append(None)  # then the worker asks for memory once it knows the size
+            if shape is None or index in kept:
+                continue
+            size = math.prod(shape) * (info.dtype.itemsize if info.is_numeric else 1)
+            try:
+                if sure == shape:
+                    self.slots[index] = self.add_slot(index, size, sure)
+                elif allocator.can_spare(size):
+                    self.slots[index] = self.add_slot(index, size)
+            except ResourceExhaustedError:
+                if info.is_numeric and info.fixed_shape is not None:  # any other may yet turn out smaller
+                    raise
+                self.is_small = False
 
-    def add_slot(self, index: int, size: int, shape: Shape | None = None) -> Slot:
+    def drop_slot(self, index: int) -> None:
+        """Its output did not fit it."""
         self._blocks.pop(index, None)
         self._anticipated = None
+
+    def add_slot(self, index: int, size: int, shape: Shape | None = None) -> Slot:
         block = self._blocks[index] = self.allocator.allocate(size)
         self.segments.append(block.segment)
         small = block.size <= _SMALL_BLOCK

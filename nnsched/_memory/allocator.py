@@ -28,6 +28,7 @@ _LARGEST_SEGMENT = 1 << 30
 _SLACK = 1 << 26
 # Giving back so many bytes takes under a millisecond.
 _QUICKLY_RELEASED = 1 << 23
+_MOST_IN_USE_FOR_A_GUESS = 1 / 4  # of the limit
 
 _Place = tuple[Segment, int]
 _Places = collections.defaultdict[int, list[_Place]]  # by size
@@ -65,6 +66,7 @@ class Block:
 
 class Allocates(Protocol):
     def allocate(self, size: int, /) -> Block: ...
+    def can_spare(self, size: int, /) -> bool: ...
 
 
 class _Ranked:
@@ -77,6 +79,9 @@ class _Ranked:
 
     def allocate(self, size: int) -> Block:
         return self._allocator.allocate(size, self._rank)
+
+    def can_spare(self, size: int) -> bool:
+        return self._allocator.can_spare(size)
 
 
 class Allocator:
@@ -134,6 +139,12 @@ class Allocator:
             if rank is not None:
                 self._reserves.count(rank, size)
         return Block(self, *place, size, rank)
+
+    def can_spare(self, size: int) -> bool:
+        """Whether so many bytes may go to a guess, which should not be what makes any request fail."""
+        with self._lock:
+            self._collect()
+            return self._in_use + size <= self._limit * _MOST_IN_USE_FOR_A_GUESS
 
     def take_back(self, segment: Segment, offset: int, size: int, rank: int | None) -> None:
         if not self._closed:

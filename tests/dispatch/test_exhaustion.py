@@ -31,6 +31,7 @@ async def test_the_memory_limit_at_every_stage():
         outcomes = await asyncio.gather(*runs, return_exceptions=True)
         assert {type(each) for each in outcomes} <= {nnsched.Result, ResourceExhaustedError}
         del outcomes, caught
+        await asyncio.sleep(0)  # until then, the loop holds what has woken this task
         assert (await model.run({"x": np.ones(MB // 4, np.float32)}))["y"].sum() == -MB // 4
 
 
@@ -153,3 +154,26 @@ async def test_a_slow_second_step_holds_the_first_back():
         assert runtime.stats()["memory"]["peak"] < 4 * MB
         hold.signal()
         assert [each["y"] for each in await runs] == [0] * 50
+
+
+async def test_queued_results_that_pass_the_limit_cost_no_worker():
+    proto = parse("(float[1] x) => (float[25000] y) { y = Expand(x, size) }", size=[25000])
+    async with nnsched.Runtime(["onnxruntime"], memory_limit=MB) as runtime:
+        model = await runtime.compile(proto)
+        ends = await asyncio.gather(*(model.run({"x": [1]}) for _ in range(40)), return_exceptions=True)
+        assert {type(each) for each in ends} == {nnsched.Result, ResourceExhaustedError}
+        del ends
+        await asyncio.sleep(0)
+        await model.run({"x": [1]})
+        assert runtime.stats()["devices"]["onnxruntime"]["workers_lost"] == 0
+
+
+@pytest.mark.parametrize("repeats", [1, 3])
+async def test_a_size_that_is_only_guessed_refuses_no_request(repeats):
+    proto = parse("(float[1] x, int64[1] size) => (float[N] y) { y = Expand(x, size) }")
+    async with nnsched.Runtime(["onnxruntime"], memory_limit=4 * MB) as runtime:
+        model = await runtime.compile(proto)
+        for _ in range(repeats):
+            large = None
+            large = await model.run({"x": [1], "size": [3 * MB // 4]})
+        assert (await model.run({"x": [2], "size": [3]}))["y"].tolist() == [2, 2, 2] and large
