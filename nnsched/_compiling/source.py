@@ -13,7 +13,7 @@ import msgspec
 
 from nnsched._cache import Cache
 from nnsched._errors import FilesWantedError, InvalidModelError, ResourceExhaustedError, refusal
-from nnsched._os.descriptors import Descriptor, Memfd, pin, reading, sha256, write_whole
+from nnsched._os.descriptors import Descriptor, Memfd, make_times_telling, pin, reading, sha256, write_whole
 from nnsched._os.held import SMALL
 from nnsched._planning import tokens
 from nnsched._protocol import to_helper
@@ -134,12 +134,16 @@ class Source:
         fd = file.fileno()
         if (looks := _looks(file)) is None:
             return sha256(fd)
-        if looks not in self._digests:
-            entry = self._cache.get(looks) if self._cache else None
-            self._digests[looks] = entry.data if entry else sha256(fd)
-            if self._cache and not entry:
-                self._cache.put(looks, self._digests[looks])
-        return self._digests[looks]
+        if looks in self._digests:
+            return self._digests[looks]
+        if self._cache and (entry := self._cache.get(looks)):
+            return entry.data
+        is_lasting, digest = make_times_telling(fd), sha256(fd)  # in this order, so that no write falls between
+        if is_lasting:
+            self._digests[looks] = digest
+            if self._cache:
+                self._cache.put(looks, digest)
+        return digest
 
     @staticmethod
     def _is_file(file: Descriptor, most_bytes: int) -> bool:
@@ -156,7 +160,7 @@ class Source:
 
 
 def _looks(file: Descriptor) -> bytes | None:
-    """While this stays the same, so does the content. None for a file that had better be read."""
+    """After `make_times_telling`, the content stays the same while this does. None if it had better be read."""
     status = os.fstat(file.fileno())
     if status.st_size <= SMALL or isinstance(file, Memfd) or time.time_ns() - status.st_ctime_ns < _SETTLED_NS:
         return None

@@ -6,6 +6,7 @@ from io import BufferedReader
 from pathlib import Path
 
 from nnsched._errors import FilesWantedError, InvalidModelError
+from nnsched._os.descriptors import make_times_telling
 
 _CHUNK_BYTES = 1 << 24
 
@@ -46,8 +47,11 @@ class ExternalData:
             raise InvalidModelError(f"{subject}, which is missing from {self._folder}")
         if not os.access(path, os.R_OK):
             raise InvalidModelError(f"{subject}, which may not be read")
-        self.seen.setdefault(location, _looks(path.stat()))
-        return open(path, "rb")
+        source = open(path, "rb")  # noqa: SIM115
+        if location not in self.seen:
+            make_times_telling(source.fileno())
+            self.seen[location] = _looks(os.fstat(source.fileno()))
+        return source
 
     def _check_unchanged(self, location: str, source: BufferedReader) -> None:
         """Or one set of weights could be cached under the name of another."""

@@ -2,6 +2,7 @@
 
 import _thread
 import contextlib
+import errno
 import fcntl
 import hashlib
 import os
@@ -98,6 +99,24 @@ def forbid_shrinking(fd: int) -> bool:
         fcntl.fcntl(fd, _F_ADD_SEALS, _F_SEAL_SHRINK)
     with contextlib.suppress(OSError):
         return bool(fcntl.fcntl(fd, _F_GET_SEALS) & _F_SEAL_SHRINK)
+    return False
+
+
+def make_times_telling(fd: int) -> bool:
+    """Has the next write to this file change its times, and gives whether that could be done. It may block.
+
+    A write through a mapping changes them only if its page is clean, so the pages are written back. A file that is
+    only in memory never has clean ones, and is known by its seals.
+    """
+    with contextlib.suppress(OSError), reading(fd) as file:
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(file, _F_GET_SEALS)
+            return False
+        try:
+            os.fdatasync(file)
+        except OSError as error:
+            return error.errno in (errno.EINVAL, errno.EROFS)  # an image that nothing can write, such as squashfs
+        return True
     return False
 
 

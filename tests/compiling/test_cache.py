@@ -4,6 +4,8 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
@@ -171,6 +173,8 @@ async def test_a_warm_compile_needs_no_helper_and_hashes_no_large_file(empty, tm
     runtime, _ = empty
     monkeypatch.setattr(source, "_SETTLED_NS", 0)
     onnx.save(large(), path := tmp_path / "model.onnx")
+    if subprocess.check_output(["stat", "-fc", "%T", path]) == b"tmpfs\n":
+        pytest.skip("a file that is only in memory is hashed every time")
     await runtime.compile(path)
     with monkeypatch.context() as patch:
         patch.delattr(Helper, "begin")
@@ -256,3 +260,19 @@ async def test_over_two_gigabytes_of_external_weights(tmp_path):
             model = await runtime.compile(tmp_path / "model.onnx", placement=alternating(*devices))
             assert (await model.run({"x": [0, rows - 1]}))["y"][:, 0].tolist() == [0, 3]
             await model.aclose()
+
+
+@pytest.mark.parametrize("folder", [None, "/dev/shm"])
+@pytest.mark.parametrize("is_external", [False, True])
+async def test_weights_that_are_edited_through_a_mapping_are_read_again(empty, monkeypatch, folder, is_external):
+    runtime, _ = empty
+    monkeypatch.setattr(source, "_SETTLED_NS", 0)
+    proto = parse("(int64[1] i) => (float[1] y) { y = Gather(w, i) }", w=np.zeros(1 << 20, np.float32))
+    with tempfile.TemporaryDirectory(dir=folder) as name:
+        onnx.save(proto, path := f"{name}/model.onnx", save_as_external_data=is_external, location="weights")
+        mapped = np.memmap(f"{name}/weights" if is_external else path, np.uint8, "r+")
+        start = 0 if is_external else mapped.tobytes().index(bytes(1 << 22))
+        for value in 1, 2, 3:  # all but the first find their page dirty, unless it has been written back
+            time.sleep(0.02)  # the clock of files is coarse
+            mapped[start + 400_000 : start + 400_004] = np.float32([value]).view(np.uint8)
+            assert (await (await runtime.compile(path)).run({"i": [100_000]}))["y"].tolist() == [value]
