@@ -9,11 +9,12 @@ from typing import Any
 
 import dask
 import numpy as np
+from dask.delayed import Delayed
 from distributed import WorkerPlugin
 
 from nnsched._api import shared_runtime
 from nnsched._api.blocking import BlockingModel, BlockingRuntime
-from nnsched._errors import ClosedError
+from nnsched._errors import ClosedError, InvalidRequestError
 
 __all__ = ["Model", "Plugin", "map_partitions"]
 
@@ -92,16 +93,29 @@ def map_partitions(
 
     `partitions` is a Dask bag, array or data frame, or a list of values, futures or `Delayed`s. `before` makes a
     partition into the model's inputs, unless it is those already, and `after` makes the outputs into the result.
+    An array is parted only along its first axis, however it is chunked.
     """
     if isinstance(model, Model) and compile_options:
         raise TypeError("a Model has its compile options already")
     # As one key of the graph, so that a model's bytes go to each worker once.
     shared = dask.delayed(model if isinstance(model, Model) else Model(model, **compile_options), traverse=False)
-    parts: Iterable[Any] = partitions.to_delayed() if hasattr(partitions, "to_delayed") else partitions
     # Dask would look for its own objects in every element of a list.
-    parts = parts.ravel() if isinstance(parts, np.ndarray) and parts.dtype.kind == "O" else parts
-    parts = (dask.delayed(each, traverse=False) if isinstance(each, list | dict) else each for each in parts)
+    parts = (
+        dask.delayed(each, traverse=False) if isinstance(each, list | dict) else each for each in _parts(partitions)
+    )
     return [dask.delayed(_apply)(shared, each, before, after) for each in parts]
+
+
+def _parts(partitions: Any) -> Iterable[Any]:
+    """Each has whole rows. The blocks of an array may have only some columns, so those beside each other are joined."""
+    if hasattr(partitions, "rechunk"):
+        partitions = partitions.rechunk(dict.fromkeys(range(1, partitions.ndim), -1))
+    parts = partitions.to_delayed() if hasattr(partitions, "to_delayed") else partitions
+    if not isinstance(parts, np.ndarray) or not any(isinstance(each, Delayed) for each in parts.flat[:1]):
+        return parts  # type: ignore[no-any-return]
+    if parts.size != len(np.atleast_1d(parts)):
+        raise InvalidRequestError(f"partitions is a grid of {parts.shape} blocks; pass the array that they are from")
+    return parts.ravel()
 
 
 def _apply(model: Model, partition: Any, before: Any, after: Any) -> Any:
@@ -110,4 +124,4 @@ def _apply(model: Model, partition: Any, before: Any, after: Any) -> Any:
 
 
 def _stamp(path: str) -> int | None:
-    return os.stat(path).st_mtime_ns if os.path.exists(path) else None
+    return os.stat(path).st_ctime_ns if os.path.exists(path) else None  # a copy may keep the other times

@@ -9,6 +9,7 @@ import signal
 import types
 from pathlib import Path
 
+import dask.array
 import dask.bag
 import distributed
 import numpy as np
@@ -19,7 +20,7 @@ import nnsched.dask
 import real_models
 import servers
 from nnsched._api.blocking import status_of_server
-from tests.graphs import RELU, X, plain_run, plain_session
+from tests.graphs import RELU, X, parse, plain_run, plain_session
 from tests.inference.clients import Client, write_model
 from tests.inference.test_clients import metric
 
@@ -162,3 +163,20 @@ def test_every_row_comes_back_once_though_a_dask_worker_is_killed(tmp_path, has_
     expected = plain_run(real_models.minilm(), embed(range(48), marker))["last_hidden_state"][:, 0]
     np.testing.assert_allclose(rows, expected, rtol=1e-3, atol=1e-4, strict=True)
     assert was_killed and bool(used) == has_server and again["y"].tolist() == [0, 2, 0, 4]
+
+
+@pytest.mark.parametrize("chunks", [(2, 4, 3), (2, 2, 3), (3, 1, 2), (5, 4, 1)])
+def test_an_array_gives_whole_rows_however_it_is_chunked(chunks):
+    rows = np.arange(60, dtype=np.float32).reshape(5, 4, 3)
+    array = dask.array.from_array(rows, chunks=chunks)
+    sums = parse("(float[N, A, B] x) => (float[N] y) { y = ReduceSum<keepdims = 0>(x, axes) }", axes=[1, 2])
+    (plugin := nnsched.dask.Plugin("/absent", devices=["onnxruntime"])).setup(None)
+    try:
+        parts = nnsched.dask.map_partitions(sums.SerializeToString(), array, before=lambda x: {"x": x})
+        results = dask.compute(*parts, scheduler="synchronous")
+    finally:
+        plugin.teardown(None)
+    assert np.concatenate([each["y"] for each in results]).tolist() == rows.sum((1, 2)).tolist()
+    if chunks[1:] != (4, 3):
+        with pytest.raises(nnsched.InvalidRequestError, match="is a grid of"):
+            nnsched.dask.map_partitions(b"", array.to_delayed())
