@@ -42,6 +42,11 @@ def schedule(scenario: Scenario, path: Path) -> tuple[float, dict[str, list[floa
                 offsets[stream.name] = np.sort(
                     generator.uniform(0, duration, generator.poisson(rate * duration))
                 ).tolist()
+            case Replay(file) if offsets[stream.name][0] > duration:
+                raise InvalidRequestError(
+                    f"{path}: stream {stream.name!r} would send nothing, as the first time in {file} is "
+                    f"{offsets[stream.name][0]:g} s and the duration {duration:g} s; give its `unit`, or start it at 0"
+                )
             case Replay() if late := sum(moment > duration for moment in offsets[stream.name]):
                 warnings.warn(f"stream {stream.name!r}: {late} arrivals come after the duration", stacklevel=1)
                 del offsets[stream.name][-late:]

@@ -9,21 +9,25 @@ from pathlib import Path
 from nnsched._errors import InvalidRequestError
 from nnsched._loadtest.scenario import Replay, read_text
 
-_UNITS = {"s": 1.0, "ms": 1e-3, "us": 1e-6}
+_UNITS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "days": 86400.0}
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,2})?")
-_LOOKS_LIKE_DATA = re.compile(r"[+-]?[\d.,][\d.,:TZ +-]*[a-zA-Z]{0,2}[+-]?\d*|nan|[+-]?inf", re.IGNORECASE)
+_LOOKS_LIKE_DATA = re.compile(r"[+-]?[\d.,][\d.,:/TZ +-]*[a-zA-Z]{0,2}[+-]?\d*|nan|[+-]?inf", re.IGNORECASE)
 _TIME_HEADING = re.compile(r"(?<![a-z])(t|time|timestamp|arrival|offset|second)s?(?![a-z])", re.IGNORECASE)
+_COUNT_HEADING = re.compile(r"(\w+[ _])?id|index|row|no\.?|number|#", re.IGNORECASE)
 _OTHER_UNIT = re.compile(
-    r"(?<![a-z])([muµn]s(ec)?|(milli|micro|nano)[a-z]*|min(ute)?s?|hours?)(?![a-z])", re.IGNORECASE
+    r"(?<![a-z])([muµn]s(ec)?|(milli|micro|nano)[a-z]*|min(ute)?s?|hours?|days?)(?![a-z])", re.IGNORECASE
 )
 # Seconds since 1970 lie between these. No test is as long as the first.
 _EPOCH = 1e8, 1e10
+# A spreadsheet keeps a date as the days since 1900. Those from 1970 to 2100 lie between these.
+_SERIAL_DATES = 25569, 73051
+_EXPECTED = "expected seconds such as 0.25, a Unix time, or an ISO 8601 date and time such as 2026-12-31 10:00:01"
 
 _Row = tuple[int, list[str]]  # the line's number, and its cells
 
 
 def read_times(path: Path, replay: Replay) -> list[float]:
-    """Seconds from the start of the test, in order. Dates and Unix times count from the earliest."""
+    """Seconds from the start of the test, in order. Dates, days and Unix times count from the earliest."""
     text = re.sub(r"(?m)^[ \t]*(#( .*)?|sep=.)$", "", read_text(path))
     delimiter = next((each for each in "\t;" if each in text.strip().rpartition("\n")[2]), ",")
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
@@ -41,24 +45,27 @@ def read_times(path: Path, replay: Replay) -> list[float]:
         cell = cells[column] if column < len(cells) else ""
         # Where commas do not part the columns, spreadsheets use them as the decimal mark.
         seconds = _seconds(cell.replace(",", ".") if delimiter == ";" else cell, _UNITS[replay.unit or "s"])
-        if (
-            seconds is None
-            or not 0 <= seconds < _EPOCH[1]
-            or (times and (seconds < _EPOCH[0]) != (times[0] < _EPOCH[0]))
-        ):
+        is_like_the_first = not times or seconds is None or (seconds < _EPOCH[0]) == (times[0] < _EPOCH[0])
+        if seconds is None or not 0 <= seconds < _EPOCH[1] or not is_like_the_first:
             raise InvalidRequestError(
-                f"{path}, line {line}: {cell!r} is not a time, or not of the same kind as the first; expected seconds "
-                "such as 0.25, a Unix time, or an ISO 8601 date and time. For milliseconds, give the `unit`"
+                f"{path}, line {line}: {cell!r} is not a time, or not of the same kind as the first; {_EXPECTED}. "
+                "For milliseconds, give the `unit`"
             )
         times.append(seconds)
     times.sort()
-    return [moment - times[0] for moment in times] if times[0] >= _EPOCH[0] else times
+    if replay.unit is None and _SERIAL_DATES[0] <= times[0] <= _SERIAL_DATES[1]:
+        raise InvalidRequestError(
+            f"{path}: its earliest time is {times[0]:g}, which may be a spreadsheet's date. If it is, give "
+            'unit = "days"; if the first request is really to come so late, give unit = "s"'
+        )
+    return [moment - times[0] for moment in times] if times[0] >= _EPOCH[0] or replay.unit == "days" else times
 
 
 def _take_headings(path: Path, rows: list[_Row]) -> tuple[list[str], list[_Row]]:
     start = next((index for index, row in enumerate(rows) if any(map(_LOOKS_LIKE_DATA.fullmatch, row[1]))), None)
     if start is None:
-        raise InvalidRequestError(f"{path} has no times")
+        last = f", not even in line {rows[-1][0]}, {rows[-1][1][0]!r}" if rows else ""
+        raise InvalidRequestError(f"{path} has no times{last}; {_EXPECTED}")
     # A title is told from the headings by being narrower, or by a blank line. Else a bad first time would pass for one.
     widths = [sum(map(bool, cells)) for _, cells in rows[:start]]
     after_titles = [n for n in range(1, start) if rows[n - 1][0] + 1 < rows[n][0] or widths[n - 1] < widths[n]]
@@ -79,9 +86,11 @@ def _choose_column(path: Path, wanted: str | int | None, headings: list[str], ro
         if len(found) != 1:
             raise InvalidRequestError(f"{path} has no single column {wanted!r}; its headings are {headings}")
         return found[0]
-    found = (
-        list(used) if len(used) == 1 else [index for index, each in enumerate(headings) if _TIME_HEADING.search(each)]
-    )
+    found = [index for index, each in enumerate(headings) if _TIME_HEADING.search(each)]
+    if len(used) == 1 and len(found) != 1:  # then the heading may be in any language
+        found = list(used)
+        if any(map(_COUNT_HEADING.fullmatch, headings[found[0] : found[0] + 1])):
+            raise InvalidRequestError(f"{path} has no times, only the column {headings[found[0]]!r}")
     if len(found) != 1:
         raise InvalidRequestError(
             f"{path} has {len(used)} columns; say which has the times, as `column`, by its heading or its number. "
@@ -94,7 +103,7 @@ def _seconds(cell: str, unit: float) -> float | None:
     if _NUMBER.fullmatch(cell):
         return float(cell) * unit
     try:
-        moment = datetime.datetime.fromisoformat(cell)
+        moment = datetime.datetime.fromisoformat(cell.replace("/", "-"))  # with the year first, it is unambiguous
     except ValueError:
         return None
     return moment.replace(tzinfo=moment.tzinfo or datetime.UTC).timestamp()

@@ -51,7 +51,7 @@ class Closed(_Table, frozen=True, tag_field="kind", tag="closed"):
 class Replay(_Table, frozen=True, tag_field="kind", tag="replay"):
     file: str
     column: str | Count | None = None
-    unit: Literal["s", "ms", "us"] | None = None
+    unit: Literal["s", "ms", "us", "days"] | None = None
 
 
 class After(_Table, frozen=True, tag_field="kind", tag="after"):

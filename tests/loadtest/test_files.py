@@ -81,9 +81,12 @@ def test_poisson_arrivals_follow_the_rate_and_the_seed(write):
 def test_a_replay_sets_the_duration_or_warns_of_what_it_loses(write):
     write("1\n30\n", "times.csv")
     text = STREAM + 'arrivals = { kind = "replay", file = "times.csv" }'
-    assert schedule(read_scenario(path := write(text)), path) == (30, {"s": [1, 30]})
+    path = write(text)
+    assert schedule(read_scenario(path), path) == (30, {"s": [1, 30]})
     with pytest.warns(UserWarning, match="1 arrivals come after"):
         assert schedule(read_scenario(write("duration = 5\n" + text)), path) == (5, {"s": [1]})
+    with pytest.raises(InvalidRequestError, match="would send nothing, as the first time in times.csv is 1 s"):
+        schedule(read_scenario(write("duration = 0.5\n" + text)), path)
 
 
 @pytest.mark.parametrize(
@@ -99,12 +102,14 @@ def test_a_replay_sets_the_duration_or_warns_of_what_it_loses(write):
         ("sep=;\nid;Zeit\n7;0\n8;0,5\n9;1,25\n", {"column": "zeit"}),
         ("a\t0\nb\t0.5\nc\t1.25\n", {"column": 2}),
         ("time_ms\n0\n500\n1250\n", {"unit": "ms"}),
+        (f"date\n45658.5\n{45658.5 + 0.5 / 86400}\n{45658.5 + 1.25 / 86400}\n", {"unit": "days"}),
+        ("2026/01/02 10:00:00\n2026/01/02 10:00:00.5\n2026/01/02 10:00:01.25\n", {}),
         ("1700000000\n1700000000.5\n1700000001.25\n", {}),
         ("2026-01-02T10:00:00Z\n2026-01-02 11:00:00.5+01:00\n2026-01-02T10:00:01.250Z\n", {}),
     ],
 )
 def test_times_as_people_save_them(write, text, options):
-    assert read_times(write(text), Replay("", **options)) == pytest.approx([0, 0.5, 1.25])
+    assert read_times(write(text), Replay("", **options)) == pytest.approx([0, 0.5, 1.25], abs=2e-6)
 
 
 @pytest.mark.parametrize(
@@ -122,6 +127,12 @@ def test_times_as_people_save_them(write, text, options):
         ("time\nn/a\n1\n", "line 2: 'n/a'"),
         ("time\n#DIV/0!\n1\n", "line 2: '#DIV"),
         ("id,time\n1,2\nTotal,2\n", "line 3: this is a total"),
+        ("time\n45658.5\n45658.6\n", 'may be a spreadsheet.s date. If it is, give unit = "days"'),
+        ("time\n12/31/2026 10:00:01 AM\n", "line 2: '12/31/2026 10:00:01 AM' is not a time.* ISO 8601"),
+        ("01/02/2026 10:00\n2026-02-01 10:01\n", "line 1: '01/02/2026 10:00'"),
+        ("id,time\n1,\n2,\n", "line 2: '' is not a time"),
+        ("id\n1\n2\n", "only the column 'id'"),
+        ("time\n1 Feb 2026 10:00\n", "line 2, '1 Feb 2026 10:00'; expected .* ISO 8601"),
         ("nan\n1\n", "line 1: 'nan'"),
         ("0\n1700000000\n", "line 2"),
     ],
