@@ -5,6 +5,7 @@ import errno
 from collections.abc import Mapping
 from typing import Literal
 
+from nnsched._text import printable_lines
 from nnsched._timing import Timing
 
 Phase = Literal["compile", "refused", "fenced", "queued", "running"]
@@ -12,6 +13,9 @@ Phase = Literal["compile", "refused", "fenced", "queued", "running"]
 
 class Error(Exception):
     """The base of every nnsched error."""
+
+    def __str__(self) -> str:
+        return printable_lines(super().__str__().split("\n"))  # it may quote a name from a file
 
 
 class InvalidModelError(Error, ValueError):

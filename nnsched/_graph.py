@@ -7,6 +7,7 @@ import msgspec
 import numpy as np
 
 from nnsched._options import Level
+from nnsched._text import printable
 
 Shape = tuple[int, ...]
 Kind = Literal["tensor", "sequence", "map", "optional"]
@@ -73,7 +74,7 @@ class Operation(msgspec.Struct, frozen=True, gc=False):
 
     def __str__(self) -> str:
         qualified = f"{self.domain}.{self.type}" if self.domain else self.type
-        return f"{qualified} (operation {self.index}{f', {self.name!r}' if self.name else ''})"
+        return f"{printable(qualified)} (operation {self.index}{f', {self.name!r}' if self.name else ''})"
 
 
 class Node(msgspec.Struct, frozen=True, gc=False):
@@ -134,7 +135,9 @@ class Validation(msgspec.Struct, frozen=True):
     def __str__(self) -> str:
         opsets = ", ".join(f"{domain or 'ai.onnx'} {version}" for domain, version in self.opsets.items())
         notes = (f"note: {note}" for note in self.notes)
-        return "\n  ".join([f"level {self.level.name}; opsets: {opsets or 'none'}", *self.reasons, *notes])
+        return "\n  ".join(
+            map(printable, [f"level {self.level.name}; opsets: {opsets or 'none'}", *self.reasons, *notes])
+        )
 
 
 def format_shape(shape: tuple[int | str | None, ...] | None) -> str:

@@ -11,6 +11,7 @@ from nnsched._api import arguments
 from nnsched._connection import ModelData, check_model
 from nnsched._errors import InvalidModelError, InvalidRequestError
 from nnsched._graph import LoadOptions, Operation, Validation
+from nnsched._text import printable
 
 # Or an onnx.ModelProto, which is not imported.
 ModelLike = str | os.PathLike[str] | bytes | bytearray | memoryview | Any
@@ -31,7 +32,7 @@ def validate(model: ModelLike, *, signature: str | None = None) -> Validation:
 
 def model_name(model: ModelLike) -> str:
     if isinstance(model, str | os.PathLike):
-        return os.fsencode(os.path.basename(os.path.normpath(model))).decode(errors="replace")
+        return printable(os.fsencode(os.path.basename(os.path.normpath(model))).decode(errors="replace"))
     if isinstance(model, bytes | bytearray | memoryview):
         return "the model"
     if type(model).__name__ == "ModelProto":

@@ -21,7 +21,7 @@ from nnsched._connection import PlanReport
 from nnsched._errors import InvalidRequestError
 from nnsched._graph import ValueInfo
 from nnsched._options import Preference
-from nnsched._tables import format_table
+from nnsched._text import format_table, printable, printable_json
 
 app = typer.Typer(
     help="Run neural networks across devices, with deadlines and priorities.",
@@ -41,7 +41,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 @app.callback()
 def _set_up() -> None:
-    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {printable(str(message))}\n"
 
 
 @app.command()
@@ -157,7 +157,7 @@ def cache(
     if as_json:
         _print_json({"folder": str(folder), "entries": len(sizes), "bytes": sum(sizes)})
     else:
-        print(f"{folder}: {len(sizes)} entries, {sum(sizes) / 1e6:.1f} MB")
+        print(f"{printable(str(folder))}: {len(sizes)} entries, {sum(sizes) / 1e6:.1f} MB")
 
 
 def _inputs(files: list[str] | None, shapes: list[str] | None, expected: Mapping[str, ValueInfo]) -> dict[str, Any]:
@@ -175,4 +175,4 @@ def _plan_fields(plan: PlanReport) -> dict[str, Any]:
 
 
 def _print_json(document: dict[str, Any]) -> None:
-    print(msgspec.json.format(msgspec.json.encode(document).decode()))
+    print(printable_json(msgspec.json.format(msgspec.json.encode(document).decode())))

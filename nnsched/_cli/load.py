@@ -13,7 +13,7 @@ from nnsched._loadtest.baseline import Baseline
 from nnsched._loadtest.load_test import LoadTest
 from nnsched._loadtest.progress import Progress
 from nnsched._loadtest.scenario import read_scenario
-from nnsched._tables import format_table
+from nnsched._text import format_table, printable_json, printable_lines
 
 _OVER_THE_LIMIT = 3
 
@@ -48,10 +48,10 @@ def load(
 
     figures = summary.summarise(os.fsencode(path.name).decode(errors="replace"), scenario, test.runs, test.found)
     if as_json:
-        print(msgspec.json.format(msgspec.json.encode(figures).decode()))
+        print(printable_json(msgspec.json.format(msgspec.json.encode(figures).decode())))
     else:
         tables = map(format_table, summary.tables(figures))
-        print("\n\n".join([*tables, "\n".join(summary.verdicts(figures))]).rstrip())
+        print("\n\n".join([*tables, printable_lines(summary.verdicts(figures))]).rstrip())
     if report:
         try:
             report.write_text(page.render(figures, scenario, test.runs), "utf-8")

@@ -12,7 +12,7 @@ from rich.text import Text
 
 from nnsched._api.blocking import BlockingRuntime, status_of_server
 from nnsched._cli.serve import Socket
-from nnsched._tables import format_table
+from nnsched._text import format_table, printable
 
 _COLUMNS = "program, model", "pid", "share", "MB", "active", "completed", "missed", "failed", "p99 ms", "users"
 
@@ -40,22 +40,15 @@ def status(
 def _table(found: Mapping[str, Any]) -> str:
     rows: list[tuple[str, ...]] = [_COLUMNS]
     for program in found["programs"]:
-        rows.append((_printable(program["name"]), str(program["pid"]), *_figures(program, program["memory"]), "", ""))
+        rows.append((program["name"], str(program["pid"]), *_figures(program, program["memory"]), "", ""))
         for model in program["models"]:
             p99 = f"{model['latency']['p99'] * 1000:.1f}" if model["completed"] else "-"
-            name = f"  {_printable(model['name'])}"
+            name = f"  {model['name']}"
             rows.append((name, "", *_figures(model, model["resident"]), p99, str(model["users"])))
-    head = (
-        f"{_printable(found['socket'])}: pid {found['pid']}, {found['cores']} cores, {found['resident'] / 1e6:.0f} MB"
-    )
+    head = f"{printable(found['socket'])}: pid {found['pid']}, {found['cores']} cores, {found['resident'] / 1e6:.0f} MB"
     return f"{head}\n\n{format_table(rows) if found['programs'] else 'No program is connected.'}"
 
 
 def _figures(of: Mapping[str, Any], memory: int) -> list[str]:
     counts = (str(of[key]) for key in ("active", "completed", "missed", "failed"))
     return [f"{of['share']:.0%}", f"{memory / 1e6:.1f}", *counts]
-
-
-def _printable(text: str) -> str:
-    """Another program's text must not steer the terminal."""
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)

@@ -11,7 +11,7 @@ from rich.live import Live
 from rich.text import Text
 
 from nnsched._loadtest.traffic import Run
-from nnsched._tables import format_table
+from nnsched._text import format_table, printable
 
 _INTERVAL = 0.1
 
@@ -33,6 +33,7 @@ class Progress(contextlib.AbstractContextManager["Progress"]):
     @contextlib.asynccontextmanager
     async def doing(self, what: str, meanwhile: Callable[[], None] = lambda: None) -> AsyncIterator[None]:
         """Around a part of the set-up. `meanwhile` is called ten times a second."""
+        what = printable(what)
 
         async def count() -> None:
             while True:

@@ -6,7 +6,7 @@ from collections.abc import Container, Iterable, Sequence
 
 from nnsched._graph import Operation
 from nnsched._planning.plan import Choice, Plan, Trial
-from nnsched._tables import format_table
+from nnsched._text import format_table, printable_lines
 
 _TYPES_SHOWN = 3
 
@@ -68,7 +68,7 @@ class PlanReport:
             notes.append(f"The runtime runs {', '.join(owners)} itself, as no better device takes all of it.")
         notes += [_caution(number, step) for number, step in enumerate(self.steps) if step.inexact]
         measured = [format_table([("measured", "ms", "verdict"), *times])] if times else []
-        return "\n\n".join([format_table(rows), "\n".join(notes), *measured])
+        return "\n\n".join([format_table(rows), printable_lines(notes), *measured])
 
 
 def report_on(

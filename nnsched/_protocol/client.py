@@ -16,6 +16,7 @@ from nnsched._options import Level, Priority
 from nnsched._os.descriptors import Descriptor, HasDescriptor
 from nnsched._planning.report import PlanReport
 from nnsched._planning.setup import DeviceConfig
+from nnsched._text import printable
 from nnsched._timing import Timing
 from nnsched.driver import Capabilities, PrepareOptions
 
@@ -77,7 +78,7 @@ class ModelData:
         """For errors."""
         if not isinstance(self.content, str):
             return self.name
-        path = os.fsencode(self.content).decode(errors="replace")
+        path = printable(os.fsencode(self.content).decode(errors="replace"))
         return path if self.name in path else f"{self.name} ({path})"
 
 

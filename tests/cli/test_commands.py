@@ -85,3 +85,21 @@ def test_a_mistake_gets_one_line(cli, arguments, message):
     (line,) = finished.stderr.splitlines()
     assert finished.returncode == 1
     assert message in line
+
+
+@pytest.mark.parametrize("steering", ["\x1b[2J", "\x9b2J", "\r", "\u202e"])
+def test_no_name_from_a_file_steers_the_terminal(tmp_path, steering):
+    proto = parse("(float[2] x) => (float[2] y) { y = Neg(x) }")
+    proto.graph.output[0].name = proto.graph.node[0].output[0] = proto.graph.node[0].name = f"y{steering}"
+    onnx.save(proto, tmp_path / (good := f"m{steering}.onnx"))
+    proto.graph.node[0].op_type, proto.graph.node[0].domain = f"Op{steering}", f"d{steering}"
+    proto.opset_import.add(domain=f"d{steering}", version=1)
+    onnx.save(proto, tmp_path / "odd.onnx")
+    stream = f"[[streams]]\nname = {json.dumps('s' + steering)}\nmodel = {json.dumps(good)}\nmax_miss_rate = 0\n"
+    (tmp_path / "load.toml").write_text(f'duration = 0.1\n{stream}arrivals = {{ kind = "periodic", rate = 20 }}')
+    commands = [["run", good], ["run", good, "--timeout", "0"], ["run", good, "--json"], ["load", "load.toml"]]
+    commands += [["validate", "odd.onnx"], ["plan", "odd.onnx"], ["validate", f"absent{steering}"]]
+    for command in commands if steering == "\x1b[2J" else commands[2::2]:
+        done = subprocess.run([sys.executable, "-m", "nnsched", *command], cwd=tmp_path, capture_output=True)
+        shown = (done.stdout + done.stderr).decode()
+        assert steering not in shown and "\\" in shown and "Traceback" not in shown, shown
