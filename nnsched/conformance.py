@@ -168,13 +168,12 @@ class DriverTests:
         self, driven: nnsched.BlockingRuntime, model: Any, case: Case
     ) -> None:
         """A driver must not keep one, and write to it later."""
-        into = {name: _shared(driven, np.zeros_like(each)) for name, each in _numeric(case.expected).items()}
-        for _ in range(3):
-            _check(model.run(case.inputs, into=into), case)
-        for target in into.values():
-            target[...] = 0
+        earlier = [_numeric(model.run(case.inputs)) for _ in range(3)]  # each lies in the memory that was offered
+        arrays = [array for result in earlier for array in result.values()]
+        for array in arrays:
+            array[...] = 0
         _check(model.run(case.inputs), case)
-        assert not any(target.any() for target in into.values()), "an earlier run's output was written again"
+        assert not any(array.any() for array in arrays), "an earlier run's output was written again"
 
     def test_an_abort_does_not_reach_the_next_run(self, model: Any, case: Case) -> None:
         """Nor does a cancellation harm a driver that cannot abort."""

@@ -10,6 +10,8 @@ FLAWS = {
     "many rows": lambda x: x.shape[0] > 1,
     "odd columns": lambda x: x.shape[1] % 2,
     "negative numbers": lambda x: (x < 0).any(),
+    "anything but blanks": lambda x: any(map(np.any, x)) if isinstance(x, list) else any(x.flat),
+    "zeros": lambda x: not x.any(),
 }
 
 
@@ -26,11 +28,13 @@ class Silent(driver.find_driver("simulated")):
 class Flawed(driver.Driver):
     """ONNX Runtime by another name. On the inputs that `when` names it adds `by` to its last output, or `refuses`."""
 
-    def __init__(self, when, by=1, refuses=False):
+    def __init__(self, when, by=1, refuses=False, kind="cpu", steady=True, hides_nan=False):
+        self.kind, self.steady, self.hides_nan = kind, steady, hides_nan
         self.engine, self.is_hit, self.by, self.refuses = driver.find_driver("onnxruntime")(), FLAWS[when], by, refuses
 
     def describe(self):
-        return driver.Description(version="0", level=driver.Level.L5, capabilities=driver.Capabilities(time=0.1))
+        capabilities = driver.Capabilities(time=0.1, steady=self.steady)
+        return driver.Description(version="0", type=self.kind, level=driver.Level.L5, capabilities=capabilities)
 
     def supported_operations(self, model):
         return self.engine.supported_operations(model)
@@ -47,8 +51,12 @@ class Step(driver.PreparedStep):
 
     def execute(self, inputs, outputs):
         *others, last = self.step.execute(inputs, [None] * len(outputs))
+        if self.device.hides_nan:
+            last = np.nan_to_num(last)
         if not self.device.is_hit(inputs[0]):
             return [*others, last]
         if self.device.refuses:
             raise ValueError("not this size")
+        if self.device.by == "blanking":
+            return [*others, np.zeros_like(last)]
         return [*others, np.asarray(last + self.device.by, last.dtype)]

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from nnsched._errors import InvalidRequestError
 from nnsched._graph import Shape, ValueInfo
 
+_WORDS = np.array(["a", "The", "of", "Hello, world", "42", "été", "猫", " ", ""], object)
+
 
 def read_arrays(path: str | os.PathLike[str]) -> NDArray[Any] | dict[str, NDArray[Any]]:
     """From a .npy or a .npz file."""
@@ -26,6 +28,8 @@ def read_arrays(path: str | os.PathLike[str]) -> NDArray[Any] | dict[str, NDArra
 def random_array(info: ValueInfo, shape: Shape, generator: np.random.Generator) -> NDArray[Any]:
     """Floats are in [0, 1). Integers are 0 or 1, as suits an index or a mask."""
     try:
+        if info.dtype.kind == "O":
+            return np.asarray(_WORDS[generator.integers(0, _WORDS.size, shape)], object)
         drawn = generator.integers(0, 2, shape) if info.dtype.kind in "biu" else generator.random(shape, np.float32)
     except (MemoryError, ValueError):
         raise InvalidRequestError(f"input {info.name!r} of shape {shape} does not fit in memory") from None

@@ -26,6 +26,18 @@ def disagreement(
     return None
 
 
+def is_telling(wanted: Any, *, reduced: bool, tolerance: float = 0.0) -> bool:
+    """Whether to agree with this output shows anything. It does not if a device that gave zeros would agree too."""
+    if isinstance(wanted, dict | list):
+        parts = wanted.values() if isinstance(wanted, dict) else wanted
+        return any(is_telling(part, reduced=reduced) for part in parts)
+    array = np.asarray(wanted)
+    if array.dtype.kind in "OU":
+        return any(array.flat)
+    blank = np.zeros_like(array)
+    return _difference(blank, np.where(np.isfinite(array), array, blank), reduced, tolerance) is not None
+
+
 def _difference(given: Any, wanted: Any, reduced: bool, tolerance: float = 0.0) -> str | None:
     if isinstance(wanted, dict):
         same = isinstance(given, dict) and given.keys() == wanted.keys()

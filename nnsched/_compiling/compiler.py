@@ -4,8 +4,8 @@ import contextlib
 import dataclasses
 import functools
 import math
-import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import anyio
 import msgspec
@@ -13,7 +13,7 @@ import msgspec
 from nnsched import _wire
 from nnsched._cache import Cache
 from nnsched._compiling import retries, samples
-from nnsched._compiling.contest import NO_CHOICE, Contest
+from nnsched._compiling.choosing import Chooser
 from nnsched._compiling.preparation import Preparation
 from nnsched._compiling.reading import Reading
 from nnsched._compiling.retries import Attempt, PlanFailedError, Retries, Trust
@@ -22,43 +22,44 @@ from nnsched._compiling.source import Source
 from nnsched._compiling.trial import Trials
 from nnsched._dispatch.fallback import Fallback, Fallbacks
 from nnsched._dispatch.plan import PreparedPlan
+from nnsched._dispatch.probation import Reconsider, Reconsidered
 from nnsched._errors import (
     DeviceLostError,
     Error,
-    InvalidRequestError,
-    ResourceExhaustedError,
     UnsupportedError,
 )
-from nnsched._graph import FORMAT_NAMES
+from nnsched._graph import FORMAT_NAMES, Format
 from nnsched._loop import in_thread
 from nnsched._observing.observer import Observer
-from nnsched._options import Preference
 from nnsched._os.held import HeldFile
 from nnsched._planning.plan import Bars, Choice, Plan
 from nnsched._planning.report import PlanReport, report_on
-from nnsched._planning.setup import HOME_ENGINES, Inexact, Setup
+from nnsched._planning.setup import HOME_ENGINES, Inexact, Setup, is_home
 from nnsched._protocol import to_helper
 from nnsched._protocol.client import AskPlacement, CompileOptions, ModelData
 from nnsched._supervision.device import DeviceFailedError, DeviceWorkers
 from nnsched._supervision.helper import Helpers
 
-_MEASURING_SECONDS = 30.0
 _MOST_AT_ONCE = 8  # each takes descriptors and a worker while it lasts
-_NO_SAMPLE = "by declared time, as there is no sample to measure with"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Order:
-    """What `compile` was asked for. That for a fallback has its `bars`, and the `digest` of what was first compiled."""
+    """What `compile` was asked for. A later one has the `digest` of what was first compiled.
+
+    That for a fallback has its `bars`. That for checking a device on a request has the first `setup`.
+    """
 
     name: str
     source: Source
     devices: list[DeviceWorkers]
+    are_devices_named: bool  # by the caller, rather than merely found
     options: CompileOptions
     placement: AskPlacement | None
     deadline: float
     digest: bytes | None = None
     bars: Bars = frozenset()
+    setup: Setup | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -75,8 +76,16 @@ class Compiled:
 
 class Compiler:
     def __init__(
-        self, *, cache: Cache | None, helpers: Helpers, sharing: Sharing, trials: Trials, observer: Observer
+        self,
+        *,
+        cache: Cache | None,
+        helpers: Helpers,
+        sharing: Sharing,
+        trials: Trials,
+        observer: Observer,
+        are_devices_listed: bool,
     ) -> None:
+        self._are_devices_listed = are_devices_listed
         self._cache, self._helpers, self._sharing = cache, helpers, sharing
         self._trials, self._observer = trials, observer
         self._turns = anyio.Semaphore(_MOST_AT_ONCE)
@@ -89,27 +98,44 @@ class Compiler:
         devices: list[DeviceWorkers],
         placement: AskPlacement | None,
         deadline: float,
-    ) -> tuple[Compiled, Fallbacks]:
+    ) -> tuple[Compiled, Fallbacks, Reconsider | None]:
+        """The last is there if requests are to be the evidence for some device."""
         async with self._turns:
             source = await in_thread(Source, model, self._cache)
             first = Order(
-                name=model.name, source=source, devices=devices, options=options, placement=placement, deadline=deadline
+                name=model.name,
+                source=source,
+                devices=devices,
+                are_devices_named=self._are_devices_listed or options.devices is not None,
+                options=options,
+                placement=placement,
+                deadline=deadline,
             )
             compiled = await self._build(first, None)
         options = dataclasses.replace(options, samples=[])
         again = dataclasses.replace(first, options=options, placement=None, deadline=math.inf, digest=compiled.digest)
         setup = retries.for_fallbacks(compiled.setup, compiled.choice)
         build = functools.partial(self._build_fallback, again, setup)
-        return compiled, Fallbacks(build, self._observer.log, has_choice=len(setup.devices) > 1)
+        has_choice = len(compiled.choice.plans[0].devices.union(filter(setup.is_candidate, setup.devices))) > 1
+        reconsider = functools.partial(self._reconsider, dataclasses.replace(again, setup=compiled.setup))
+        fallbacks = Fallbacks(build, self._observer.log, has_choice=has_choice)
+        return compiled, fallbacks, reconsider if compiled.choice.awaits_evidence else None
 
     async def identify(self, model: ModelData) -> bytes:
         """The digest that it would be compiled under, if it came with all its files."""
         return await in_thread(lambda: Source(model, self._cache).identity(), abandon_on_cancel=True)
 
     async def _build_fallback(self, order: Order, setup: Setup, like: Plan | None, bars: Bars) -> Fallback:
-        setup = retries.avoiding(setup, like, bars) if like else setup
+        setup = retries.avoiding(setup, like, bars) if like else retries.at_home(setup)
         compiled = await self._build(dataclasses.replace(order, bars=bars), setup)
         return Fallback(compiled.plans[0], compiled.report)
+
+    async def _reconsider(self, order: Order, request: Mapping[str, Any]) -> Reconsidered:
+        options = dataclasses.replace(order.options, samples=[request])
+        compiled = await self._build(dataclasses.replace(order, options=options), None)
+        for caution in compiled.cautions:
+            self._observer.log.write("warning", "device_disagrees", model=order.name, reason=caution)
+        return Reconsidered(compiled.plans, compiled.report, compiled.choice.awaits_evidence)
 
     async def _build(self, order: Order, setup: Setup | None) -> Compiled:
         retrying = Retries(setup)
@@ -127,7 +153,7 @@ class Compiler:
             turn = self._helpers.turn(order.source.where, order.devices, is_urgent=order.digest is not None)
             reading = Reading(order.source, order.digest, lambda: helping.enter_async_context(turn))
             await reading.begin()
-            setup = attempt.setup or await self._set_up(order, reading.summary)
+            setup = attempt.setup or order.setup or await self._set_up(order, reading.summary)
             if cache:
                 recall = functools.partial(reading.recall_choice, cache, setup, look=attempt.trust is Trust.PLAN)
                 key, recalled = await in_thread(recall)
@@ -179,7 +205,7 @@ class Compiler:
         )
 
     async def _set_up(self, order: Order, summary: to_helper.Summary) -> Setup:
-        allowed, kind = self._sharing.facts(order.devices), FORMAT_NAMES[summary.format]
+        allowed, kind = self._sharing.facts(_usable(order, summary.format)), FORMAT_NAMES[summary.format]
         devices = {name: facts for name, facts in allowed.items() if summary.format in facts.description.formats}
         if not devices:
             advice = f"allow the driver {HOME_ENGINES[summary.format].driver!r}"
@@ -196,8 +222,13 @@ class Compiler:
             sample=list(map(samples.outline, order.options.samples)),
             format=summary.format,
         )
-        has_home = any(map(setup.is_home, devices))
-        return setup if has_home else msgspec.structs.replace(setup, inexact=Inexact.FREELY)
+        if not any(map(setup.is_home, devices)):
+            return msgspec.structs.replace(setup, inexact=Inexact.FREELY)
+        # No list of the ways in which an engine differs is ever whole. So on the CPU, where there is little to gain,
+        # it is for the caller to take that risk.
+        named = devices if order.are_devices_named else pins.values()
+        guests = [name for name, facts in devices.items() if name in named or facts.description.type != "cpu"]
+        return msgspec.structs.replace(setup, guests=[name for name in guests if not setup.is_exact(name)])
 
     async def _choose(
         self,
@@ -208,17 +239,6 @@ class Compiler:
         attempt: Attempt,
     ) -> Choice:
         """Adds to `failures` those of the plans that it tried."""
-        helper, context = await reading.helper(), reading.context(setup) if self._cache else None
-        (declared,) = (
-            await helper.ask(
-                to_helper.Declare(setup, context, attempt.may_presume and not setup.sample), to_helper.Proposed
-            )
-        ).plans
-        given = [samples.conformed(sample, declared, order.name) for sample in order.options.samples]
-        if basis := "around a failure" if attempt.setup else _basis_without_measuring(setup, declared):
-            return Choice(plans=[declared], basis=basis)
-        if not (tried := given or await in_thread(samples.made_up, declared)):
-            return Choice(plans=[declared], basis=_NO_SAMPLE)
 
         async def prepare(plan: Plan) -> PreparedPlan:
             preparation = self._preparation(order, plan, reading.model_file(), on_trial=True)
@@ -228,12 +248,22 @@ class Compiler:
                 on_failure.pop_all()
             return preparation.prepared
 
-        contest = Contest(setup, declared, tried, helper=helper, trials=self._trials, prepare=prepare)
-        # The other half is for preparing the winner.
-        choice = await contest.run(min(_MEASURING_SECONDS, (order.deadline - time.monotonic()) / 2))
-        failures += contest.failures
-        if given and contest.rejection and not isinstance(contest.rejection, ResourceExhaustedError):
-            raise InvalidRequestError(f"the sample cannot be run: {contest.rejection}")
+        chooser = Chooser(
+            setup,
+            helper=await reading.helper(),
+            context=reading.context(setup) if self._cache else None,
+            trials=self._trials,
+            prepare=prepare,
+            deadline=order.deadline,
+            in_background=order.setup is not None,
+        )
+        choice = await chooser.choose(
+            order.options.samples,
+            model=order.name,
+            may_presume=attempt.may_presume,
+            is_around_a_failure=attempt.setup is not None,
+        )
+        failures += chooser.failures
         return choice
 
     def _preparation(
@@ -246,15 +276,14 @@ class Compiler:
         return Preparation(prepared, file=file, options=options)
 
 
-def _basis_without_measuring(setup: Setup, declared: Plan) -> str | None:
-    """None if plans are to be measured."""
-    if setup.options.preference is Preference.LOW_POWER:
-        return "by declared power"
-    if unsteady := [name for name, facts in setup.devices.items() if not facts.description.capabilities.steady]:
-        return f"by declared time, as {unsteady[0]} cannot be timed"
-    if setup.sample or (declared.movable and len(setup.worth_measuring()) > 1):
-        return None
-    return _NO_SAMPLE if declared.movable and len(setup.contenders()) > 1 else NO_CHOICE
+def _usable(order: Order, format: Format) -> list[DeviceWorkers]:
+    """Devices that are offline are left out, unless they were asked for, or no home engine would then be left."""
+    online = [device for device in order.devices if device.failure is None]
+    homes = [device for device in order.devices if is_home(device.config, device.description, format)]
+    if order.options.devices is not None or not online:
+        return order.devices
+    needed = homes if all(device.failure for device in homes) else []
+    return [device for device in order.devices if device in online or device in needed]
 
 
 def _disagreements(name: str, choice: Choice) -> list[str]:

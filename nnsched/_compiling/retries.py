@@ -55,6 +55,7 @@ class Retries:
         self._given = setup
         self._useless = {device for *_, device in setup.barred} if setup else set()
         self._first_error: Error | None = None
+        self._has_home_declined = False
         self._untried: list[str] | None = None  # the devices for the whole model, once it has come to that
 
     def after(self, error: Error) -> None:
@@ -84,6 +85,9 @@ class Retries:
             self._useless.add(device)
         if plan and bars:
             setup = avoiding(error.setup, plan, bars)
+            if error.failure.is_refusal and setup.is_home(device):
+                self._has_home_declined = True
+                setup = msgspec.structs.replace(setup, declined=[*setup.declined, *sorted(bar[:2] for bar in bars)])
         else:
             setup = _confined(error.setup, [name for name in error.setup.devices if name != device])
         return setup if setup.devices and len(self.failures) < _MOST_MOVES else None
@@ -91,8 +95,10 @@ class Retries:
     def _whole(self) -> Setup:
         given = self._given
         assert given is not None and self._first_error is not None
+        if self._has_home_declined:  # then it has no answer that another could differ from
+            given = msgspec.structs.replace(given, inexact=Inexact.FREELY, guests=[])
         if self._untried is None:
-            self._untried = [name for name in given.devices if name not in self._useless]
+            self._untried = [name for name in given.devices if name not in self._useless and given.is_candidate(name)]
             self._untried.sort(key=lambda name: given.devices[name].description.capabilities.time)
         if not self._untried:
             raise self._first_error from None
@@ -103,10 +109,14 @@ def for_fallbacks(setup: Setup, choice: Choice) -> Setup:
     """Under live traffic nobody reads the plan, so a fallback takes no new risk with results."""
     if setup.inexact is Inexact.FREELY:
         return setup
-    sound = {step.device for plan in choice.plans for step in plan.steps}
-    doubted = {device for devices in choice.wrong.values() for device in devices if device in setup.devices}
-    sound.update(filter(setup.is_home, setup.devices))
-    return msgspec.structs.replace(setup, inexact=Inexact.AS_BEFORE, doubted=sorted(doubted - sound))
+    wrong = {device for devices in choice.wrong.values() for device in devices}
+    sound = {device for plan in choice.plans for device in plan.guests}
+    return msgspec.structs.replace(setup.without_guests(wrong - sound), inexact=Inexact.AS_BEFORE)
+
+
+def at_home(setup: Setup) -> Setup:
+    """For the plan that has the last word on a request which a guest has rejected."""
+    return msgspec.structs.replace(setup.without_guests(), inexact=Inexact.AT_NEED)
 
 
 def avoiding(setup: Setup, plan: Plan, bars: Bars) -> Setup:
@@ -119,4 +129,5 @@ def _confined(setup: Setup, names: Iterable[str]) -> Setup:
     devices = {name: setup.devices[name] for name in names}
     pins = {index: name for index, name in setup.pins.items() if name in devices}
     kept = [place for place in setup.kept if place[2] in devices]
-    return msgspec.structs.replace(setup, devices=devices, pins=pins, kept=kept)
+    guests = [name for name in setup.guests if name in devices]
+    return msgspec.structs.replace(setup, devices=devices, pins=pins, kept=kept, guests=guests)

@@ -1,7 +1,7 @@
-"""The inputs that plans are measured with: the caller's samples, or a made-up one."""
+"""The inputs that plans are measured and checked with: the caller's samples, or a made-up one."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,24 +9,44 @@ import numpy as np
 from nnsched._arrays import conform
 from nnsched._arrays.examples import random_array
 from nnsched._errors import InvalidRequestError
-from nnsched._graph import Shape
+from nnsched._graph import Shape, ValueInfo
 from nnsched._memory.values import Inline
 from nnsched._planning.plan import Plan
 
 Inputs = Mapping[str, Any]
 
 _MOST_MADE_UP = 1 << 26  # elements
+# Sizes to try for a free first axis, and for the others. An image may need a multiple of 32, or 3 colours.
+_GUESSES = (1, 64), (1, 512), (1, 3), (1, 1), (64, 64)
 
 
-def made_up(plan: Plan) -> list[Inputs]:
-    """One sample if every input without a default is a tensor of numbers of a fixed shape, and otherwise none."""
+def made_up(plan: Plan, shapes: Mapping[str, Shape | None] | None = None) -> list[Inputs]:
+    """One sample if every input without a default is a tensor, with a shape here or a fixed one."""
     inputs = [info for info in plan.inputs if info.name not in plan.defaults]
-    shapes = [info.fixed_shape for info in inputs if info.is_numeric and info.fixed_shape is not None]
-    if len(shapes) < len(inputs) or sum(map(math.prod, shapes)) > _MOST_MADE_UP:
+    known = [(shapes or {}).get(info.name, info.fixed_shape) for info in inputs if info.kind == "tensor"]
+    usable = [shape for shape in known if shape is not None]
+    if len(usable) < len(inputs) or sum(map(math.prod, usable)) > _MOST_MADE_UP:
         return []
     generator = np.random.default_rng(0)
-    arrays = {info.name: random_array(info, shape, generator) for info, shape in zip(inputs, shapes, strict=True)}
+    arrays = {info.name: random_array(info, shape, generator) for info, shape in zip(inputs, usable, strict=True)}
     return [_defaults(plan) | arrays]
+
+
+def guesses(plan: Plan, outlines: Sequence[Mapping[str, Shape]]) -> Iterator[Inputs]:
+    """Made-up inputs that the model may accept: in the shapes of its samples, or with sizes for its free axes."""
+    tried: list[Mapping[str, Shape | None]] = []
+    for shapes in (*outlines[:1], *({each.name: _sized(each, *sizes) for each in plan.inputs} for sizes in _GUESSES)):
+        if shapes not in tried:
+            tried.append(shapes)
+            yield from made_up(plan, shapes)
+
+
+def _sized(info: ValueInfo, first: int, others: int) -> Shape | None:
+    if info.shape is None:
+        return None
+    # A lone free axis is a length, rather than a batch.
+    free = [first if len(info.shape) > 1 else others, *[others] * len(info.shape)]
+    return tuple(size if isinstance(size, int) else guess for size, guess in zip(info.shape, free, strict=False))
 
 
 def _defaults(plan: Plan) -> dict[str, Any]:

@@ -3,18 +3,24 @@
 import dataclasses
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from nnsched._arrays.examples import random_array
 from nnsched._compiling.samples import Inputs
-from nnsched._graph import ValueInfo
+from nnsched._graph import Shape, ValueInfo
+
+_Vary = Callable[[NDArray[Any], np.random.Generator], NDArray[Any]]
 
 _OTHER_VALUES = "other values"
 # A variation has at most so many elements, or twice as many as its sample.
 _MOST_ELEMENTS = 1 << 22
+# So few integers may be a shape, whose product has to stay small. So only one of them is made large.
+_FEW, _LARGE = 8, 127
+_WIDE_RANGE = 99
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +43,11 @@ class Variations:
         self._numbers = np.random.default_rng(0)
         # The places of each free axis, as inputs and positions. Those of one name are one axis.
         self._axes: defaultdict[str, list[tuple[str, int]]] = defaultdict(list)
-        self.aspects = {_OTHER_VALUES} if self._tensors else set()
+        self.aspects = {_OTHER_VALUES} if inputs else set()
+        self._discrete = [name for name in self._tensors if not _is_continuous(self._sample[name])]
+        for name in self._discrete:
+            if all(np.size(each[name]) > _FEW and _is_blank(each[name]) for each in samples):
+                self.aspects.add(f"other values of {name!r}")
         for info in inputs:
             rank = self._sample[info.name].ndim if info.name in self._tensors else 0
             for position in range(rank):
@@ -53,11 +63,17 @@ class Variations:
 
     def __iter__(self) -> Iterator[Variation]:
         sample, numbers = self._sample, self._numbers
-        redrawn = {name: _redrawn(sample[name], sample[name].shape, numbers) for name in self._tensors}
-        yield Variation({**sample, **redrawn}, frozenset([_OTHER_VALUES]), _OTHER_VALUES)
-        # A sample is often all ones, or has no negative number. This one also leaves indices and sizes as they are.
-        spread = {name: _spread(sample[name], numbers) for name in self._tensors}
-        yield Variation({**sample, **spread}, frozenset([_OTHER_VALUES]), _OTHER_VALUES)
+        for vary in _redrawn, _spread:
+            varied = {name: _throughout(value, vary, numbers) for name, value in sample.items()}
+            yield Variation(varied, frozenset([_OTHER_VALUES]), _OTHER_VALUES)
+        # Those leave indices and sizes valid, and so a blank image of bytes blank. The model may reject what follows.
+        for name in self._discrete:
+            for array in _other_discrete_values(sample[name], numbers):
+                aspect = f"other values of {name!r}"
+                yield Variation({**varied, name: array}, frozenset([aspect]), aspect)
+        # Silence and black frames are common, and are where a model divides by zero.
+        if floats := [name for name in self._tensors if name not in self._discrete]:
+            yield Variation({**sample, **{name: np.zeros_like(sample[name]) for name in floats}}, frozenset(), "zeros")
 
         equal: defaultdict[int, list[str]] = defaultdict(list)
         for axis, ((name, position), *_) in self._axes.items():
@@ -78,7 +94,7 @@ class Variations:
         if sum(map(math.prod, shapes.values())) > max(_MOST_ELEMENTS, 2 * sum(sample[name].size for name in shapes)):
             return None
         changed = {name: tuple(shape) for name, shape in shapes.items() if tuple(shape) != sample[name].shape}
-        arrays = {name: _redrawn(sample[name], shape, self._numbers) for name, shape in changed.items()}
+        arrays = {name: _redrawn(sample[name], self._numbers, shape) for name, shape in changed.items()}
         covers = frozenset(f"another size along {axis}" for axis in axes)
         return Variation({**sample, **arrays}, covers, f"the size {size} along {' and '.join(axes)}")
 
@@ -89,29 +105,73 @@ def _other_sizes(size: int) -> list[int]:
     return sorted(others - {size})
 
 
-def _redrawn(array: NDArray[Any], shape: tuple[int, ...], numbers: np.random.Generator) -> NDArray[Any]:
+def _throughout(value: Any, vary: _Vary, numbers: np.random.Generator) -> Any:
+    """For a tensor, or for all those in a sequence, a map or an optional."""
+    if isinstance(value, list):
+        return [_throughout(each, vary, numbers) for each in value]
+    if isinstance(value, dict):
+        return {key: _throughout(each, vary, numbers) for key, each in value.items()}
+    if isinstance(value, float):  # in a map
+        return vary(np.array(value), numbers).item()
+    return vary(value, numbers) if isinstance(value, np.ndarray) else value
+
+
+def _redrawn(array: NDArray[Any], numbers: np.random.Generator, shape: Shape | None = None) -> NDArray[Any]:
     """Floats from its range. Anything else from among its own elements, which are sure to be valid."""
-    if _is_float(array):
+    shape = array.shape if shape is None else shape
+    if _is_continuous(array):
         low, high = _range_of(array)
-        return np.asarray(numbers.uniform(low, high if high > low else low + 1, shape), array.dtype)
+        return _uniform(array.dtype, (low, high if high > low else low + 1), shape, numbers)
     if not array.size:
-        return np.full(shape, "" if array.dtype.kind == "O" else 0, array.dtype)
+        return random_array(ValueInfo("", array.dtype, shape), shape, numbers)
     return np.asarray(array.ravel()[numbers.integers(0, array.size, shape)], array.dtype)
 
 
 def _spread(array: NDArray[Any], numbers: np.random.Generator) -> NDArray[Any]:
-    if _is_float(array):
+    """A sample is often all ones, or has no negative number."""
+    if _is_continuous(array):
         reach = max(map(abs, _range_of(array))) or 1.0
-        return np.asarray(numbers.uniform(-reach, reach, array.shape), array.dtype)
+        return _uniform(array.dtype, (-reach, reach), array.shape, numbers)
     if array.dtype.kind == "b":
         return np.asarray(numbers.random(array.shape) < 0.5 if array.size > 1 else ~array)
     return array
 
 
+def _other_discrete_values(array: NDArray[Any], numbers: np.random.Generator) -> Iterator[NDArray[Any]]:
+    """From a wide range and, for a blank one, from 0 and 1 too, as those suit nearly any index or mask."""
+    if array.dtype.kind == "O":
+        yield random_array(ValueInfo("", array.dtype, array.shape), array.shape, numbers)
+        return
+    ranges = [(0, 1)] if _is_blank(array) else []
+    if array.dtype.kind in "iu" and array.size <= _FEW:
+        for large in 1, _LARGE:
+            yield np.where(np.arange(array.size).reshape(array.shape), 1, large).astype(array.dtype)
+    elif array.dtype.kind in "iu" and array.dtype.itemsize <= 2:  # pixels, sound or quantised values
+        ranges.append((np.iinfo(array.dtype).min, np.iinfo(array.dtype).max))
+    elif array.dtype.kind != "b":
+        ranges.append((0, max(_WIDE_RANGE, min(int(array.max(initial=0)), np.iinfo(np.int64).max))))
+    for low, high in ranges:
+        yield np.asarray(numbers.integers(low, high, array.shape, endpoint=True)).astype(array.dtype)
+
+
+def _uniform(
+    dtype: np.dtype[Any], span: tuple[float, float], shape: Shape, numbers: np.random.Generator
+) -> NDArray[Any]:
+    def draw() -> Any:
+        share = numbers.random(shape)
+        return span[0] * (1 - share) + span[1] * share  # the width of the span may overflow
+
+    return np.asarray(draw() + 1j * draw() if dtype.kind == "c" else draw()).astype(dtype)
+
+
 def _range_of(array: NDArray[Any]) -> tuple[float, float]:
-    finite = array[np.isfinite(array)]
+    finite = array[np.isfinite(array)].real
     return (float(finite.min()), float(finite.max())) if finite.size else (0.0, 1.0)
 
 
-def _is_float(array: NDArray[Any]) -> bool:
-    return "float" in array.dtype.name
+def _is_blank(array: NDArray[Any]) -> bool:
+    return not array.size or bool(np.all(array == array.flat[0]))
+
+
+def _is_continuous(array: NDArray[Any]) -> bool:
+    return "float" in array.dtype.name or array.dtype.kind == "c"

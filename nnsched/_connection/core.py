@@ -65,7 +65,7 @@ class Core:
 
     def choose(self, names: list[str] | None) -> list[DeviceWorkers]:
         if names is None:
-            return [each for each in self.devices.values() if each.failure is None] or list(self.devices.values())
+            return list(self.devices.values())
         if not names or not all(isinstance(name, str) and name in self.devices for name in names):
             raise InvalidRequestError(f"devices is {names}; expected some of {list(self.devices)}")
         return [self.devices[name] for name in dict.fromkeys(names)]
@@ -131,7 +131,14 @@ class Core:
             )
         sharing = Sharing(self.devices.values())
         trials = Trials(dispatcher, self.allocator, loop)
-        compiler = Compiler(cache=cache, helpers=self._helpers, sharing=sharing, trials=trials, observer=observer)
+        compiler = Compiler(
+            cache=cache,
+            helpers=self._helpers,
+            sharing=sharing,
+            trials=trials,
+            observer=observer,
+            are_devices_listed=settings.devices is not None,
+        )
         self.models = OpenModels(
             compiler=compiler, sharing=sharing, gauge=self.gauge, dispatcher=dispatcher, observer=observer, tasks=tasks
         )

@@ -73,7 +73,7 @@ class OpenModels:
                 return same
             self._compiling[key] = anyio.Event()
         try:
-            compiled, fallbacks = await self._compiler.compile(
+            compiled, fallbacks, reconsider = await self._compiler.compile(
                 model, options, devices=devices, placement=placement, deadline=deadline
             )
         finally:
@@ -90,6 +90,7 @@ class OpenModels:
             compiled.plans,
             compiled.report,
             fallbacks=fallbacks,
+            reconsider=reconsider,
             build_twin=self._sharing.twin_builder(compiled.plans, options, self._gauge),
             backlogs=self._backlogs,
             dispatcher=self._dispatcher,

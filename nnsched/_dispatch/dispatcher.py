@@ -341,6 +341,8 @@ class Dispatcher:
         execution = self._executions[command.execution]
         timing = execution.timing(command, now)
         self._observer.request_ended(execution.caller.number, execution.info, command.error, timing)
+        if execution.model and not command.error:
+            execution.model.note_success(execution)
         del self._executions[command.execution]
         self._finish(execution, command.error, timing)
 

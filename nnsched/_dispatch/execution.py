@@ -3,7 +3,7 @@
 import dataclasses
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 from nnsched._arrays import conform
 from nnsched._dispatch.device_memory import Resident
@@ -45,6 +45,7 @@ class Rescuer(Protocol):
     """The model that an execution belongs to."""
 
     def admit(self, execution: "ExecutionState") -> None: ...
+    def note_success(self, execution: "ExecutionState") -> None: ...
     def rescue(self, execution: "ExecutionState", stranded: events.Stranded) -> None: ...
     def avoid(self, prepared: PreparedPlan, step: int, error: Error) -> None: ...
 
@@ -96,6 +97,9 @@ class ExecutionState:
     @property
     def has_device_targets(self) -> bool:
         return any(target.home for target in self._targets.values()) if self._targets else False
+
+    def inputs(self) -> dict[str, Any]:
+        return {name: self._values[name] for name in self.prepared.inputs}
 
     def residents(self) -> dict[str, Resident]:
         """The inputs that are in a device's memory."""

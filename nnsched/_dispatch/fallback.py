@@ -21,7 +21,7 @@ class Fallback(NamedTuple):
     report: PlanReport
 
 
-# Gives a plan like the one given, but that keeps to the bars; or with no plan, the declared one.
+# Gives a plan like the one given, but that keeps to the bars; or with no plan, one that has no guests.
 Build = Callable[[Plan | None, Bars], Awaitable[Fallback]]
 
 
@@ -42,7 +42,13 @@ class Fallbacks:
         self, failed: PreparedPlan, steps: Iterable[int], in_use: Container[PreparedPlan]
     ) -> Fallback | None:
         """One that keeps these steps' operations off their devices. Plans that are `in_use` stay."""
-        bars = failed.bars | failed.plan.places(steps)
+        return await self._keeping_to(failed.bars | failed.plan.places(steps), failed, in_use)
+
+    async def at_home(self, rejecting: PreparedPlan, in_use: Container[PreparedPlan]) -> Fallback | None:
+        """One that has no guests."""
+        return await self._keeping_to(frozenset(), rejecting, in_use)
+
+    async def _keeping_to(self, bars: Bars, failed: PreparedPlan, in_use: Container[PreparedPlan]) -> Fallback | None:
         if (made := self._made.get(bars)) and made.prepared.is_damaged and made.prepared not in in_use:
             self._made.pop(bars).prepared.retire()
         if making := self._making.get(bars):

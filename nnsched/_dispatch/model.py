@@ -5,7 +5,9 @@ execution fails there too, which shows that it was to blame. Later the model tri
 """
 
 import dataclasses
-from collections.abc import Awaitable, Callable
+import functools
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
 
 import anyio
 
@@ -15,7 +17,8 @@ from nnsched._dispatch.execution import ExecutionState
 from nnsched._dispatch.fallback import Fallback, Fallbacks
 from nnsched._dispatch.narrowing import BuildTwin, Narrowing
 from nnsched._dispatch.plan import PreparedPlan
-from nnsched._errors import DeviceLostError, Error
+from nnsched._dispatch.probation import Probation, Reconsider
+from nnsched._errors import DeviceLostError, Error, ExecutionError
 from nnsched._loop import Tasks
 from nnsched._observing.log import report_fault
 from nnsched._observing.observer import Observer
@@ -36,6 +39,7 @@ class OpenModel:
         report: PlanReport,
         *,
         fallbacks: Fallbacks,
+        reconsider: Reconsider | None,
         build_twin: BuildTwin | None,
         backlogs: Backlogs,
         dispatcher: Dispatcher,
@@ -51,6 +55,7 @@ class OpenModel:
         self._scopes: set[anyio.CancelScope] = set()
         self._seconds_away = _FIRST_SECONDS_AWAY
         self._is_closed = False
+        self._probation = Probation(reconsider) if reconsider else None
         self._compiling_again = anyio.Lock()
         self._narrowing = build_twin and Narrowing(
             usual[0], build=build_twin, backlogs=backlogs, dispatcher=dispatcher, start=self._start
@@ -65,6 +70,39 @@ class OpenModel:
     def admit(self, execution: ExecutionState) -> None:
         if self._narrowing and execution.prepared is self._narrowing.wide:
             self._narrowing.admit(execution)
+
+    def note_success(self, execution: ExecutionState) -> None:
+        if self._probation and (inputs := self._probation.pick(execution)) is not None:
+            self._start(functools.partial(self._check_on, self._probation, inputs))
+
+    async def _check_on(self, probation: Probation, inputs: Mapping[str, Any]) -> None:
+        try:
+            found = await probation.check(inputs)
+        except Error as error:  # the home engine goes on serving
+            self._observer.log.write("warning", "check_failed", model=self.name, reason=str(error))
+            return
+        if not found.awaits_evidence:
+            self._probation = None
+        if any(prepared.plan.guests for prepared in found.plans):
+            self._replace_usual(found.plans, found.report)
+            self._narrowing = None  # it is only for plans on the CPU
+            self._observer.log.write("info", "device_agrees", model=self.name, to=sorted(found.plans[0].devices))
+            return
+        for prepared in found.plans:
+            prepared.retire()
+        self._usual_report = dataclasses.replace(self._usual_report, trials=found.report.trials)
+        if self.plans is self._usual:
+            self._serve_with(self._usual, self._usual_report)
+
+    def _replace_usual(self, plans: list[PreparedPlan], report: PlanReport) -> None:
+        serving, old, self._usual, self._usual_report = self.plans, self._usual, plans, report
+        self._serve_with(plans, report)
+        if self._narrowing:
+            self._narrowing.give_up()
+            self._narrowing.wide = plans[0]
+        self._dispatcher.evacuate(serving, plans[0])
+        for prepared in old:
+            prepared.retire()
 
     def tidy(self) -> None:
         """To be called once a second."""
@@ -135,6 +173,8 @@ class OpenModel:
             if fallback := await self._fallbacks.avoiding(failed, steps, self.plans):
                 prepared = fallback.prepared
                 self._follow(execution, stranded, fallback)
+            elif stranded.cause is events.Cause.WORKER_LOST and failed.scheduled.steps[stranded.step].pausable:
+                prepared = self.pick() if failed.is_retired else failed  # on yet another worker
         if prepared is not None:
             await self._dispatcher.reroute(execution, prepared)
         else:
@@ -164,8 +204,8 @@ class OpenModel:
         failed = execution.prepared
         needs = failed.scheduled.steps[stranded.step]
 
-        def adopt_unless_lost(outcome: Error | None) -> None:
-            if not isinstance(outcome, DeviceLostError):
+        def adopt_unless_to_blame(outcome: Error | None) -> None:
+            if not isinstance(outcome, DeviceLostError | ExecutionError):
                 self._adopt(fallback, needs.device, stranded.error)
 
         has_lost_inputs = any(each.is_gone_for_good for each in execution.residents().values())
@@ -176,11 +216,11 @@ class OpenModel:
         is_last_resort = any(each.description.capabilities.is_last_resort for each in newcomers)
         # A slow last resort is for this execution alone, while the device that it crashed serves others well.
         if not (is_last_resort and needs.pausable and failed.has_succeeded):
-            execution.when_ended(adopt_unless_lost)
+            execution.when_ended(adopt_unless_to_blame)
 
     async def _ask_at_home(self, execution: ExecutionState, stranded: events.Stranded) -> None:
-        """An engine that won a race has rejected the data. The declared plan decides, for this execution alone."""
-        if fallback := await self._fallbacks.avoiding(execution.prepared, [], self.plans):
+        """A guest has rejected the data. The home plan decides, for this execution alone."""
+        if fallback := await self._fallbacks.at_home(execution.prepared, self.plans):
             await self._dispatcher.reroute(execution, fallback.prepared)
         else:
             self._dispatcher.stop(execution.number, stranded.error)
@@ -190,14 +230,7 @@ class OpenModel:
         async with self._compiling_again:
             if any(prepared.is_damaged for prepared in (*self._usual, *self.plans)):
                 fresh = await self._fallbacks.again(self._usual[0])
-                old, usual, self._usual = self.plans, self._usual, [fresh]
-                self._serve_with(self._usual, self._usual_report)
-                if self._narrowing:
-                    self._narrowing.give_up()
-                    self._narrowing.wide = fresh
-                self._dispatcher.evacuate(old, fresh)
-                for prepared in usual:
-                    prepared.retire()
+                self._replace_usual([fresh], self._usual_report)
                 self._observer.log.write("warning", "cache_damaged", model=fresh.name)
         await self._dispatcher.reroute(execution, self.pick())
 

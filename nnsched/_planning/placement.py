@@ -18,7 +18,7 @@ class Candidate:
 
     `costs` has exceptions to `cost`, by the kind of work. `obstacle` says why the device does not get a node.
     A node that `is_inexact` on it goes there only if it is pinned there, or is exact nowhere. One that
-    `defers` comes after the others of its cost.
+    `is_unwanted` goes there only if it is pinned. A device that `defers` comes after the others of its cost.
     """
 
     name: str
@@ -28,6 +28,7 @@ class Candidate:
     obstacle: Callable[[int], str | None] = lambda position: None
     defers: bool = False
     is_inexact: Callable[[int], bool] = lambda position: False
+    is_unwanted: Callable[[int], bool] = lambda position: False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,12 +116,17 @@ class _Placer:
 
     def _runs(self, device: str, position: int) -> bool:
         """Whether the planner may put the node there of its own accord."""
-        if not self._supports(device, position):
+        if not self._may_have(device, position):
             return False
         return self._is_exact(device, position) or not any(self._is_exact(other, position) for other in self._support)
 
     def _is_exact(self, device: str, position: int) -> bool:
-        return self._supports(device, position) and not self._candidates[device].is_inexact(position)
+        return self._may_have(device, position) and not self._candidates[device].is_inexact(position)
+
+    def _may_have(self, device: str, position: int) -> bool:
+        # In this order, so that a device which is wanted for nothing is never asked.
+        is_wanted = device in self._candidates and not self._candidates[device].is_unwanted(position)
+        return is_wanted and self._supports(device, position)
 
     def _obstacles(self, devices: Collection[str], position: int) -> str:
         found = "; ".join(filter(None, (self._candidates[device].obstacle(position) for device in devices)))
@@ -199,10 +205,11 @@ class _Placer:
     def _may_repeat(self, position: int, device: str) -> bool:
         if position in self._pins:
             return self._pins[position] == device
-        # To pin an operation of a quantised model is to ask for that device's quantised arithmetic.
-        if self._nodes[position].role == "dequantise" and device in self._pinned_devices:
-            return self._supports(device, position)
-        return self._runs(device, position)
+        if device not in self._pinned_devices:
+            return self._runs(device, position)
+        # To pin an operation is to pin its constants and, in a quantised model, that device's quantised arithmetic.
+        is_fit = self._nodes[position].role == "dequantise" or not self._candidates[device].is_inexact(position)
+        return self._supports(device, position) if is_fit else self._runs(device, position)
 
     def _keep_copies_near(self, placement: Placement) -> None:
         """Copying an input or a weight to an output is no reason to bring in another device."""

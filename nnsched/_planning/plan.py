@@ -43,7 +43,8 @@ class Step(msgspec.Struct, frozen=True, kw_only=True):
     reasons: tuple[Reason, ...] = ()
     obstacles: tuple[str, ...] = ()  # what kept its operations off a better device
     inexact: tuple[tuple[Operation, str], ...] = ()  # those that its device computes otherwise, each with what differs
-    is_guest: bool = False  # its device has it only for being faster, so has not the last word on a request's data
+    is_guest: bool = False  # the home engine could run it, and so has the last word on a request's data
+    masks: tuple[str, ...] = ()  # of a guest: the inputs that other steps give, which may rightly hold minus infinity
 
     control: Control | None = None
     bodies: tuple[tuple[int, ...], ...] = ()  # the steps directly in each
@@ -71,6 +72,11 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def devices(self) -> set[str]:
         return {step.device for step in self.steps if step.device}
+
+    @property
+    def guests(self) -> set[str]:
+        """The devices that have to agree with the home engine."""
+        return {step.device for step in self.steps if step.is_guest}
 
     def steps_on(self, device: str) -> list[int]:
         return [number for number, step in enumerate(self.steps) if step.device == device]
@@ -120,3 +126,4 @@ class Choice(msgspec.Struct, frozen=True, kw_only=True):
     trials: list[Trial] = []
     wrong: dict[str, list[str]] = {}  # the plans that disagreed with the home engine, each with its devices
     is_lasting: bool = True  # it may be cached
+    awaits_evidence: bool = False  # a request may yet show that another device agrees with the home engine

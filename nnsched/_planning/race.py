@@ -23,12 +23,13 @@ class Flaw(enum.Enum):
 
 @dataclasses.dataclass(eq=False)
 class Entrant:
-    """One that `is_default` needs no evidence: it is the declared plan, or the home engine's."""
+    """One that `is_default` need not be shown to be faster: it is the declared plan, or the home engine's."""
 
     plan: Plan
     is_default: bool
     turns: dict[int, float] = dataclasses.field(default_factory=dict)  # its cost, by lap
     is_checked: bool = False  # on the variations of the sample
+    told: set[str] = dataclasses.field(default_factory=set)  # the outputs that have agreed, and were not blank
     flaw: Flaw | None = None
     complaint: str = ""
 
@@ -39,6 +40,9 @@ class Entrant:
     @property
     def devices(self) -> list[str]:
         return sorted(self.plan.devices)
+
+    def leave_unchecked(self, why: str) -> None:
+        self.flaw, self.complaint = Flaw.UNCHECKED, f"unchecked: {why}"
 
     def beside(self, other: "Entrant") -> tuple[list[float], list[float]]:
         """The costs of both, in the laps that they shared."""

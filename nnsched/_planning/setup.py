@@ -1,7 +1,8 @@
 """All that a plan depends on, besides the model."""
 
 import enum
-from typing import Any, NamedTuple
+from collections.abc import Container
+from typing import Any, NamedTuple, Self
 
 import msgspec
 
@@ -29,14 +30,21 @@ class DeviceFacts(msgspec.Struct, frozen=True):
 
 
 class HomeEngine(NamedTuple):
-    """The engine whose results count as right for a format, on the CPU."""
+    """The engine whose results count as right for a format, on the CPU. With other `options`, its driver is another."""
 
     name: str
     driver: str
+    options: dict[str, str] = {}  # noqa: RUF012
 
 
-_ONNX_RUNTIME = HomeEngine("ONNX Runtime", "onnxruntime")
+_ONNX_RUNTIME = HomeEngine("ONNX Runtime", "onnxruntime", {"provider": "CPUExecutionProvider"})
 HOME_ENGINES = {"onnx": _ONNX_RUNTIME, "ort": _ONNX_RUNTIME, "tflite": HomeEngine("LiteRT", "litert")}
+
+
+def is_home(config: DeviceConfig, description: Description, format: Format) -> bool:
+    home = HOME_ENGINES[format]
+    has_its_options = all(config.options.get(name, value) == value for name, value in home.options.items())
+    return description.type == "cpu" and config.driver == home.driver and has_its_options
 
 
 class Inexact(enum.Enum):
@@ -50,8 +58,11 @@ class Inexact(enum.Enum):
 class Setup(msgspec.Struct, frozen=True, kw_only=True):
     """`pins` maps operation indices to devices.
 
+    `guests` are the devices with other engines that may get what the home engine can run, given evidence that they
+    agree with it. Any other such device gets only what is pinned to it, or what the home engine lacks.
+
     A fallback has operations that are `barred` from devices, and leaves the others where they were `kept`. These go by
-    their subgraph and their index. All operations count as inexact on the `doubted` devices.
+    their subgraph and their index. The home engine lacks those that it has `declined` to load.
     """
 
     devices: dict[str, DeviceFacts]
@@ -64,15 +75,32 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
     barred: list[tuple[str, int, str]] = []
     kept: list[tuple[str, int, str]] = []
     inexact: Inexact = Inexact.AT_NEED
-    doubted: list[str] = []
+    guests: list[str] = []
+    declined: list[tuple[str, int]] = []
 
     def is_home(self, device: str) -> bool:
-        facts = self.devices[device]
-        return facts.description.type == "cpu" and facts.config.driver == HOME_ENGINES[self.format].driver
+        return is_home(self.devices[device].config, self.devices[device].description, self.format)
+
+    def is_exact(self, device: str) -> bool:
+        """Whether the home engine does its arithmetic. It goes by no word of a driver's, which could be borrowed."""
+        config = self.devices[device].config
+        wrapped = config.options.get("wraps", _ONNX_RUNTIME.driver) if config.driver == "simulated" else None
+        return self.is_home(device) or wrapped == HOME_ENGINES[self.format].driver
+
+    def is_candidate(self, device: str) -> bool:
+        """Whether the planner may give it an operation that the home engine can run."""
+        return self.inexact is Inexact.FREELY or device in self.guests or self.is_exact(device)
 
     def contenders(self) -> list[str]:
-        """The devices that are not a last resort."""
-        return [name for name, facts in self.devices.items() if not facts.description.capabilities.is_last_resort]
+        """The candidates that are not a last resort."""
+        candidates = filter(self.is_candidate, self.devices)
+        return [name for name in candidates if not self.devices[name].description.capabilities.is_last_resort]
+
+    def without_guests(self, names: Container[str] | None = None) -> Self:
+        """With none, it gives the *home plan*, which is right by definition."""
+        guests = [] if names is None else [name for name in self.guests if name not in names]
+        kept = [place for place in self.kept if place[2] in guests or place[2] not in self.guests]
+        return msgspec.structs.replace(self, guests=guests, kept=kept)
 
     def favourite(self) -> str | None:
         """The home engine, if by declared cost it gets every operation that it supports, whatever the others do."""
@@ -81,7 +109,7 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
         return homes[0] if len(homes) == 1 and is_all_cpu and not (self.pins or self.barred or self.kept) else None
 
     def worth_measuring(self) -> list[str]:
-        """Made-up inputs cannot tell whether an engine is right, so without a sample one stands for the whole CPU."""
+        """Engines on the CPU are raced only on the caller's own inputs, so without a sample one stands for them all."""
         contenders = self.contenders()
         if self.sample:
             return contenders

@@ -32,11 +32,14 @@ _SECONDS_A_DEAR_WORKER_STAYS = 3  # long enough for the next of several compiles
 
 
 class DeviceFailedError(Error):
-    """A device could not do its part of a compile. `steps` are those that it failed at; with none, it is of no use."""
+    """A device could not do its part of a compile. `steps` are those that it failed at; with none, it is of no use.
 
-    def __init__(self, cause: Error, device: str, steps: Sequence[int] = ()) -> None:
+    It `is_refusal` if its engine has said that it cannot load them, rather than having died or run out of memory.
+    """
+
+    def __init__(self, cause: Error, device: str, steps: Sequence[int] = (), *, is_refusal: bool = False) -> None:
         super().__init__(str(cause))
-        self.cause, self.device, self.steps = cause, device, steps
+        self.cause, self.device, self.steps, self.is_refusal = cause, device, steps, is_refusal
 
 
 class Tenant(Protocol):

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import anyio
 
-from nnsched._errors import Error
+from nnsched._errors import DeviceLostError, Error
 from nnsched._loop import in_thread
 from nnsched._os.descriptors import HasDescriptor
-from nnsched._planning.setup import DeviceConfig
+from nnsched._planning.setup import HOME_ENGINES, DeviceConfig, is_home
 from nnsched._protocol import messages, to_worker
 from nnsched._supervision.process import Process
 from nnsched._supervision.spawner import Spawner
@@ -19,7 +19,7 @@ Found = tuple[DeviceConfig, Sequence[HasDescriptor], Description]
 
 
 async def find_devices(spawner: Spawner, given: Sequence[Configured] | None) -> list[Found]:
-    """With none `given`, all that the drivers find, but for any that fails."""
+    """With none `given`, all that the drivers find, but for any other than the home engine that fails."""
     drivers = [] if given else await in_thread(installed_drivers)
     wanted: Sequence[Configured | str] = given or drivers
     outcomes: list[list[Found] | Error] = [[] for _ in wanted]
@@ -43,6 +43,10 @@ async def find_devices(spawner: Spawner, given: Sequence[Configured] | None) -> 
     failure = next((outcome for outcome in outcomes if isinstance(outcome, Error)), None)
     if failure and (given or not found):
         raise failure
+    # Without it, other engines would take every model unchecked, and nobody would have chosen that.
+    if not given and not any(is_home(config, description, "onnx") for config, _, description in found):
+        outcome = outcomes[drivers.index(HOME_ENGINES["onnx"].driver)]
+        raise outcome if isinstance(outcome, Error) else DeviceLostError("ONNX Runtime cannot start on the CPU")
     return found
 
 

@@ -141,7 +141,9 @@ class StepSet:
         except (DeviceLostError, ResourceExhaustedError) as error:
             if step is None and isinstance(error, ResourceExhaustedError):  # no other device would fare better
                 raise
-            raise DeviceFailedError(error, self.device.name, list(request.steps) if step is None else [step]) from None
+            steps = list(request.steps) if step is None else [step]
+            is_refusal = step is not None and isinstance(error, DeviceLostError)
+            raise DeviceFailedError(error, self.device.name, steps, is_refusal=is_refusal) from None
         return worker
 
     def _start_keeping(self, lane: Lane, *, can_wait: bool = False) -> None:

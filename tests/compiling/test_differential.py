@@ -96,20 +96,20 @@ def random_inputs(numbers, rows, length):
 
 
 @pytest.fixture(scope="module")
-async def default_runtime():
-    async with nnsched.Runtime(cache_dir=None) as runtime:
+async def both_engines():
+    async with nnsched.Runtime(["onnxruntime", "openvino", "reference"], cache_dir=None) as runtime:
         yield runtime
 
 
 @pytest.mark.parametrize("first", SEEDS[::10])
-async def test_ten_random_graphs(default_runtime, monkeypatch, first):
+async def test_ten_random_graphs(both_engines, monkeypatch, first):
     rig(monkeypatch, against_home)
     moved = 0
     for seed in range(first, first + 10):
         proto, numbers = random_model(random.Random(seed)), np.random.default_rng(seed)
         sample = {name: np.ones_like(each) for name, each in random_inputs(numbers, 1, 4).items()}
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # of a plan that was dropped
-            model = await default_runtime.compile(proto, sample=sample)
+            model = await both_engines.compile(proto, sample=sample)
         moved += any(step.device == "openvino" for step in model.plan.steps)
         session = plain_session(proto)
         for rows, length in (1, 4), (3, 7), (17, 1), (4, 33), (3, 7):

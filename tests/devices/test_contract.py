@@ -15,6 +15,7 @@ BREACHES = {
     "wrong timing": "reported a timing of 3600.0",
 }
 ACTS = [*BREACHES, "too few answers", "crash when asked", "fast for integers", "fast if reduced", "double"]
+ACTS += ["claim everything"]
 
 
 @pytest.fixture(scope="module")
@@ -73,8 +74,8 @@ async def test_options_reach_a_driver_from_their_level(scripted, level, told):
 
 async def test_declared_figures_go_by_type_and_precision(scripted):
     proto = parse("(float[4] x, int32[4] n) => (float[4] y, int32[4] m) { y = Neg(x)  m = Add(n, k) }", k=np.int32(1))
-    model = await scripted.compile(proto, devices=["onnxruntime", "fast for integers"])
-    assert layout(model) == [("onnxruntime", ["Neg"]), ("fast for integers", ["Add"])]
-    for reduced, device in (False, "onnxruntime"), (True, "fast if reduced"):
-        model = await scripted.compile(RELU, devices=["onnxruntime", "fast if reduced"], reduced_precision=reduced)
+    model = await scripted.compile(proto, devices=["claim everything", "fast for integers"])
+    assert layout(model) == [("claim everything", ["Neg"]), ("fast for integers", ["Add"])]
+    for reduced, device in (False, "claim everything"), (True, "fast if reduced"):
+        model = await scripted.compile(RELU, devices=["claim everything", "fast if reduced"], reduced_precision=reduced)
         assert layout(model) == [(device, ["Relu"])]

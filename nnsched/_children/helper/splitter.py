@@ -15,7 +15,7 @@ from nnsched._errors import UnsupportedError
 from nnsched._memory.values import Inline
 from nnsched._planning import tokens
 from nnsched._planning.plan import Reason, Step
-from nnsched._planning.setup import Setup
+from nnsched._planning.setup import Inexact, Setup
 from nnsched._planning.steps import StepOutline
 from nnsched.driver import Level, StepModel
 
@@ -52,6 +52,8 @@ class Splitter:
         position_of = {node.operation.index: position for position, node in enumerate(model.graph.nodes)}
         self._barred = {(position_of[index], device) for at, index, device in setup.barred if at == path}
         self._kept = {position_of[index]: device for at, index, device in setup.kept if at == path}
+        self._declined = {position_of[index] for at, index in setup.declined if at == path}
+        self._homes = list(filter(setup.is_home, setup.devices))
         pins = {} if path else {position_of[index]: device for index, device in setup.pins.items()}
         self.pins = dict(pins.items() - self._barred)
 
@@ -68,7 +70,8 @@ class Splitter:
                 cutter=cutter(facts.description.opsets.get("")),
                 barred=barred,
                 kept={position for position, its in self._kept.items() if its == name},
-                doubt="its results on the sample" if name in setup.doubted else (doubts or {}).get(name),
+                doubt=(doubts or {}).get(name),
+                is_for_home=self._is_for_home,
                 consult=None if name == shared.presumed else shared.consult,
                 faults=shared.faults,
             )
@@ -144,6 +147,19 @@ class Splitter:
             for graph, body in zip(opened.models, opened.control.bodies, strict=True)
         ]
 
+    def _is_for_home(self, position: int) -> bool:
+        if self._shared.setup.inexact is Inexact.FREELY or position in self._declined:
+            return False
+        if self._model.graph.nodes[position].implicit:  # a mere copy goes with its neighbours
+            return False
+        # With none among the devices, it has failed and been left out.
+        return not self._homes or any(self._support[name].could_run(position) for name in self._homes)
+
+    def _is_guest(self, outline: StepOutline) -> bool:
+        if outline.device not in self._shared.setup.guests or set(outline.reasons) == {Reason.PINNED}:
+            return False
+        return any(position not in self.pins and self._is_for_home(position) for position in outline.positions)
+
     def _has_contender(self, position: int) -> bool:
         contenders = [each for each in self._candidates if each.name in self._shared.setup.contenders()]
         contenders.sort(key=lambda each: (each.cost, each.defers))
@@ -187,6 +203,8 @@ class Splitter:
         with self._shared.consult(outline.device) as driver:
             files = driver.cache_files_needed()
         differences = zip(nodes, map(support.difference, outline.positions), strict=True)
+        is_guest = self._is_guest(outline)
+        given = () if self._path else self._model.graph.inputs
         return Step(
             device=outline.device,
             operations=tuple(node.operation for node in nodes if not node.implicit),
@@ -206,6 +224,8 @@ class Splitter:
             reasons=tuple(reason for reason in outline.reasons if isinstance(reason, Reason)),
             obstacles=tuple(reason for reason in outline.reasons if isinstance(reason, str)),
             inexact=tuple((node.operation, what) for node, what in differences if what),
+            is_guest=is_guest,
+            masks=tuple(name for name in outline.inputs if name not in given) if is_guest else (),
         )
 
     def _token(self, outline: StepOutline, graph: bytes, threads: int) -> bytes | None:

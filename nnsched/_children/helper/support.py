@@ -26,18 +26,21 @@ class Support:
         barred: Container[int],
         kept: Container[int],
         doubt: str | None,
+        is_for_home: Callable[[int], bool],
         consult: Consult | None,
         faults: dict[str, str],
     ) -> None:
         """`barred` has the positions that the device has failed at, and `kept` those that it had before a fallback.
 
         With a `doubt`, every node is inexact for that reason. A driver that cannot answer is put in `faults`.
+        A node `is_for_home` if the home engine can run it.
         With nobody to `consult`, the device is presumed to support all that its level allows.
         """
         self._model, self.cutter = model, cutter
         self._device, self._setup, self._description = device, setup, setup.devices[device].description
         self._barred, self._kept, self._doubt = barred, kept, doubt
-        self._consult, self._faults = consult, faults
+        self._consult, self._faults, self._is_for_home = consult, faults, is_for_home
+        self._is_candidate = setup.is_candidate(device)
 
     def candidate(self) -> _planning.Candidate:
         setup, able = self._setup, self._description.capabilities
@@ -57,6 +60,7 @@ class Support:
             obstacle=self.obstacle,
             defers=defers,
             is_inexact=self.is_avoided,
+            is_unwanted=self.is_unwanted,
         )
 
     @functools.cached_property
@@ -76,10 +80,20 @@ class Support:
         """Whether the node should go elsewhere if it can, for being inexact here."""
         return self._setup.inexact is not Inexact.FREELY and bool(self.difference(position))
 
+    def is_unwanted(self, position: int) -> bool:
+        """Whether nobody has chosen the device for such a node."""
+        return not self._is_candidate and position not in self._kept and self._is_for_home(position)
+
+    def could_run(self, position: int) -> bool:
+        """A node that it has failed at counts, since a new worker may well do better."""
+        return position in self._answers or position in self._barred or self._device in self._faults
+
     def obstacle(self, position: int) -> str | None:
         """Why the device does not get a node, unless it simply does not support it."""
         if unasked := self._reason_not_to_ask(position):
             return unasked
+        if self.is_unwanted(position):
+            return f"{self._device} is not known to agree with the home engine"
         return f"{self._device} differs in {self.difference(position)}" if self.is_avoided(position) else None
 
     def _reason_not_to_ask(self, position: int) -> str | None:

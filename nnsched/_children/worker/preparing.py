@@ -53,6 +53,7 @@ def prepare(driver: AdaptedDriver, request: to_worker.Prepare, descriptors: list
                 check_files=check,
                 is_single_use=step.is_single_use,
                 is_at_home=step.is_at_home,
+                masks=step.masks if step.is_guest else None,
             )
 
 

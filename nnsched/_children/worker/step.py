@@ -3,13 +3,13 @@
 import math
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import numpy as np
 
 from nnsched._children import contract
-from nnsched._errors import DeviceLostError, describe
+from nnsched._errors import DeviceLostError, ExecutionError, describe
 from nnsched._graph import Shape
 from nnsched._memory.values import PACKED, pack
 from nnsched._wire import dtype_name
@@ -31,8 +31,13 @@ class AdaptedStep:
         check_files: Callable[[], None] | None = None,
         is_single_use: bool = False,
         is_at_home: bool = False,
+        masks: Container[str] | None = None,
     ) -> None:
-        """`check_files` raises if the files that the engine has mapped are not what they were."""
+        """`check_files` raises if the files that the engine has mapped are not what they were.
+
+        Only a guest has `masks`: see `Step`.
+        """
+        self._masks = masks
         self._check_files, self._is_single_use, self._is_at_home = check_files, is_single_use, is_at_home
         start = time.monotonic()
         prepared = prepare()
@@ -70,6 +75,8 @@ class AdaptedStep:
 
     def execute(self, inputs: Sequence[Any], offers: Sequence[Any]) -> list[Any]:
         """An array for each output, or the buffer that was offered. Those that are not numeric come packed."""
+        if self._masks is not None:
+            self._refuse_odd_numbers(inputs, self._masks)
         try:
             return self._execute(inputs, offers)
         except MemoryError:
@@ -79,6 +86,14 @@ class AdaptedStep:
             self.is_spoilt |= self._is_single_use
             if self._check_files:
                 self._check_files()
+
+    def _refuse_odd_numbers(self, inputs: Sequence[Any], masks: Container[str]) -> None:
+        """Engines part ways on NaN and infinity, which some make plausible numbers of. The home engine gets those."""
+        for given, info in zip(inputs, self.inputs, strict=True):
+            if not isinstance(given, np.ndarray) or "float" not in info.dtype.name or np.isfinite(given).all():
+                continue
+            if info.name not in masks or not (given < np.inf).all():
+                raise ExecutionError(f"{info.name!r} holds NaN or infinity, which only the home engine is given")
 
     def _execute(self, inputs: Sequence[Any], offers: Sequence[Any]) -> list[Any]:
         self._aborted = False

@@ -1,0 +1,47 @@
+"""Picks the requests on which a device is checked, where the compile had no inputs that could show it to be right."""
+
+import copy
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, NamedTuple
+
+from nnsched._dispatch.execution import ExecutionState
+from nnsched._dispatch.plan import PreparedPlan
+from nnsched._planning.report import PlanReport
+
+# A check costs as much as a compile. So after each that shows nothing, so many times more requests go by.
+_BACKOFF = 4
+
+
+class Reconsidered(NamedTuple):
+    """`awaits_evidence` if this request has shown nothing either."""
+
+    plans: list[PreparedPlan]
+    report: PlanReport
+    awaits_evidence: bool
+
+
+# Plans the model again, with these inputs as its sample.
+Reconsider = Callable[[Mapping[str, Any]], Awaitable[Reconsidered]]
+
+
+class Probation:
+    """Meanwhile the home engine serves the model."""
+
+    def __init__(self, reconsider: Reconsider) -> None:
+        self._reconsider = reconsider
+        self._successes, self._next = 0, 1
+        self._is_checking = False
+
+    def pick(self, execution: ExecutionState) -> Mapping[str, Any] | None:
+        """For one that has succeeded: its inputs, if they are to be checked on. Its caller may soon reuse its own."""
+        self._successes += 1
+        if self._is_checking or self._successes < self._next or execution.residents():
+            return None
+        self._is_checking, self._next = True, self._successes * _BACKOFF
+        return {name: copy.copy(value.read()) for name, value in execution.inputs().items()}
+
+    async def check(self, inputs: Mapping[str, Any]) -> Reconsidered:
+        try:
+            return await self._reconsider(inputs)
+        finally:
+            self._is_checking = False

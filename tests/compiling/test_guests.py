@@ -1,0 +1,179 @@
+"""No engine but the home one gets work that nobody chose it for, or answers before it has been seen to agree."""
+
+import os
+import signal
+
+import numpy as np
+import pytest
+
+import nnsched
+from nnsched import Device
+from tests.compiling.test_evidence import FREE, SAMPLE, devices, fail_at_home, verdict
+from tests.graphs import assert_matches, layout, parse, plain_run, where
+from tests.logs import Log
+from tests.rigging import against_home, rig
+
+# No size that could be guessed suits it.
+FUSSY = parse("(float[N] x) => (float[7, 11] y) { a = Neg(x)  y = Reshape(a, s) }", s=[7, 11])
+FUSSY_INPUTS = {"x": np.arange(77, dtype=np.float32)}
+pytestmark = pytest.mark.filterwarnings("ignore:.*disagrees with ONNX Runtime")
+
+
+@pytest.fixture(autouse=True)
+def rigged(monkeypatch):
+    rig(monkeypatch, against_home)
+
+
+@pytest.fixture(scope="module")
+async def found():
+    """The default devices."""
+    async with nnsched.Runtime(cache_dir=None) as runtime:
+        yield runtime
+
+
+@pytest.fixture(scope="module")
+async def listed():
+    flaws = "none", "always", "anything but blanks", "zeros"
+    devices = [Device("flawed", name=when, when=when) for when in flaws]
+    devices += [Device("flawed", name=f"gpu {when}", when=when, kind="gpu") for when in flaws[:2]]
+    devices += [Device("flawed", name=f"unsteady {when}", when=when, kind="gpu", steady=False) for when in flaws[:2]]
+    devices += [Device("flawed", name="blanking", when="always", by="blanking", kind="gpu")]
+    devices += [Device("flawed", name="hides NaN", when="none", hides_nan=True)]
+    async with nnsched.Runtime([*devices, "onnxruntime"], cache_dir=None, logger=(log := Log())) as runtime:
+        runtime.log = log
+        yield runtime
+
+
+async def test_an_engine_on_the_cpu_is_raced_only_if_it_is_named(found):
+    assert "openvino" in found.devices
+    unnamed = await found.compile(FREE, sample=SAMPLE)
+    assert devices(unnamed) == ["onnxruntime"] and "openvino" not in str(unnamed.plan)
+    assert devices(await found.compile(FREE, sample=SAMPLE, devices=["onnxruntime", "openvino"])) == ["openvino"]
+    first_there = await found.compile(FREE, sample=SAMPLE, placement=lambda op: None if op.index else "openvino")
+    assert layout(first_there) == [("openvino", ["Relu", "Neg"])]
+
+
+async def test_an_unnamed_engine_still_gets_what_the_home_engine_lacks_and_no_more(found):
+    body = "g(int64 i, bool go, float[4] v) => (bool go, float[4] w) { a = Neg(v)  w = org.openvinotoolkit.Swish(a) }"
+    for text in "a = Neg(x)  y = org.openvinotoolkit.Swish(a)", f'y = Loop(n, "", x) <body = {body}>':
+        proto = parse(f"(float[4] x) => (float[4] y) {{ {text} }}", domains=', "org.openvinotoolkit": 1', n=2)
+        model = await found.compile(proto, sample={"x": np.ones(4)})
+        assert [each for each in layout(model) if each[1]] == [("onnxruntime", ["Neg"]), ("openvino", ["Swish"])]
+
+
+async def test_with_no_engine_named_a_request_gets_new_workers_of_the_home_engine(found, monkeypatch):
+    model, kills = await found.compile(FREE), [signal.SIGKILL] * 3
+    dispatcher = found._client.connection._core.dispatcher
+    send = type(next(iter(dispatcher._workers.values()))).run
+
+    def die_in_the_job(worker, *arguments):
+        if kills:
+            os.kill(worker.process.pid, signal.SIGSTOP)
+        send(worker, *arguments)
+        if kills:
+            monkeypatch.setattr(type(worker.process), "left_job_unread", False)
+            os.kill(worker.process.pid, kills.pop())
+
+    monkeypatch.setattr("nnsched._supervision.worker.Worker.run", die_in_the_job)
+    assert where(await model.run(SAMPLE)) == devices(model) == ["onnxruntime"] and not kills
+
+
+async def test_a_home_engine_that_is_offline_hands_nothing_to_the_others():
+    async with nnsched.Runtime(cache_dir=None) as runtime:
+        model = await runtime.compile(FREE)
+        fail_at_home(runtime)
+        with pytest.raises(nnsched.DeviceLostError, match="unplugged"):
+            await model.run(SAMPLE)
+        runtime._client.connection._core.devices["onnxruntime"].failure = nnsched.DeviceLostError("it was unplugged")
+        with pytest.raises(nnsched.DeviceLostError, match="unplugged"):
+            await runtime.compile(FUSSY)
+
+
+@pytest.mark.parametrize(
+    ("flaw", "proto", "inputs"), [("none", FREE, SAMPLE), ("always", FREE, SAMPLE), ("none", FUSSY, FUSSY_INPUTS)]
+)
+async def test_a_fallback_to_a_named_engine_needs_evidence(flaw, proto, inputs):
+    async with nnsched.Runtime(["onnxruntime", Device("flawed", when=flaw)], cache_dir=None) as runtime:
+        model = await runtime.compile(proto)
+        fail_at_home(runtime)
+        if (flaw, proto) == ("none", FREE):
+            assert where(await model.run(inputs)) == ["flawed"]
+        else:
+            with pytest.raises(nnsched.DeviceLostError, match="unplugged"):
+                await model.run(inputs)
+
+
+@pytest.mark.parametrize("odd", [np.nan, np.inf, -np.inf])
+async def test_a_request_with_nan_or_infinity_gets_the_home_engines_answer(listed, odd):
+    model = await listed.compile(FREE, devices=["hides NaN", "onnxruntime"], sample=SAMPLE)
+    result = await model.run(inputs := {"x": np.float32([[1, odd]])})
+    assert_matches(result, plain_run(FREE, inputs))
+    assert (where(result), where(await model.run(SAMPLE))) == (["onnxruntime"], ["hides NaN"])
+
+
+@pytest.mark.parametrize("preference", ["latency", "low_power"])
+async def test_a_gpu_is_checked_on_made_up_inputs_where_it_cannot_be_measured(listed, preference):
+    choices = ["gpu always", "gpu none", "onnxruntime"]
+    with pytest.warns(RuntimeWarning, match="'gpu always' disagrees with ONNX Runtime"):
+        model = await listed.compile(FREE, devices=choices, preference=preference)
+    assert devices(model) == ["gpu none"] or preference == "low_power"
+    assert_matches(await model.run(SAMPLE), plain_run(FREE, SAMPLE))
+
+
+@pytest.mark.parametrize(("kind", "proto", "inputs"), [("gpu", FUSSY, FUSSY_INPUTS), ("unsteady", FREE, SAMPLE)])
+@pytest.mark.parametrize("flaw", ["none", "always"])
+async def test_or_else_on_a_request_while_the_home_engine_answers(listed, kind, flaw, proto, inputs):
+    model, given = (
+        await listed.compile(proto, devices=[f"{kind} {flaw}", "onnxruntime"], name=kind + flaw),
+        listed.empty(inputs["x"].shape, "f"),
+    )
+    assert devices(model) == ["onnxruntime"] and verdict(model, f"{kind} {flaw}").startswith("unchecked")
+    given[...] = inputs["x"]
+    first = await model.run({"x": given})
+    given[...] = np.nan  # it is the caller's again
+    await listed.log.until("device_agrees" if flaw == "none" else "device_disagrees", model=model.name)
+    second = await model.run(inputs)
+    assert where(first) + where(second) == ["onnxruntime", f"{kind} {flaw}" if flaw == "none" else "onnxruntime"]
+    for result in first, second:
+        assert_matches(result, plain_run(proto, inputs))
+
+
+BLANKS = {
+    "bytes": ("uint8[4, 8] x", "y = Cast<to = 1>(x)", np.zeros((4, 8), np.uint8)),
+    "indices": ("int64[4, 8] x", "y = Cast<to = 1>(x)", np.zeros((4, 8), np.int64)),
+    "one index": ("int64[1] x", "y = Cast<to = 1>(x)", np.zeros(1, np.int64)),
+    "flags": ("bool[4, 8] x", "y = Cast<to = 1>(x)", np.zeros((4, 8), bool)),
+    "halves": ("float16[4, 8] x", "y = Cast<to = 1>(x)", np.zeros((4, 8), np.float16)),
+    "nothing": ("float[N] x", "y = Neg(x)", np.zeros(0, np.float32)),
+    "a sequence": ("seq(float[N]) x", "y = ConcatFromSequence<axis = 0>(x)", [np.zeros(3, np.float32)]),
+    "text": ("string[2] x", "e = Equal(x, word)  n = Not(e)  y = Cast<to = 1>(n)", np.array(["", ""], object)),
+}
+
+
+@pytest.mark.parametrize("kind", BLANKS)
+async def test_a_blank_sample_of_any_kind_is_varied(listed, kind):
+    signature, body, blank = BLANKS[kind]
+    proto = parse(f"({signature}) => (float[] y) {{ {body} }}", opset=19, word=np.array("a", object))
+    for rival, outcome in ("anything but blanks", "disagrees"), ("none", "chosen"):
+        model = await listed.compile(proto, devices=[rival, "onnxruntime"], sample={"x": blank})
+        assert verdict(model, rival).startswith(outcome)
+
+
+async def test_a_blank_input_is_tried_too(listed):
+    model = await listed.compile(FREE, devices=["zeros", "onnxruntime"], sample=SAMPLE)
+    assert verdict(model, "zeros").endswith("with zeros")
+
+
+async def test_to_agree_on_a_blank_output_shows_nothing(listed):
+    detector = parse("(float[8] x) => (float[8] y) { a = Sub(x, bar)  y = Relu(a) }", bar=np.float32(50))
+    model = await listed.compile(detector, devices=["blanking", "onnxruntime"], name="detector")
+    assert "output 'y' was blank" in verdict(model, "blanking")
+    assert (await model.run({"x": [60] * 8}))["y"].tolist() == [10] * 8
+    await listed.log.until("device_disagrees", model="detector")
+    assert devices(model) == ["onnxruntime"]
+
+
+async def test_random_outputs_alone_show_nothing(listed):
+    noise = parse("(float[8] x) => (float[8] y) { r = RandomUniformLike(x)  y = Add(r, x) }")
+    model = await listed.compile(noise, devices=["gpu always", "onnxruntime"])
+    assert devices(model) == ["onnxruntime"] and "random operations" in verdict(model, "gpu always")
