@@ -1,6 +1,7 @@
 """The options by which a caller reaches ONNX Runtime's own settings."""
 
 import os
+import re
 import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,16 +10,25 @@ import onnxruntime as ort
 
 from nnsched import driver
 
-_THREADS = "the scheduler deals out the cores; give the Device cores=, or the model a preference="
+THREADS = "the scheduler deals out the cores; give the Device cores=, or the model a preference="
 _FILES = "nnsched saves and maps compiled models itself; see cache_dir="
 # By the start of their names.
 _OWNED = {
-    **dict.fromkeys(["intra_op_", "inter_op_", "execution_mode", "use_per_session_threads"], _THREADS),
-    **dict.fromkeys(["session.intra_op", "session.inter_op", "session.force_spinning_stop"], _THREADS),
+    **dict.fromkeys(["intra_op_", "inter_op_", "execution_mode", "use_per_session_threads"], THREADS),
+    **dict.fromkeys(["session.intra_op", "session.inter_op", "session.force_spinning_stop"], THREADS),
     **dict.fromkeys(["optimized_model_", "session.optimized_model_", "session.model_external_"], _FILES),
     **dict.fromkeys(["session.save_", "session.load_model_format", "session.use_ort_model_bytes"], _FILES),
     "session.use_external_initializer_": _FILES,
 }
+_GRAPH_CAPTURE = re.compile(r"(cuda|hip)_graph|graph_?capture", re.IGNORECASE)
+
+
+def refuse_graph_capture(option: str, name: object, value: object) -> None:
+    if _GRAPH_CAPTURE.search(str(name)) and str(value).lower() not in ("0", "false"):
+        raise driver.InvalidRequestError(
+            f"{option} may not turn on {name!r}: a captured graph reads the memory of its first request, "
+            "so every later one would get that answer again"
+        )
 
 
 class OwnSettings:
@@ -55,6 +65,7 @@ class OwnSettings:
 def _set(settings: Any, name: str, value: Any) -> None:
     if reason := next((reason for start, reason in _OWNED.items() if name.startswith(start)), None):
         raise driver.InvalidRequestError(f"session_options may not have {name!r}: {reason}")
+    refuse_graph_capture("session_options", name, value)
     known = [each for each, member in vars(ort.SessionOptions).items() if isinstance(member, property)]
     if "." not in name and name not in known:
         allowed = ", ".join(each for each in known if not each.startswith(tuple(_OWNED)))

@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import onnxruntime as ort
@@ -12,6 +12,9 @@ from numpy.typing import NDArray
 from nnsched import driver
 
 from ._ort_providers import FATAL_ONLY, Provider
+
+if TYPE_CHECKING:  # it imports onnx, which the CPU's workers do without
+    from ._ort_guards import Guards
 
 # Below this, copying the outputs costs less than binding them.
 _BIND_BYTES = 1 << 16
@@ -46,14 +49,21 @@ class GpuBuffer:
 
 
 class Step(driver.PreparedStep):
-    survives_errors = True  # each run has a frame of its own
+    survives_errors = True  # unless its provider says otherwise
 
     def __init__(
-        self, provider: Provider, session: Any, model: driver.StepModel | driver.CacheFiles, weights: memoryview | None
+        self,
+        provider: Provider,
+        session: Any,
+        model: driver.StepModel | driver.CacheFiles,
+        weights: memoryview | None,
+        guards: "Guards | None" = None,
     ) -> None:
+        """The session has the outputs of the `guards` too."""
+        self._guards = guards
         self._provider, self._session, self._weights = provider, session, weights  # the session points into them
         self._inputs = [value.name for value in model.inputs]
-        self._outputs = [value.name for value in model.outputs]
+        self._outputs = [value.name for value in model.outputs] + (guards.outputs if guards else [])
         self._can_bind = all(value.is_numeric for value in (*model.inputs, *model.outputs))
         self._options = ort.RunOptions()
 
@@ -62,6 +72,13 @@ class Step(driver.PreparedStep):
             self._session = None
 
     def execute(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> Sequence[Any]:
+        if self._guards is None:
+            return self._execute(inputs, outputs)
+        results = self._execute(inputs, [*outputs, *[None] * len(self._guards.outputs)])
+        self._guards.check(results[len(outputs) :])
+        return results[: len(outputs)]
+
+    def _execute(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
         self._options.terminate = False
         try:
             if self._provider.memory:
@@ -76,12 +93,15 @@ class Step(driver.PreparedStep):
 
     def trim(self) -> None:
         """It shrinks its arena only at the end of a run. One that is stopped before its first operation will do."""
+        arenas = f"cpu:0;gpu:{self._provider.index}" if self._provider.is_nvidia else "cpu:0"
         options, binding = ort.RunOptions(), self._session.io_binding()
-        options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+        options.add_run_config_entry("memory.enable_memory_arena_shrinkage", arenas)
         options.terminate, options.log_severity_level = True, FATAL_ONLY
         with contextlib.suppress(Exception), self._provider.turn:
             binding.bind_output(self._outputs[0])
             self._session.run_with_iobinding(binding, options)
+        if self._provider.memory == "webgpu":  # it frees one run's buffers in the next, and this is a tiny one
+            self._provider.status()
 
     def abort(self) -> None:
         self._options.terminate = True

@@ -12,7 +12,7 @@ import onnxruntime as ort
 
 from nnsched import driver
 
-from ._hazards import OF_FLOATS, first_of
+from ._hazards import first_of, of_other_kernels
 from ._ort_builds import rival_builds
 from ._ort_options import OwnSettings
 from ._ort_providers import CPU, Provider, default_providers
@@ -72,16 +72,42 @@ class OnnxRuntimeDriver(driver.Driver):
 
     def supported_operations(self, model: driver.Model) -> Sequence[bool]:
         # The kernel registry is wrong about one operation in five. Loading the operation is not.
-        own = model.probe(lambda step: _can_exchange(step) and self._try(step) is not None)
-        if self._provider.is_cpu or all(own) or not any(own):
+        if self._provider.is_home:
+            return model.probe(self._takes)
+        from ._ort_guards import can_guard
+
+        def is_safe(step: driver.StepModel) -> bool:
+            return step.format != "onnx" or can_guard(step.graph, self._provider.most_bytes)
+
+        own = model.probe(lambda step: is_safe(step) and self._takes(step))
+        if all(own) or not any(own):
             return own
         # A provider leaves sizes, indices and masks to the host within its session. That costs far less than a cut.
-        on_host = model.probe(lambda step: _reads_only_indices(step) and self._try(step, on_host=True) is not None)
+        on_host = model.probe(
+            lambda step: _reads_only_indices(step) and is_safe(step) and self._try(step, on_host=True) is not None
+        )
         answers = zip(own, on_host, model.operations, strict=True)
         return [one or other or (each.domain, each.type) in _SIZES for one, other, each in answers]
 
     def inexact_operations(self, model: driver.Model) -> Sequence[str | None]:
-        return [None] * len(model.operations) if self._provider.is_cpu else first_of(OF_FLOATS, model)
+        provider = self._provider
+        if provider.is_home:
+            return [None] * len(model.operations)
+        if model.format != "onnx":  # which cannot be given guards
+            return ["indices that are out of range"] * len(model.operations)
+        if provider.has_wide_integers:
+            return of_other_kernels(model)
+        narrow = first_of(list(driver.Hazard), model)
+        if not provider.leaves_integers_to_the_host:
+            return narrow
+        from ._ort_guards import is_guarded_indexing
+
+        on_device = model.probe(lambda step: _computes_with_integers(step) and self._takes(step))
+        answers = zip(narrow, of_other_kernels(model), on_device, model.operations, strict=True)
+        return [
+            at_worst if is_on_device and not is_guarded_indexing(operation.type) else at_best
+            for at_worst, at_best, is_on_device, operation in answers
+        ]
 
     def allocate(self, value: driver.ValueInfo) -> driver.Buffer | None:
         can_hold = self._provider.memory and value.dtype.type.__module__ == "numpy"
@@ -95,12 +121,20 @@ class OnnxRuntimeDriver(driver.Driver):
         return [np.dtype({"float": "float32", "string": "object"}.get(name, name)) for name in names]
 
     def prepare(self, model: driver.StepModel, options: driver.PrepareOptions) -> driver.PreparedStep:
-        session = self._session(model.graph, model.weights, self._settings(options), reduced=options.reduced_precision)
-        return Step(self._provider, session, model, model.weights)
+        graph, guards = model.graph, None
+        if not self._provider.is_home and model.format == "onnx":
+            from ._ort_guards import Guards
+
+            guards = Guards(graph, self._provider.most_bytes)
+            graph = guards.graph
+        session = self._session(graph, model.weights, self._settings(options), reduced=options.reduced_precision)
+        step = Step(self._provider, session, model, model.weights, guards)
+        step.survives_errors = self._provider.survives_errors
+        return step
 
     def cache_files_needed(self) -> tuple[int, int]:
         # Other providers compile to nodes that cannot be saved.
-        return (1, 1) if self._provider.is_cpu else (0, 0)
+        return (1, 1) if self._provider.is_home else (0, 0)
 
     def prepare_to_cache(
         self, model: driver.StepModel, options: driver.PrepareOptions, files: driver.CacheFiles
@@ -167,12 +201,15 @@ class OnnxRuntimeDriver(driver.Driver):
             settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
         return settings
 
+    def _takes(self, step: driver.StepModel) -> bool:
+        return _can_exchange(step) and self._try(step) is not None
+
     def _try(self, model: driver.StepModel, *, on_host: bool = False) -> Any:
         settings = self._own.make()
         settings.intra_op_num_threads = 1
         settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         settings.add_session_config_entry("session.disable_prepacking", "1")
-        if not (self._provider.is_cpu or on_host):
+        if not (self._provider.is_home or on_host):
             settings.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
         try:
             return self._session(model.graph, model.weights, settings)
@@ -215,4 +252,8 @@ def _can_exchange(step: driver.StepModel) -> bool:
 
 
 def _reads_only_indices(step: driver.StepModel) -> bool:
-    return _can_exchange(step) and all(value.dtype in (np.int64, np.bool_) for value in step.inputs)
+    return _can_exchange(step) and all(value.dtype in (np.int64, np.int32, np.bool_) for value in step.inputs)
+
+
+def _computes_with_integers(step: driver.StepModel) -> bool:
+    return any("int" in value.dtype.name for value in (*step.inputs, *step.outputs))

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from nnsched import driver
 
 from .._cuda import count_gpus, pci_address
-from .._hazards import OF_FLOATS, first_of
+from .._hazards import of_other_kernels
 
 
 class TorchDriver(driver.Driver):
@@ -63,7 +63,7 @@ class TorchDriver(driver.Driver):
         return model.probe(can_run)
 
     def inexact_operations(self, model: driver.Model) -> Sequence[str | None]:
-        return first_of(OF_FLOATS, model)
+        return of_other_kernels(model)
 
     def prepare(self, model: driver.StepModel, options: driver.PrepareOptions) -> driver.PreparedStep:
         from .steps import CpuStep, GpuStep

@@ -24,6 +24,7 @@ class Primitive:
     jumps: bool = False  # the least change in a float can change its result by much: a comparison, a rounding
     is_quantised: bool = False
     dequantises: bool = False
+    may_overrun: bool = False  # its indices may be out of range for some sizes of the inputs
     has_large_factor: bool = False  # it does arithmetic with an integer constant past `LARGEST_PLAIN_FACTOR`
     unit: float = 0.0  # if its first result is quantised, or has just been dequantised: the size of one step
 
@@ -48,7 +49,7 @@ def find_hazards(primitives: Sequence[Primitive], inputs: Sequence[Hashable]) ->
         if each.is_random or each.has_large_factor or not data.isdisjoint(each.inputs):
             data.update(each.outputs)
         # Even to tell an input's shape, an engine has to take its elements.
-        if not data.isdisjoint(each.integers):
+        if not data.isdisjoint(each.integers) or each.may_overrun:
             hazards.add(Hazard.INTEGERS)
 
     sensitive: set[Hashable] = set()

@@ -198,3 +198,12 @@ def test_quantised_models_on_a_processor_without_vnni():
     environment = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}
     finished = subprocess.run([sys.executable, "-m", "pytest", *tests], env=environment, capture_output=True, text=True)
     assert finished.returncode == 0 and "4 passed" in finished.stdout, finished.stdout
+
+
+async def test_an_index_that_a_size_can_put_out_of_range_stays_at_home(rivals):
+    text = "s = Shape(x)  p = Gather(table, s)  a = Add(x, p)  y = Tanh(a)"
+    proto = parse(f"(float[N] x) => (float[N] y) {{ {text} }}", table=np.arange(100, dtype=np.float32) / 100)
+    model = await rivals.compile(proto, devices=["openvino", "onnxruntime"], sample=X)
+    assert "openvino" in devices(model)
+    with pytest.raises(nnsched.ExecutionError, match="out of data bounds"):
+        await model.run({"x": np.ones(100)})

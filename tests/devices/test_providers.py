@@ -108,3 +108,34 @@ async def test_two_builds_that_share_their_files_are_named(tmp_path, monkeypatch
             assert len(warned) == 1
     with pytest.raises(UnsupportedError, match=f"no provider 'CUDAExecutionProvider'.*{advice}"):
         await nnsched.Runtime([Device("onnxruntime", provider=CUDA)]).start()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"provider": CUDA, "provider_options": {"enable_cuda_graph": True}},
+        {"provider": TENSORRT, "provider_options": {"trt_cuda_graph_enable": "1"}},
+        {"provider": "WebGpuExecutionProvider", "provider_options": {"enableGraphCapture": 1}},
+        {"session_options": {"ep.webgpuexecutionprovider.enableGraphCapture": "1"}},
+    ],
+)
+def test_graph_capture_is_refused(two_gpus, options):
+    with pytest.raises(nnsched.InvalidRequestError, match="would get that answer again"):
+        ort_driver.OnnxRuntimeDriver(**options)
+    two_gpus.return_value.get_providers.return_value = [CUDA]
+    ort_driver.OnnxRuntimeDriver(CUDA, provider_options={"enable_cuda_graph": False})
+
+
+def test_a_plug_in_that_builds_engines_is_no_default(monkeypatch):
+    names = "NvTensorRTRTXExecutionProvider", "WebGpuExecutionProvider", "QNNExecutionProvider"
+    monkeypatch.setattr(providers, "_plugged_devices", lambda: [mock.Mock(ep_name=name) for name in names])
+    assert providers.default_providers() == ["WebGpuExecutionProvider"]
+
+
+def test_trimming_names_the_gpus_arena(two_gpus):
+    (session := two_gpus.return_value).get_providers.return_value = [CUDA]
+    output = driver.ValueInfo("y", np.dtype("f"), ())
+    model = driver.StepModel(graph=b"", weights=memoryview(b"0"), inputs=(), outputs=(output,))
+    ort_driver.OnnxRuntimeDriver(CUDA, 1).prepare(model, driver.PrepareOptions()).trim()
+    _, options = session.run_with_iobinding.call_args.args
+    assert options.get_run_config_entry("memory.enable_memory_arena_shrinkage") == "cpu:0;gpu:1"

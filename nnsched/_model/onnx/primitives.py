@@ -18,6 +18,7 @@ _DRAW = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "Random
 _ORDER = {"ArgMax", "ArgMin", "Hardmax", "NonMaxSuppression", "TopK", "Unique"}
 _JUMP = {"Binarizer", "Ceil", "Floor", "Mod", "Round", "Shrink", "Sign", "ThresholdedRelu"}
 _ARITHMETIC = {"Add", "Div", "Mod", "Mul", "Pow", "Sub"}
+_INDEX = {"Gather", "GatherElements", "GatherND", "Scatter", "ScatterElements", "ScatterND"}
 _WORDS_FOR_QUANTISED = "Quantize", "Dequantize", "QLinear", "QGemm", "QAttention", "QEmbed", "Integer", "NBits", "Bnb4"
 
 
@@ -79,9 +80,23 @@ def _describe(model: OnnxModel, position: int, node: NodeProto, constants: Mappi
         jumps=takes_floats and (kind in _JUMP or gives_no_floats or narrows or quantises),
         is_quantised=is_quantised,
         dequantises=kind == "DequantizeLinear",
+        may_overrun=kind in _INDEX and _is_float(taken[0]) and not _stays_in_range(model, node, constants),
         has_large_factor=any(map(_is_large_integer, factors)),
         unit=unit,
     )
+
+
+def _stays_in_range(model: OnnxModel, node: NodeProto, constants: Mapping[str, TensorProto]) -> bool:
+    """Whatever the sizes of the inputs. Positions that count up to a text's length can pass the end of their table."""
+    data, indices = node.input[:2]
+    shape = types.value_info(data, model.types[data]).shape
+    if indices not in constants:
+        return False
+    if (known := _small_constant(constants, indices)) is not None and np.isin(known, (0, -1)).all():
+        return True
+    axis = next((each.i for each in node.attribute if each.name == "axis"), 0)
+    indexed = shape if shape is None or node.op_type.endswith("ND") else shape[axis:][:1]
+    return indexed is not None and all(isinstance(size, int) for size in indexed)
 
 
 def _is_training_dropout(node: NodeProto, constants: Mapping[str, TensorProto]) -> bool:
