@@ -65,7 +65,7 @@ class Step(driver.PreparedStep):
     def __init__(self, device, options):
         self.device, self.options, self.kept = device, options, None
         self.survives_errors = device.act == "wrongly survive"
-        self.is_poisoned, self.aborted = False, threading.Event()
+        self.is_poisoned, self.aborted, self.built = False, threading.Event(), set()
 
     def execute(self, inputs, outputs):
         (x,), (offer,) = inputs, outputs
@@ -102,6 +102,12 @@ class Step(driver.PreparedStep):
                 self.device.stall()
                 offer[...] = x * 2
                 return [offer]
+            case "build for each size" if len(x) not in self.built:
+                os.eventfd_write(self.device.started, 1)
+                while not select.select([self.device.hold], [], [], 0)[0]:  # at work, as a compiler is
+                    if self.aborted.is_set():
+                        raise InterruptedError
+                self.built.add(len(x))
             case "run out of memory" if x[0] > 0:
                 raise MemoryError
             case "write the input":

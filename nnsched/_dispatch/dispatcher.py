@@ -230,6 +230,8 @@ class Dispatcher:
                 reply.job, reply.failure.error(f"step {job.step} of {job.caller.name} "), end=reply.end
             )
         job.worker.note_success()
+        if job.build:
+            job.build.note_success()
         if not reply.unplaced:
             self._record(job, reply)
         else:
@@ -357,14 +359,20 @@ class Dispatcher:
             self._observer.process_paused(process.id, process.is_paused, now)
 
     def _abort(self, command: events.AbortJob) -> None:
-        if command.job in self._jobs:
-            self._workers[command.worker].abort(command.job, is_displaced=command.is_displaced)
-            if command.is_displaced:
-                self._observer.job_displaced(command.worker)
+        if (job := self._jobs.get(command.job)) is None:
+            return
+        if job.build:
+            job.worker.has_worked_since_last_look()
+            return
+        job.worker.abort(command.job, is_displaced=command.is_displaced)
+        if command.is_displaced:
+            self._observer.job_displaced(command.worker)
 
     def _kill(self, command: events.KillWorker) -> None:
-        worker = self._workers[command.worker]
-        if worker.kill_for_overrunning():
+        worker, overdue = self._workers[command.worker], self._jobs.get(command.job)
+        if overdue and overdue.build and overdue.build.is_spared(command.job):
+            self._tell(events.Spared(command.job))
+        elif worker.kill_for_overrunning():
             for job in self._jobs.values():
                 if job.worker is worker and job.model:
                     job.model.avoid(job.prepared, job.step, DeviceLostError(f"the worker of {worker.device!r} hung"))

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from nnsched._dispatch.builds import Build
 from nnsched._dispatch.device_memory import Resident
 from nnsched._dispatch.execution import ExecutionState
 from nnsched._dispatch.reservation import Reservation
@@ -22,6 +23,7 @@ class Job:
     """
 
     _kept: Mapping[int, Resident] = {}  # by output
+    build: Build | None = None
 
     def __init__(self, command: events.StartJob, executions: list[ExecutionState], worker: Worker) -> None:
         first, step = executions[0], command.step
@@ -45,6 +47,9 @@ class Job:
             self._reservations.append(reservation)
             self._segments += reservation.segments
             slots += reservation.slots
+        if first.prepared.plan.steps[step].may_build:
+            sizes = [shape for each in self._reservations for shape in each.inputs]
+            self.build = Build.of(worker, (first.prepared.number, step), sizes)
         carry = first.carry(step, command.job) if first.stream and not command.rows else ()
         self._request = to_worker.Run(
             command.job, first.prepared.number, step, command.deadline, handles, slots, command.rows, keep, carry

@@ -30,6 +30,7 @@ class Step(msgspec.Struct, frozen=True, kw_only=True):
     loops: bool = False
     is_single_use: bool = False  # a run leaves state in the engine, so it is prepared again after each
     is_at_home: bool = False  # its engine says what is right, even about a shape that was inferred otherwise
+    may_build: bool = False  # its engine may do its compiling in the first run of each size
 
     # Where its graph lies in the model file, and how it is to be prepared.
     offset: int = 0

@@ -113,6 +113,12 @@ class Assigner:
             overdue.append(job)
         return overdue
 
+    def spare(self, number: int, now: float) -> None:
+        if job := self.jobs.get(number):
+            job.killed, job.limit = False, job.elapsed(now) + GRACE
+            if not job.is_paused:
+                self.aborted.put(job, now + GRACE)
+
     def start_alone(self, execution: ScheduledExecution, now: float) -> ScheduledJob | None:
         """On an idle machine there is nothing to decide, and the queue is a good part of a small request's time."""
         if len(entries := execution.request.plan.entries) > 1 or execution.request.plan.owners:

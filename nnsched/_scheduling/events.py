@@ -82,6 +82,12 @@ class JobEnded(msgspec.Struct, frozen=True):
     end: float = math.inf
 
 
+class Spared(msgspec.Struct, frozen=True):
+    """The answer to a `KillWorker` that was not done: the job gets as long again."""
+
+    job: int
+
+
 class WorkersChanged(msgspec.Struct, frozen=True):
     """The `workers` that hold a step set now, best first. `home` is the one that has its device buffers.
 
@@ -174,9 +180,10 @@ class NeedWorker(msgspec.Struct, frozen=True):
 
 
 class KillWorker(msgspec.Struct, frozen=True):
-    """Its aborted job will not stop. The worker stays busy until `WorkerLost`."""
+    """Its aborted job will not stop. The worker stays busy until `WorkerLost`, unless the job is `Spared`."""
 
     worker: int
+    job: int
 
 
 class Steer(msgspec.Struct, frozen=True):
@@ -217,6 +224,6 @@ class EndExecution(msgspec.Struct, frozen=True):
 
 
 _OfExecutions = Submitted | Sized | FenceSignalled | Steered | Rerouted | Stopped | Closed
-_OfProcesses = JobEnded | WorkersChanged | WorkerLost | ErrandStarted | ErrandEnded
+_OfProcesses = JobEnded | Spared | WorkersChanged | WorkerLost | ErrandStarted | ErrandEnded
 Event = _OfExecutions | _OfProcesses | TimePassed
 Command = StartJob | Pause | Resume | AbortJob | RecallJob | NeedWorker | KillWorker | Steer | Stranded | EndExecution

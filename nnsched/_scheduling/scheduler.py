@@ -160,12 +160,15 @@ class Scheduler:
                     if lost.next:
                         self._assigner.recall(lost, tell=False)
                     self._end_job(lost, event.error, again=never_began, is_lost=True)
+            case events.Spared():
+                self._assigner.spare(event.job, self._now)
             case events.ErrandStarted():
                 self._pauses.add_errand(event)
             case events.ErrandEnded():
                 self._pauses.remove_errand(event.errand)
             case events.TimePassed():
-                self._commands += [events.KillWorker(job.worker) for job in self._assigner.take_overdue(self._now)]
+                overdue = self._assigner.take_overdue(self._now)
+                self._commands += [events.KillWorker(job.worker, job.number) for job in overdue]
             case _:
                 assert_never(event)
 

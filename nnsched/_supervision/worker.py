@@ -24,9 +24,10 @@ class Worker:
         self.process, self.device, self.lane = process, device, lane
         self.has_worked = False
         self.buffers = 0  # how many of its device's memory the caller still has
+        self.sizes_run: dict[tuple[int, int], tuple[int, int]] = {}  # see `Build`
         self._can_abort, self._loop = can_abort, loop
         self._mapped: dict[int, weakref.finalize[..., Segment]] = {}
-        self._aborted_at = 0.0  # its processor time then
+        self._cpu_at_last_look = 0.0
         self._had_deadline = False  # its latest job
 
     @property
@@ -55,14 +56,17 @@ class Worker:
         self.has_worked = True
 
     def abort(self, job: int, *, is_displaced: bool) -> None:
-        self._aborted_at = self.process.cpu_seconds()
+        self.has_worked_since_last_look()
         self.process.tell(to_worker.Abort(job, is_displaced))
+
+    def has_worked_since_last_look(self) -> bool:
+        before, self._cpu_at_last_look = self._cpu_at_last_look, self.process.cpu_seconds()
+        return self._cpu_at_last_look - before >= _SIGN_OF_LIFE
 
     def kill_for_overrunning(self) -> bool:
         """Its aborted job has not stopped. Gives whether it had hung, rather than being slow."""
         process = self.process
-        is_idle = process.cpu_seconds() - self._aborted_at < _SIGN_OF_LIFE
-        has_hung = self._can_abort and is_idle and not process.is_doomed
+        has_hung = self._can_abort and not self.has_worked_since_last_look() and not process.is_doomed
         process.kill("hung, and was killed" if has_hung else "was killed, as an aborted job would not stop")
         return has_hung
 

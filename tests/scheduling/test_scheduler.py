@@ -123,7 +123,7 @@ def test_a_worker_that_will_not_stop_is_killed_and_gets_no_more_work(scheduler):
     scheduler.handle(e.Submitted(1, chain("a")), now=0)
     scheduler.handle(e.Stopped(0, CANCELLED), now=1)
     assert scheduler.next_deadline == 1 + GRACE
-    assert scheduler.handle(e.TimePassed(), now=1 + GRACE) == [e.KillWorker(0)]
+    assert scheduler.handle(e.TimePassed(), now=1 + GRACE) == [e.KillWorker(0, 0)]
     assert scheduler.handle(e.JobEnded(job.job), now=1 + GRACE) == [e.NeedWorker("a", P.MEDIUM, can_wait=True)]
 
 

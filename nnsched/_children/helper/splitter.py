@@ -214,6 +214,7 @@ class Splitter:
             loops=has_loop,
             is_single_use=self._model.leaves_state(outline.positions),
             is_at_home=self._shared.setup.is_home(outline.device),
+            may_build=not has_loop and self._may_build(outline.device, cut),
             offset=offset,
             length=length,
             format=cut.format,
@@ -227,6 +228,13 @@ class Splitter:
             is_guest=is_guest,
             masks=tuple(name for name in outline.inputs if name not in given) if is_guest else (),
         )
+
+    def _may_build(self, device: str, cut: StepModel) -> bool:
+        """On the CPU, engines compile when they are asked to, unless they lack an input's rank."""
+        description = self._shared.setup.devices[device].description
+        if self._shared.setup.is_exact(device) or description.capabilities.is_last_resort:
+            return False
+        return description.type != "cpu" or any(info.is_numeric and info.shape is None for info in cut.inputs)
 
     def _token(self, outline: StepOutline, graph: bytes, threads: int) -> bytes | None:
         if self._shared.context is None:
