@@ -38,7 +38,9 @@ class LiteRtDriver(driver.Driver):
         return model.probe(self._takes)
 
     def prepare(self, model: driver.StepModel, options: driver.PrepareOptions) -> driver.PreparedStep:
-        return _Step(self._interpreter(options.threads, model_content=model.graph), model)
+        return _Step(
+            self._interpreter(options.threads, model_content=model.graph), model, has_delegate=bool(self._delegate)
+        )
 
     def cache_files_needed(self) -> tuple[int, int]:
         return 1, 0
@@ -51,7 +53,8 @@ class LiteRtDriver(driver.Driver):
             file.write(model.graph)
 
     def prepare_from_cache(self, files: driver.CacheFiles, options: driver.PrepareOptions) -> driver.PreparedStep:
-        return _Step(self._interpreter(options.threads, model_path=f"/proc/self/fd/{files.model[0]}"), files)
+        interpreter = self._interpreter(options.threads, model_path=f"/proc/self/fd/{files.model[0]}")
+        return _Step(interpreter, files, has_delegate=bool(self._delegate))
 
     def _takes(self, step: driver.StepModel) -> bool:
         try:
@@ -85,8 +88,8 @@ class LiteRtDriver(driver.Driver):
 
 
 class _Step(driver.PreparedStep):
-    def __init__(self, interpreter: Any, model: driver.StepModel | driver.CacheFiles) -> None:
-        self._interpreter = interpreter
+    def __init__(self, interpreter: Any, model: driver.StepModel | driver.CacheFiles, *, has_delegate: bool) -> None:
+        self._interpreter, self._has_delegate = interpreter, has_delegate
         self._inputs = [each["index"] for each in interpreter.get_input_details()]
         self._outputs = [each["index"] for each in interpreter.get_output_details()]
         self._is_text = [not value.is_numeric for value in model.outputs]
@@ -100,7 +103,13 @@ class _Step(driver.PreparedStep):
             self._resize(shapes)
         for index, array in zip(self._inputs, inputs, strict=True):  # variable tensors are among them
             interpreter.set_tensor(index, array)
-        interpreter.invoke()
+        try:
+            interpreter.invoke()
+        except RuntimeError as error:
+            # A delegate gives only a status. If the data was to blame after all, the CPU's LiteRT will say so.
+            if self._has_delegate:
+                raise driver.DeviceLostError(f"its delegate failed: {error}") from None
+            raise
         return list(map(self._result, self._outputs, outputs, self._is_text))
 
     def _resize(self, shapes: list[Any]) -> None:

@@ -135,3 +135,12 @@ async def test_a_fallback_does_not_wait_for_another_compile():
         assert not compiling.done()
         hold.signal()
         await compiling
+
+
+async def test_a_fault_that_the_data_was_to_blame_for_moves_no_model():
+    proto = parse("(int64[N] i) => (float[N] y) { y = Gather(table, i) }", table=np.float32([1, 2]))
+    async with nnsched.Runtime([nnsched.Device("simulated", fail="device"), "onnxruntime"]) as runtime:
+        model = await runtime.compile(proto)
+        with pytest.raises(nnsched.ExecutionError, match="failed on 'onnxruntime'"):
+            await model.run({"i": [7]})
+        assert [step.device for step in model.plan.steps] == ["simulated"]

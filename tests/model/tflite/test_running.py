@@ -1,9 +1,11 @@
 import asyncio
 import shutil
 import subprocess
+from unittest import mock
 
 import numpy as np
 import pytest
+from nnsched_devices import litert as litert_driver
 
 import nnsched
 import real_models
@@ -198,3 +200,11 @@ async def test_a_delegate_gets_its_options_and_no_operation_that_it_leaves(tmp_p
         assert runtime.devices["litert"].type == "accelerator"
         with pytest.raises(UnsupportedError, match="no device runs NEG"):
             await runtime.compile(bytes(chain("NEG")))
+
+
+@pytest.mark.parametrize(("has_delegate", "blamed"), [(True, nnsched.DeviceLostError), (False, RuntimeError)])
+def test_a_delegate_that_fails_is_the_devices_fault(has_delegate, blamed):
+    interpreter = mock.MagicMock(**{"invoke.side_effect": RuntimeError("Node number 1 (EdgeTpu) failed to invoke.")})
+    step = litert_driver._Step(interpreter, nnsched.driver.CacheFiles(), has_delegate=has_delegate)
+    with pytest.raises(blamed, match="failed to invoke"):
+        step.execute([], [])
