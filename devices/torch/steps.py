@@ -180,6 +180,12 @@ class GpuStep(driver.PreparedStep):
     def timing(self) -> float:
         return float(self._start.elapsed_time(self._end)) / 1000
 
+    def trim(self) -> None:
+        """Each graph has memory of its own, and PyTorch keeps what is freed until it is told otherwise."""
+        with _launching:
+            self._variants.clear()
+            torch.cuda.empty_cache()
+
     def _launch(self, inputs: Sequence[Any], offers: Sequence[Any]) -> tuple[list[Any], list[Tensor]]:
         key, variant = self._variants.find(self._program, inputs)
         if variant is None:

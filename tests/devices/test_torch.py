@@ -154,6 +154,15 @@ def test_a_bounded_number_of_recurring_shapes_are_captured(gpu_step):
     assert len(fake_cuda.Graph.alive) == steps.MOST_TRACES
 
 
+def test_trimming_frees_the_graphs_and_what_pytorch_has_kept(gpu_step, monkeypatch):
+    alive_then = []
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: alive_then.append(len(fake_cuda.Graph.alive)))
+    step, run = gpu_step(GATHER)
+    assert (run([0]), run([1]), len(fake_cuda.Graph.alive)) == ([1], [2], 1)
+    step.trim()
+    assert (alive_then, run([0])) == ([0], [1])
+
+
 def test_steps_share_two_streams_and_graphs_no_workspace(gpu_step):
     steps._streams.cache_clear()
     for _ in range(40):

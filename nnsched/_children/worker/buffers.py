@@ -52,6 +52,10 @@ class Buffers:
             if entry := self._held.pop(number, None):
                 self._spare.append(entry)
 
+    def trim(self) -> None:
+        with self._lock:
+            self._spare.clear()
+
     def exchange(self, request: to_worker.Upload | to_worker.Download, descriptors: list[int]) -> to_worker.Reply:
         if isinstance(request, to_worker.Download):
             value, buffer = self._held[request.buffer]

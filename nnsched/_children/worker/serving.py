@@ -165,6 +165,7 @@ class WorkerLoop:
                 self._renew_if_spoilt(job)
 
     def _trim(self) -> None:
+        self._buffers.trim()
         self._carried.clear()
         for steps in list(self._models.values()):
             for step in list(steps.values()):
