@@ -2,6 +2,8 @@
 
 import ctypes
 
+_COMPUTE_MODE, _EXCLUSIVE_PROCESS = 20, 3
+
 
 def count_gpus() -> int:
     try:
@@ -21,3 +23,14 @@ def pci_address(index: int) -> str | None:
         or library.cuDeviceGetPCIBusId(text, len(text), device)
     )
     return None if has_failed else text.value.decode().lower()
+
+
+def is_exclusive(index: int) -> bool:
+    """Whether such a GPU has been set to allow only one process a context."""
+    library, device, mode = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.c_int()
+    has_failed = (
+        library.cuInit(0)
+        or library.cuDeviceGet(ctypes.byref(device), index)
+        or library.cuDeviceGetAttribute(ctypes.byref(mode), _COMPUTE_MODE, device)
+    )
+    return not has_failed and mode.value == _EXCLUSIVE_PROCESS

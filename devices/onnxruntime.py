@@ -65,6 +65,7 @@ class OnnxRuntimeDriver(driver.Driver):
             formats=("onnx", "ort"),
             cautions=rival_builds(),
             hardware=provider.hardware,
+            exclusive=provider.is_exclusive,
         )
 
     def status(self) -> Literal["available", "offline"]:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from nnsched import driver
 
-from .._cuda import count_gpus, pci_address
+from .._cuda import count_gpus, is_exclusive, pci_address
 from .._hazards import of_other_kernels
 
 
@@ -45,6 +45,7 @@ class TorchDriver(driver.Driver):
             level=driver.Level.L4,
             capabilities=driver.Capabilities(time=0.1 if self._is_gpu else 2, power=2),
             hardware=pci_address(self._device.index) if self._is_gpu else None,
+            exclusive=self._is_gpu and is_exclusive(self._device.index),
         )
 
     def status(self) -> Literal["available", "offline"]:

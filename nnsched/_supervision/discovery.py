@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import anyio
 
-from nnsched._errors import DeviceLostError, Error
+from nnsched._errors import DeviceLostError, Error, InvalidRequestError
 from nnsched._loop import in_thread
 from nnsched._os.descriptors import HasDescriptor
 from nnsched._planning.setup import HOME_ENGINES, DeviceConfig, is_home
@@ -47,7 +47,21 @@ async def find_devices(spawner: Spawner, given: Sequence[Configured] | None) -> 
     if not given and not any(is_home(config, description, "onnx") for config, _, description in found):
         outcome = outcomes[drivers.index(HOME_ENGINES["onnx"].driver)]
         raise outcome if isinstance(outcome, Error) else DeviceLostError("ONNX Runtime cannot start on the CPU")
-    return found
+    return _one_for_each_exclusive_card(found, are_listed=bool(given))
+
+
+def _one_for_each_exclusive_card(found: list[Found], *, are_listed: bool) -> list[Found]:
+    """Each device has workers of its own, and such a card takes only one process. The fastest by its own word stays."""
+    owners: dict[str, str] = {}
+    for config, _, description in sorted(found, key=lambda each: each[2].capabilities.time):
+        if description.exclusive and description.hardware:
+            owner = owners.setdefault(description.hardware, config.name)
+            if owner != config.name and are_listed:
+                raise InvalidRequestError(
+                    f"the devices {owner!r} and {config.name!r} are both on {description.hardware}, which only one "
+                    "process may open; list one of them"
+                )
+    return [each for each in found if not (each[2].exclusive and each[2].hardware) or each[0].name in owners.values()]
 
 
 async def _discover(finder: Process, driver: str) -> list[Found]:

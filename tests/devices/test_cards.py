@@ -8,6 +8,9 @@ import pytest
 
 import nnsched
 from nnsched import Device, DeviceLostError, Priority
+from nnsched._planning.setup import DeviceConfig
+from nnsched._supervision import discovery
+from nnsched.driver import Capabilities, Description
 from tests.api.test_state import GROWING
 from tests.dispatch.test_preemption import BRIEF, ENDLESS, LOOP, stopped
 from tests.graphs import CHAIN, NEG, RELU, RELU_OF_X, X, parse, where
@@ -92,3 +95,22 @@ async def test_what_a_failed_request_left_on_the_device_is_not_used(tmp_path):
         with pytest.raises(nnsched.ExecutionError):
             await model.run({"at": [5]}, state=state)
         assert [(await model.run({"at": [0]}, state=state))["y"] for _ in range(2)] == [2, 3]
+
+
+async def test_a_card_that_takes_one_process_has_one_device():
+    devices = [Device("simulated", name=name, gpu=True, exclusive=True, hardware="0000:01:00.0") for name in "ab"]
+    with pytest.raises(nnsched.InvalidRequestError, match="'a' and 'b' are both on 0000:01:00.0"):
+        await nnsched.Runtime(devices).start()
+
+    def found(name, time, **fields):
+        return DeviceConfig(name, name, {}), [], Description(version="", capabilities=Capabilities(time=time), **fields)
+
+    cuda = {"hardware": "card", "exclusive": True}
+    defaults = [
+        found("cpu", 1),
+        found("ort", 0.2, **cuda),
+        found("vulkan", 1, hardware="card"),
+        found("torch", 0.1, **cuda),
+    ]
+    kept = discovery._one_for_each_exclusive_card(defaults, are_listed=False)
+    assert [config.name for config, *_ in kept] == ["cpu", "vulkan", "torch"]
