@@ -13,7 +13,6 @@ import multiprocessing
 import os
 import random
 import signal
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -70,7 +69,7 @@ def run_program(
                 await asyncio.sleep(0.1)
                 served[:] = program.outcomes["served"], program.outcomes.total()
         for each in program.kept:
-            program.check(*each)
+            program.check_scribbles(*each)
 
     asyncio.run(main())
 
@@ -148,16 +147,18 @@ def at_rest(pid: int) -> tuple[int, int, int]:
 
 
 def main(options: argparse.Namespace) -> list[str]:
-    with tempfile.NamedTemporaryFile("r") as file, servers.server_process(["onnxruntime", "openvino"]) as server:
+    with tempfile.NamedTemporaryFile("r") as file, servers.server_process(()) as server:
         faults = Faults(Path(file.name))
         spell = Spell(server, faults, options.seed)
-        spell.run(kills=0)  # which warms it up
+        spell.run(options.kills // 10)  # which brings its heap near its peak
+        spell.done.clear()
         before = at_rest(server.pid)
         spell.run(options.kills)
         after = at_rest(server.pid)
         print(f"seed {options.seed}: {dict(spell.done)}")
         print(f"the server's processes, descriptors and bytes: {before} before, {after} after")
-        if after[:2] != before[:2] or after[2] > before[2] + MOST_GROWTH:
+        # In a short spell, the heap has yet to level off.
+        if after[:2] != before[:2] or (options.kills >= 100 and after[2] > before[2] + MOST_GROWTH):
             faults.append("the server has not given back all that it took")
         server.terminate()
         server.wait()
@@ -171,8 +172,4 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser("scripts/chaos --programs", description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--kills", type=int, default=200)
-    found = main(parser.parse_args())
-    for fault, count in collections.Counter(found).items():
-        print(f"{count} x {fault}")
-    print("FAILED" if found else "ok")
-    sys.exit(bool(found))
+    chaos_run.conclude(main(parser.parse_args()))

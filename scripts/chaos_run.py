@@ -1,6 +1,8 @@
 """A seeded, mixed load on real engines, with random kills, stops, cancellations, timeouts and bad requests.
 
-It exits with 1 on a wrong value, a request left hanging, an error that is not nnsched's, or a process left behind.
+It has the default devices, and so every engine that is installed. After each end it scribbles on the result and on the
+target, as a caller may. It exits with 1 on a wrong value, a scribble that was written over, a request left hanging, an
+error that is not nnsched's, or a process left behind.
 The seed fixes the requests and the faults, but not the moments at which they meet.
 """
 
@@ -18,6 +20,7 @@ from typing import Any
 import numpy as np
 import onnx.parser
 import onnxruntime
+from ai_edge_litert.interpreter import Interpreter
 
 import nnsched
 import processes
@@ -26,6 +29,7 @@ from nnsched._os import process as linux
 
 CALLERS, SAMPLES = 12, 16
 HANGING = 120  # seconds
+SCRIBBLE = 77
 LATE = 1  # past a deadline
 # Below this, a run that served nothing would pass.
 LEAST_SERVED = 0.5
@@ -35,7 +39,7 @@ LEAST_KILLS_IN_A_JOB = 1 / 3
 
 @dataclasses.dataclass
 class Subject:
-    """A model, and for each sample what plain ONNX Runtime makes of it."""
+    """A model, and for each sample what its home engine makes of it."""
 
     source: Any
     options: dict[str, Any]
@@ -45,13 +49,24 @@ class Subject:
     model: Any = None
 
     def __post_init__(self) -> None:
+        if str(self.source).endswith(".tflite"):
+            self.expected = [interpreted(self.source, each) for each in self.samples]
+            return
         session = onnxruntime.InferenceSession(self.source)
         names = [output.name for output in session.get_outputs()]
         self.expected = [dict(zip(names, session.run(None, each), strict=True)) for each in self.samples]
 
 
-def parse(text: str, **weights: Any) -> bytes:
-    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 17]> {text}')
+def interpreted(path: Any, inputs: dict[str, Any]) -> dict[str, Any]:
+    (interpreter := Interpreter(str(path))).allocate_tensors()
+    for each in interpreter.get_input_details():
+        interpreter.set_tensor(each["index"], inputs[each["name"]])
+    interpreter.invoke()
+    return {each["name"]: interpreter.get_tensor(each["index"]) for each in interpreter.get_output_details()}
+
+
+def parse(text: str, opset: int = 17, **weights: Any) -> bytes:
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}]> {text}')
     model.graph.initializer.extend(onnx.numpy_helper.from_array(array, name) for name, array in weights.items())
     return model.SerializeToString()
 
@@ -81,7 +96,20 @@ def make_subjects(seed: int) -> dict[str, Subject]:
         k=np.array([9]),
         sixty=np.array(60),
     )
+    # OpenVINO gets both of these wrong: it ignores `antialias`, and makes 0 of NaN.
+    shrunk = parse(
+        'shrunk (float[1, 1, N, N] v) => (float[1, 1, M, M] y) { y = Resize<mode = "linear", antialias = 1>(v, , s) }',
+        18,
+        s=np.float32([1, 1, 0.25, 0.25]),
+    )
+    chain = " ".join(f"a{n} = Mul(t{n}, k)  b{n} = Add(a{n}, k)  t{n + 1} = Relu(b{n})" for n in range(12))
+    rectified = parse(f"rectified (float[N, 64] t0) => (float[N, 64] t12) {{ {chain} }}", k=np.float32(0.5))
 
+    gappy = [{"t0": each["x"]} for each in rows(4000, 30, 4000)]
+    for each in gappy[1::4]:
+        each["t0"][3, 5] = np.nan
+    raced = {"devices": ["onnxruntime", "openvino"], "sample": gappy[0]}
+    faces = [{"input": normal(1, 128, 128, 3) / 3} for _ in range(2)]
     layered = [{"h0": each["x"], "z": normal(len(each["x"]), 1)} for each in rows(1, 4, 300, 4, 6000)]
     stamped = [{"v": each["x"], "n": numbers.integers(0, 1 << 40, len(each["x"]))} for each in rows(1, 5, 90)]
     sound = [
@@ -97,10 +125,18 @@ def make_subjects(seed: int) -> dict[str, Subject]:
         "copy": Subject(copy, {"devices": ["openvino"]}, 5, rows(40, 1, 300)),
         "deep": Subject(deep, {"devices": ["openvino"]}, 10, layered, {"h0": normal(9, 64), "z": normal(5, 1)}),
         "ranked": Subject(ranked, {}, 7, stamped),
-        "sized by its data": Subject(picked, {"devices": ["onnxruntime"]}, 7, rows(30, 1, 200)),
-        "Silero VAD": Subject(real_models.silero_vad(), {"devices": ["onnxruntime"]}, 25, sound),
-        "MiniLM int8": Subject(real_models.minilm_int8(), {"devices": ["onnxruntime"]}, 1, tokens),
+        "shrunk": Subject(shrunk, {}, 7, [{"v": normal(1, 1, size, size)} for size in (16, 64, 600)]),
+        "raced": Subject(rectified, raced, 3, gappy),
+        "sized by its data": Subject(picked, {}, 7, rows(30, 1, 200)),
+        "Silero VAD": Subject(real_models.silero_vad(), {}, 25, sound),
+        "MiniLM int8": Subject(real_models.minilm_int8(), {}, 1, tokens),
+        "face detector": Subject(real_models.mediapipe(real_models.MEDIAPIPE["face"]), {}, 2, faces),
     }
+
+
+def scribble_on(result: nnsched.Result) -> None:
+    for array in result.values():
+        array[...] = SCRIBBLE
 
 
 class LostWorkers:
@@ -122,7 +158,7 @@ class Chaos:
         self.outcomes: collections.Counter[str] = collections.Counter()
         self.done: collections.Counter[str] = collections.Counter()
         self.faults: list[str] = []
-        self.kept: collections.deque[tuple[str, Any, Any]] = collections.deque()
+        self.kept: collections.deque[tuple[str, Any]] = collections.deque()
         self.strangers = processes.descendants()
         self.most_late = LATE
 
@@ -149,6 +185,7 @@ class Chaos:
     async def call(self, pick: random.Random) -> None:
         names, weights = list(self.subjects), [subject.weight for subject in self.subjects.values()]
         target = self.runtime.empty((300, 64), "float32")  # used again at once, even after a miss
+        target[...] = SCRIBBLE
         while not self.is_over():
             (name,) = pick.choices(names, weights)
             timeout = pick.choice([None] * 8 + [0.002, 0.02, 0.2, 5])
@@ -158,6 +195,7 @@ class Chaos:
                     await self.request(name, timeout, target, pick)
                 self.outcomes["served"] += 1
             except nnsched.Error as error:
+                self.check_scribbles(f"{name}, a target that was not to be filled", {"y": target})
                 self.outcomes[type(error).__name__] += 1
                 if isinstance(error, nnsched.ExecutionError | nnsched.InvalidRequestError):
                     self.faults.append(f"{name}: a good request was blamed: {error}")
@@ -165,6 +203,7 @@ class Chaos:
             except Exception as error:
                 self.outcomes["fault"] += 1
                 self.faults.append(f"{name}: {'left hanging' if patience.expired() else repr(error)}")
+            target[...] = SCRIBBLE
             if timeout and (late := time.monotonic() - start - timeout) > self.most_late:
                 self.faults.append(f"{name}: ended {late:.1f} s after its deadline")
 
@@ -176,30 +215,51 @@ class Chaos:
             with contextlib.suppress(nnsched.ExecutionError):
                 await subject.model.run(subject.rejected, priority=options["priority"])
                 self.faults.append(f"{name}: a bad request was served")
+        producer = None
         if "x" in inputs and pick.random() < 0.1:
-            inputs = {"x": self.subjects["copy"].model.submit(inputs, priority=nnsched.Priority.LOW)["y"]}
-        if pick.random() < 0.05:
+            producer = self.subjects["copy"].model.submit(inputs, priority=nnsched.Priority.LOW)
+            inputs = {"x": producer["y"]}
+        if pick.random() < (0.5 if producer else 0.05):
             options["wait_for"] = [fence := nnsched.Fence()]
             loop.call_later(pick.random() / 200, fence.signal)
         if name == "split" and pick.random() < 0.5:
             options["into"] = {"y": target}
-        execution = subject.model.submit(inputs, **options)
+        if producer or pick.random() < 0.5:
+            waiting = asyncio.ensure_future(execution := subject.model.submit(inputs, **options))
+            cancel = pick.choice([execution.cancel, waiting.cancel])
+        else:
+            cancel = (waiting := asyncio.ensure_future(subject.model.run(inputs, **options))).cancel
         if pick.random() < 0.05:
-            loop.call_later(pick.random() / 500, execution.cancel)
-        self.check(name, result := await execution, expected)
-        if "into" not in options:  # a result must never change, so some are looked at again much later
-            self.kept.append((f"{name}, later", result, expected))
+            loop.call_later(pick.random() / 500, cancel)
+        if producer:
+            editing = asyncio.ensure_future(self.scribble_on_result(producer))
+            await asyncio.wait([editing, waiting], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([waiting])
+        if waiting.cancelled():
+            raise nnsched.ExecutionCancelledError
+        self.check(name, result := waiting.result(), expected)
+        if "into" not in options:  # the runtime must never change a result, so some are looked at again much later
+            scribble_on(result)
+            self.kept.append((f"{name}, later", result))
             if len(self.kept) > 200:
-                self.check(*self.kept.popleft())
+                self.check_scribbles(*self.kept.popleft())
+
+    async def scribble_on_result(self, execution: nnsched.Execution) -> None:
+        with contextlib.suppress(nnsched.Error):
+            scribble_on(await execution)
 
     def check(self, name: str, result: Any, expected: dict[str, Any]) -> None:
         for output, wanted in expected.items():
             given = result[output]
-            is_close = (
-                wanted.dtype.kind == "f" and given.shape == wanted.shape and np.allclose(given, wanted, 1e-3, 1e-4)
-            )
+            is_float = wanted.dtype.kind == "f" and given.shape == wanted.shape
+            is_close = is_float and np.allclose(given, wanted, 1e-3, 1e-4, equal_nan=True)
             if given.dtype != wanted.dtype or not (is_close or np.array_equal(given, wanted)):
                 self.faults.append(f"{name}: a wrong value of {output!r}")
+
+    def check_scribbles(self, name: str, arrays: Any) -> None:
+        for output, array in arrays.items():
+            if (array != SCRIBBLE).any():
+                self.faults.append(f"{name}: {output!r} was written after its caller had heard of the end")
 
     async def make_trouble(self, pick: random.Random) -> None:
         """Any child may be hit: a worker that is starting, preparing, running, paused or idle, or the helper.
@@ -252,16 +312,17 @@ class Chaos:
 
 async def main(options: argparse.Namespace) -> list[str]:
     subjects, before, start = make_subjects(options.seed), processes.descendants(), time.monotonic()
-    runtime = nnsched.Runtime(["onnxruntime", "openvino"], cache_dir=None, logger=(lost := LostWorkers()))
+    runtime = nnsched.Runtime(cache_dir=None, logger=(lost := LostWorkers()))
     chaos = Chaos(runtime, subjects, options)
     asyncio.get_running_loop().set_exception_handler(lambda _, context: chaos.faults.append(str(context)))
     async with runtime:
         await chaos.run()
         stats = runtime.stats()
     for each in chaos.kept:
-        chaos.check(*each)
+        chaos.check_scribbles(*each)
     total = chaos.outcomes.total()
     print(f"seed {options.seed}: {total} requests in {time.monotonic() - start:.0f} s; {dict(chaos.done)}")
+    print(f"jobs: { ({name: device['jobs'] for name, device in stats['devices'].items()}) }")
     print(f"outcomes: {dict(chaos.outcomes.most_common())}; {stats['requests']['retried']} retries")
     print(f"{lost.in_a_job} of {chaos.done['kills']} kills hit a worker that was running or paused in a job")
     conditions = {
@@ -274,16 +335,16 @@ async def main(options: argparse.Namespace) -> list[str]:
     return chaos.faults + [text for text, holds in conditions.items() if holds]
 
 
+def conclude(faults: list[str]) -> None:
+    for fault, count in collections.Counter(faults).items():
+        print(f"{count} x {fault}")
+    print("FAILED" if faults else "ok")
+    sys.exit(bool(faults))
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser("scripts/chaos", description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--requests", type=int, default=200_000, help="at least so many")
     parser.add_argument("--kills", type=int, default=200)
-    faults = asyncio.run(main(parser.parse_args()))
-    print(
-        *(f"{count} x {fault}" for fault, count in collections.Counter(faults).items()),
-        sep="\n",
-        end="\n" * bool(faults),
-    )
-    print("FAILED" if faults else "ok")
-    sys.exit(bool(faults))
+    conclude(asyncio.run(main(parser.parse_args())))

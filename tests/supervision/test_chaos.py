@@ -3,15 +3,22 @@ import sys
 from pathlib import Path
 
 
+def spell(script, *options):
+    path = Path(__file__).parents[2] / "scripts" / script
+    finished = subprocess.run([sys.executable, path, *options], capture_output=True, text=True)
+    complaints = [line for line in finished.stderr.splitlines() if not line.startswith("INFO: Created TensorFlow Lite")]
+    assert (finished.returncode, complaints) == (0, []), finished.stdout
+    return finished.stdout
+
+
 def test_a_short_spell_of_chaos():
-    script = Path(__file__).parents[2] / "scripts/chaos_run.py"
-    finished = subprocess.run([sys.executable, script, "--requests=4000", "--kills=10"], capture_output=True, text=True)
-    assert (finished.returncode, finished.stderr) == (0, ""), finished.stdout
-    assert "'kills': 10" in finished.stdout
+    assert "'kills': 10" in spell("chaos_run.py", "--requests=4000", "--kills=10")
 
 
 def test_a_short_spell_among_a_servers_programs():
-    script = Path(__file__).parents[2] / "scripts/chaos_programs.py"
-    finished = subprocess.run([sys.executable, script, "--kills=6"], capture_output=True, text=True)
-    assert (finished.returncode, finished.stderr) == (0, ""), finished.stdout
-    assert "'programs killed': 6" in finished.stdout
+    assert "'programs killed': 6" in spell("chaos_programs.py", "--kills=6")
+
+
+def test_a_state_counts_the_results_that_its_callers_got():
+    report = spell("chaos_states.py", "--requests=10000")
+    assert "local: 100" in report and "connected: 100" in report
