@@ -60,7 +60,8 @@ class Capabilities(msgspec.Struct, frozen=True, kw_only=True):
     """The time and the power that a device takes, where ONNX Runtime on the CPU takes 1. Lower is better.
 
     A device whose time is 100 or more is a last resort: it gets only what no other can run. While a device that is
-    not `steady` is allowed, nothing is measured, because a trial run there would hang or mislead.
+    not `steady` is allowed, nothing is measured, because a trial run there would hang or mislead. It is checked against
+    the home engine in the background, on a request.
 
     Other figures may hold for an operation `by_type` of its first input, such as "float16"; for float32 in a model
     that allows `reduced_precision`; and for `control_flow`.

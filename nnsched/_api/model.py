@@ -33,7 +33,7 @@ class CompiledModel:
 
     @property
     def plan(self) -> PlanReport:
-        """How new requests are run. It changes only when a device fails, and when that is over."""
+        """How new requests are run. It changes when a device fails, is back, or passes its check on a request."""
         return self._submitter.plan
 
     def state(self, carry: Mapping[str, str] | None = None, *, initial: Mapping[str, Any] | None = None) -> State:

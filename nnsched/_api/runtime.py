@@ -133,7 +133,8 @@ class Runtime:
 
         `name` stands for it in errors, logs, statistics and traces; the default comes from its file.
         `devices` limits it to some of the runtime's. `sample` is typical inputs, or a list of them, to measure plans
-        with. `placement` is asked about each operation, and gives a device's name, or None to leave it to the planner.
+        with; another engine on the CPU takes part only if it is named, here or in the runtime's list. `placement` is
+        asked about each operation, and gives a device's name, or None to leave it to the planner.
         `priority` is the default for its requests, and `max_queued` bounds those that wait, for each priority apart.
         With `max_batch`, waiting requests are joined up to that many rows; a model whose results that could change is
         refused. `cache_token` is mixed into the names of its cache entries. `timeout` bounds this call. `signature`

@@ -20,6 +20,7 @@ from benchmarks.harness import medians, remark, report, tokens
 from nnsched import Device, _model, _planning
 from nnsched._os.descriptors import create_sealable
 
+RACED = ["onnxruntime", "openvino"]
 NUMBERS = np.random.default_rng(0)
 RESNET = Path(onnx.__file__).parent / "backend/test/data/light/light_resnet50.onnx"
 SPEECH = {"input": NUMBERS.integers(3, 60, (1, 40)), "input_lengths": np.array([40]), "scales": np.float32([0, 1, 0])}
@@ -41,7 +42,7 @@ MODELS: dict[str, tuple[Callable[[], Path], dict[str, Any]]] = {
 
 async def placement() -> None:
     means: dict[tuple[str, str], list[float]] = {}
-    async with nnsched.Runtime(cache_dir=None) as runtime:
+    async with nnsched.Runtime(RACED, cache_dir=None) as runtime:
         for name, (fetch, inputs) in MODELS.items():
             exact = await runtime.compile(fetch(), sample=inputs)
             with warnings.catch_warnings(action="ignore"):
@@ -94,7 +95,7 @@ async def coverage() -> None:
 async def warm_compile() -> None:
     for name in "MiniLM", "PP-OCR detection", "Piper":
         fetch, inputs = MODELS[name]
-        for devices, sample in (None, inputs), (["onnxruntime"], None):
+        for devices, sample in (RACED, inputs), (["onnxruntime"], None):
             seconds = []
             with tempfile.TemporaryDirectory() as folder:
                 for _ in "cold", "warm":
@@ -104,7 +105,7 @@ async def warm_compile() -> None:
                         await runtime.compile(fetch(), sample=sample)
                         seconds.append(time.perf_counter() - start)
             ratio, detail = seconds[1] / seconds[0], f"{seconds[1]:.2f} s against {seconds[0]:.2f}"
-            if devices is None:
+            if sample:
                 report(f"a warm compile of {name} against a cold one", ratio, detail, at_most=0.3)
             else:
                 remark(f"on ONNX Runtime alone, where a cold compile measures nothing: {ratio:.2f}x ({detail})")

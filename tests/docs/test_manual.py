@@ -29,7 +29,7 @@ from tests.graphs import RELU, X, parse, plain_run
 from tests.model.tflite.building import quantised
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 BLOCKS = {
     f"{page.stem} {number}": code
     for page in PAGES
