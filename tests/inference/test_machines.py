@@ -35,7 +35,7 @@ def tokens(number, rows=1):
     return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def three(tmp_path_factory):
     """In network namespaces, where this user may make them. Only the last is quick at the model `uneven`."""
     folder = tmp_path_factory.mktemp("models")
@@ -54,7 +54,7 @@ def three(tmp_path_factory):
         yield started
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 async def balanced(three):
     """A client for each way to reach all three."""
     policy = (Path(__file__).parents[2] / "docs/examples/grpc-service-config.json").read_text()
