@@ -5,6 +5,7 @@ import contextlib
 import functools
 import inspect
 import os
+import sys
 import threading
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -58,7 +59,8 @@ class Portal:
             self._portal, self._cleanup, self._has_opened = portal, cleanup.pop_all(), True
 
     def close(self) -> None:
-        if os.getpid() != self._pid:  # a forked child is leaving the `with` block, and the parent goes on
+        # A forked child is leaving the `with` block, and the parent goes on. Or Python has frozen the loop's thread.
+        if os.getpid() != self._pid or sys.is_finalizing():
             return
         with self._lock:
             self._portal = None
@@ -80,6 +82,8 @@ class Portal:
     ) -> concurrent.futures.Future[_Outcome]:
         self.check_process()
         self.check_started()
+        if sys.is_finalizing():
+            raise ClosedError("the runtime is closed, as Python is shutting down")
         # Under the lock, so that no call is sent to a loop that is ending.
         with self._lock:
             if self._portal is None:

@@ -196,6 +196,12 @@ def test_threads_that_outlive_the_main_one_are_served_and_so_are_exit_handlers()
     assert (done.stdout, done.stderr, done.returncode) == ("[0.0, 2.0]\n" * 2, "", 0)
 
 
+def test_a_runtime_that_is_closed_as_python_shuts_down_holds_nothing_up():
+    program = "def frames():\n with nnsched.BlockingRuntime(['onnxruntime']): yield\nnext(left := frames())"
+    done = python(f"import nnsched\n{program}")
+    assert (done.stderr, done.returncode) == ("", 0)
+
+
 async def test_it_needs_none_of_the_applications_threads():
     limiter = anyio.to_thread.current_default_thread_limiter()
     borrowers = range(int(limiter.available_tokens))
