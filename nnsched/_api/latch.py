@@ -118,7 +118,8 @@ class Latch:
     def _lose_part(self, part: "Latch") -> list[Callback]:
         """That has settled. Gives the callbacks that are due."""
         with self._lock:
-            self.parts.pop(part, None)
+            if part.error is None:  # one that has failed stays, so that no other thread finds all the parts gone
+                self.parts.pop(part, None)
             is_decided = part.error is not None or not self.parts
         return self._mark(part.error, publish=True) if is_decided else []
 

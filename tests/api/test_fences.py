@@ -192,3 +192,16 @@ async def test_fences_that_are_merged_one_at_a_time(runtime, order, fails):
         last.signal()
         await merged.wait()
         await execution
+
+
+def test_a_merged_fence_fails_though_its_last_part_is_signalled_meanwhile():
+    merged = Fence.merge(failing := Fence(), other := Fence())
+    mark = merged._latch._mark
+
+    def after_another_thread(error, **options):
+        other.signal()
+        return mark(error, **options)
+
+    merged._latch._mark = after_another_thread
+    failing.fail(OSError("no frame"))
+    assert repr(merged).startswith("<Fence failed")
