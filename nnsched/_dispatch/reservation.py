@@ -4,7 +4,7 @@ import contextlib
 import math
 from collections.abc import Collection
 
-from nnsched._errors import Error, ResourceExhaustedError
+from nnsched._errors import Error
 from nnsched._graph import Shape, ValueInfo
 from nnsched._memory.allocator import Allocates, Block
 from nnsched._memory.pool import Segment
@@ -26,6 +26,7 @@ class Forecast:
     def __init__(self, outputs: tuple[ValueInfo, ...]) -> None:
         self.outputs = outputs
         self._fixed = [info.fixed_shape if info.is_numeric else None for info in outputs]
+        self.fixed_first = sorted(range(len(outputs)), key=lambda index: self._fixed[index] is None)
         self._erratic = [not info.is_numeric for info in outputs]
         self._latest: list[Shape | None] = self._fixed
         self._seen: dict[InputShapes, tuple[list[Shape | None], list[Shape | None]]] = {}
@@ -78,25 +79,20 @@ class Reservation:
 
     def __init__(self, forecast: Forecast, inputs: InputShapes, kept: Collection[int], allocator: Allocates) -> None:
         self.inputs, self._forecast, self.allocator = inputs, forecast, allocator
-        self.slots: list[Slot | None] = []
         self.segments: list[Segment] = []
         self._blocks: dict[int, Block] = {}
         self._anticipated: tuple[Described, dict[str, Value]] | None = None
         likely, self._sure = forecast.guess(inputs)
         self.is_small = not kept and None not in self._sure  # and of certain size
-        for index, (info, shape, sure) in enumerate(zip(forecast.outputs, likely, self._sure, strict=True)):
-            self.slots.append(None)  # then the worker asks for memory once it knows the size
+        self.slots: list[Slot | None] = [None] * len(likely)  # then the worker asks for memory once it knows the size
+        for index in forecast.fixed_first:
+            info, shape = forecast.outputs[index], likely[index]
             if shape is None or index in kept:
                 continue
             size = math.prod(shape) * (info.dtype.itemsize if info.is_numeric else 1)
-            try:
-                if sure == shape:
-                    self.slots[index] = self.add_slot(index, size, sure)
-                elif allocator.can_spare(size):
-                    self.slots[index] = self.add_slot(index, size)
-            except ResourceExhaustedError:
-                if info.is_numeric and info.fixed_shape is not None:  # any other may yet turn out smaller
-                    raise
+            if (info.is_numeric and info.fixed_shape is not None) or allocator.can_spare(size):
+                self.slots[index] = self.add_slot(index, size, shape if shape == self._sure[index] else None)
+            else:
                 self.is_small = False
 
     def drop_slot(self, index: int) -> None:

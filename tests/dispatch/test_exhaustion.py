@@ -168,6 +168,17 @@ async def test_queued_results_that_pass_the_limit_cost_no_worker():
         assert runtime.stats()["devices"]["onnxruntime"]["workers_lost"] == 0
 
 
+async def test_a_size_that_has_only_come_before_takes_no_memory_from_one_that_is_fixed():
+    text = "(float[1] x, int64[1] n) => (float[N] a, float[262144] b) { a = Expand(x, n)  b = Expand(x, k) }"
+    async with nnsched.Runtime(["onnxruntime"], memory_limit=16 * MB) as runtime:
+        model = await runtime.compile(parse(text, k=[262144]))
+        for _ in range(3):
+            await model.run({"x": [1], "n": [3 * MB]})
+            await asyncio.sleep(0)
+        own = runtime.empty(7 * MB // 2, "uint8")
+        assert (await model.run({"x": [2], "n": [3]}))["a"].tolist() == [2, 2, 2] and own.size
+
+
 @pytest.mark.parametrize("repeats", [1, 3])
 async def test_a_size_that_is_only_guessed_refuses_no_request(repeats):
     proto = parse("(float[1] x, int64[1] size) => (float[N] y) { y = Expand(x, size) }")
