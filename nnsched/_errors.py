@@ -82,6 +82,9 @@ class DependencyError(Error):
 class DependencyMissedError(DependencyError, DeadlineMissedError):
     """An earlier execution has missed its deadline. So the chain is late, whichever part of it is awaited."""
 
+    def __init__(self, message: str = "", *, transient: bool = True, behind: Mapping[str, float] | None = None) -> None:
+        super().__init__(message, phase="fenced", transient=transient, behind=behind)
+
 
 class ExecutionError(Error):
     """The engine rejected this request's data."""
@@ -136,7 +139,7 @@ def dependency_error(subject: str, cause: BaseException | None) -> DependencyErr
     message = f"something that {subject} waited for has failed: {origin}"
     error = DependencyError(message)
     if isinstance(cause, DeadlineMissedError):
-        error = DependencyMissedError(message, phase="fenced", transient=cause.transient, behind=cause.behind)
+        error = DependencyMissedError(message, transient=cause.transient, behind=cause.behind)
     error.__cause__, error._origin = cause, origin  # noqa: SLF001
     return error
 

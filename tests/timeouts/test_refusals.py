@@ -49,3 +49,6 @@ async def test_a_chain_whose_first_part_misses_has_missed(runtime):
             await waiting
         assert isinstance(caught.value, nnsched.DependencyError) and caught.value.__cause__
         assert (caught.value.phase, caught.value.transient) == ("fenced", True)
+    with pytest.raises(nnsched.DeadlineMissedError):
+        await model.run({"x": first["y"]})
+    assert runtime.stats()["models"][model.name]["missed_by_phase"]["fenced"] == 4
