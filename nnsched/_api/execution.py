@@ -6,6 +6,7 @@ from collections.abc import Callable, Container, Generator, Mapping
 from typing import Any, Protocol
 
 import anyio
+import numpy as np
 
 from nnsched._api.fence import Fence, fence_for
 from nnsched._api.latch import Latch
@@ -13,7 +14,7 @@ from nnsched._api.result import Result
 from nnsched._connection import DeviceValue, ModelInfo, Success, Target, execution_numbers
 from nnsched._errors import Error, ExecutionCancelledError, InvalidRequestError, duplicate, internal_error, labelled
 from nnsched._loop import Loop
-from nnsched._memory.values import Value
+from nnsched._memory.values import Value, locate
 
 _making_fences = threading.Lock()
 
@@ -108,7 +109,9 @@ class ExecutionRecord:
                 raise
             if self._offered:
                 self._decide(self._offered)
-        else:
+        elif (
+            isinstance(self.outcome, Error) or not self.has_effects
+        ):  # effects have come about, and cannot be cancelled
             # Or a loop over requests that fail at once would never let the runtime work.
             await anyio.lowlevel.checkpoint()
         return self.result()
@@ -167,6 +170,9 @@ class ExecutionRecord:
             else:  # the caller may edit its result, and that must not change what those requests read
                 outputs[name] = value.read_apart() if self.has_handle or self.is_chained else value.read()
         self.outputs = success.outputs
+        if self.targets and not self.is_chained:  # pools may hold far more than `memory_limit`
+            in_pools = {name for name in self.targets if is_in_a_pool(outputs[name])}
+            self.outputs = {name: value for name, value in self.outputs.items() if name not in in_pools}
         return Result(outputs, success.timing)
 
     def _settle(self, latch: Latch) -> None:
@@ -231,6 +237,10 @@ class PendingOutput:
 def source_of(pending: PendingOutput) -> tuple[ExecutionRecord, str]:
     """The execution, and the name of its output."""
     return pending._record, pending._name
+
+
+def is_in_a_pool(target: object) -> bool:
+    return isinstance(target, np.ndarray) and locate(target) is not None
 
 
 def no_such_output(model: ModelInfo, name: object) -> InvalidRequestError:

@@ -231,3 +231,17 @@ async def test_a_target_may_not_be_where_a_pending_input_lies(runtime):
     with pytest.raises(nnsched.InvalidRequestError, match="overlaps input 'x'"):
         model.submit({"x": first["y"]}, into={"y": one})
     assert (await model.run({"x": first["y"]}, into={"y": other}))["y"].tolist() == [0, 2, 0, 4]
+
+
+async def test_an_execution_that_has_filled_a_pool_keeps_no_other_copy_and_can_still_be_chained_on():
+    async with nnsched.Runtime(["onnxruntime"], memory_limit=4 << 20) as runtime:
+        model, held = await runtime.compile(NEG), []
+        x, *targets = nnsched.MemoryPool(9 << 20).array((9, 1 << 18), "float32")
+        x[:] = 1
+        for target in targets:
+            held.append(model.submit({"x": x}, into={"y": target}))
+            await held[-1]
+        chained = model.submit({"x": held[0]["y"]}, wait_for=[later := Fence()])
+        targets[0][:] = 7
+        later.signal()
+        assert set((await chained)["y"].tolist()) == {1}

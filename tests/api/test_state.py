@@ -6,6 +6,7 @@ import os
 import random
 import signal
 
+import anyio
 import numpy as np
 import pytest
 
@@ -90,6 +91,15 @@ async def test_a_caller_that_is_cancelled_as_its_result_comes_has_not_moved_it(r
     await model.run({"x": 1}, state=state)
     await cancelled_as_it_succeeds(runtime, model.run({"x": 2}, state=state))
     assert (await model.run({"x": 3}, state=state))["y"] == 13
+
+
+async def test_to_await_one_that_has_moved_it_gives_the_result_even_to_a_task_that_is_cancelled(counter):
+    (model, state), result = counter, None
+    await (execution := model.submit({"x": 1}, state=state)).fence.wait()
+    with anyio.CancelScope() as scope:
+        scope.cancel()
+        result = await execution
+    assert result["y"] == 1
 
 
 async def test_all_that_follow_such_a_request_see_it_as_cancelled(runtime, counter):

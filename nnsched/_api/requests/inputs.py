@@ -8,6 +8,7 @@ import numpy as np
 from nnsched._api.buffer import DeviceBuffer, state_of
 from nnsched._api.client import Client
 from nnsched._api.execution import PendingOutput, source_of
+from nnsched._api.result import Result
 from nnsched._api.state import StateStream
 from nnsched._arrays import conform
 from nnsched._connection import Content, ModelInfo
@@ -72,7 +73,9 @@ class InputBinder:
         if isinstance(item, PendingOutput):
             producer, output = source_of(item)
             conform.check_feeds(producer.model.inferred[output], info, subject)
-            return item
+            if not isinstance(producer.outcome, Result) or output in producer.outputs:
+                return item
+            item = producer.outcome[output].copy()  # only its target has it now
         if not info.is_numeric:
             return values.pack_in(conform.as_packable(item, info, subject), memory)
         array = conform.as_array(item, info.dtype, subject)

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from nnsched._api.buffer import DeviceBuffer, state_of
 from nnsched._api.client import Client
-from nnsched._api.execution import Destination, ExecutionRecord, PendingOutput, no_such_output, source_of
+from nnsched._api.execution import Destination, ExecutionRecord, PendingOutput, is_in_a_pool, no_such_output, source_of
 from nnsched._connection import Content, DeviceValue, ModelInfo, Target
 from nnsched._errors import InvalidRequestError
 from nnsched._graph import ValueInfo, format_shape
@@ -98,7 +98,7 @@ def _target_of(pending: PendingOutput) -> Any:
     """The array in a pool that it is to fill, if any."""
     producer, output = source_of(pending)
     target = producer.targets.get(output)
-    return target.array if isinstance(target, _Array) and locate(target.array) else None
+    return target.array if isinstance(target, _Array) and is_in_a_pool(target.array) else None
 
 
 def _array(given: Any, info: ValueInfo, subject: str) -> _Array:
