@@ -21,10 +21,12 @@ class _Indexing(NamedTuple):
     indices: int
     attribute: str = "axis"
     has_tuples: bool = False  # the last axis of the indices goes over several axes of the data
+    is_by_element: bool = False  # along the other axes, an index's own position is used
 
 
 _INDEXINGS = {
-    **{kind: [_Indexing(0, 1)] for kind in ("Gather", "GatherElements", "Scatter", "ScatterElements")},
+    "Gather": [_Indexing(0, 1)],
+    **{kind: [_Indexing(0, 1, is_by_element=True)] for kind in ("GatherElements", "Scatter", "ScatterElements")},
     **{kind: [_Indexing(0, 1, "batch_dims", has_tuples=True)] for kind in ("GatherND", "ScatterND")},
     "GatherBlockQuantized": [_Indexing(0, 1, "gather_axis")],
     "EmbedLayerNormalization": [_Indexing(2, 0), _Indexing(4, 1), _Indexing(3, 8)],
@@ -103,6 +105,8 @@ class Guards:
 
         def check(shown: Sequence[Any]) -> None:
             indices = shown[given]
+            if indexing.is_by_element and np.delete(np.greater(indices.shape, shown[shape]), axis).any():
+                raise ValueError(f"indices of {subject} of shape {indices.shape} are out of range for {shown[shape]}")
             sizes = shown[shape][axis : axis + indices.shape[-1]] if indexing.has_tuples else shown[shape][axis]
             if (is_bad := (indices < -sizes) | (indices >= sizes)).any():
                 bad = np.asarray(indices)[is_bad][0]
