@@ -208,6 +208,7 @@ class StepSet:
         self._held.pop(lane, None)
         if worker := lane.worker.running:
             worker.process.tell(to_worker.Release(self._plan))
+            worker.sizes_run = {step: sizes for step, sizes in worker.sizes_run.items() if step[0] != self._plan}
         self.device.leave(self, lane)
 
     def _can_grow(self) -> bool:
