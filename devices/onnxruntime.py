@@ -74,7 +74,7 @@ class OnnxRuntimeDriver(driver.Driver):
     def supported_operations(self, model: driver.Model) -> Sequence[bool]:
         # The kernel registry is wrong about one operation in five. Loading the operation is not.
         if self._provider.is_home:
-            return model.probe(self._takes)
+            return self._supported_at_home(model)
         from ._ort_guards import can_guard
 
         def is_safe(step: driver.StepModel) -> bool:
@@ -89,6 +89,13 @@ class OnnxRuntimeDriver(driver.Driver):
         )
         answers = zip(own, on_host, model.operations, strict=True)
         return [one or other or (each.domain, each.type) in _SIZES for one, other, each in answers]
+
+    def _supported_at_home(self, model: driver.Model) -> Sequence[bool]:
+        flags = model.probe(self._takes)
+        # Narrow values are no obstacle while they stay inside a step.
+        if not all(flags) and not all(model.probe(_can_exchange)) and (whole := model.whole()) and self._takes(whole):
+            return [True] * len(flags)
+        return flags
 
     def inexact_operations(self, model: driver.Model) -> Sequence[str | None]:
         provider = self._provider
@@ -122,6 +129,7 @@ class OnnxRuntimeDriver(driver.Driver):
         return [np.dtype({"float": "float32", "string": "object"}.get(name, name)) for name in names]
 
     def prepare(self, model: driver.StepModel, options: driver.PrepareOptions) -> driver.PreparedStep:
+        _check_exchange(model)
         graph, guards = model.graph, None
         if not self._provider.is_home and model.format == "onnx":
             from ._ort_guards import Guards
@@ -141,6 +149,7 @@ class OnnxRuntimeDriver(driver.Driver):
         self, model: driver.StepModel, options: driver.PrepareOptions, files: driver.CacheFiles
     ) -> None:
         """The optimised graph, followed by the name under which it looks for its weights, and those weights."""
+        _check_exchange(model)
         (graph,), (data,) = files.model, files.data
         if model.format == "ort":  # it is compiled already, and the workers need no copy of it if it is a file
             with open(graph, "wb", closefd=False) as file:
@@ -250,6 +259,11 @@ def _padded(name: str) -> str:
 def _can_exchange(step: driver.StepModel) -> bool:
     """It loads a model with bfloat16 or narrower inputs and outputs, but cannot pass them to or from numpy."""
     return all(value.dtype.type.__module__ == "numpy" for value in (*step.inputs, *step.outputs))
+
+
+def _check_exchange(step: driver.StepModel) -> None:
+    if not _can_exchange(step):
+        raise driver.UnsupportedError("it cannot take or give a value of bfloat16 or a narrower type")
 
 
 def _reads_only_indices(step: driver.StepModel) -> bool:

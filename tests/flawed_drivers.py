@@ -11,6 +11,7 @@ FLAWS = {
     "odd columns": lambda x: x.shape[1] % 2,
     "negative numbers": lambda x: (x < 0).any(),
     "anything but blanks": lambda x: any(map(np.any, x)) if isinstance(x, list) else any(x.flat),
+    "large numbers": lambda x: (x > 500).any(),
     "zeros": lambda x: not x.any(),
 }
 
@@ -33,7 +34,7 @@ class Flawed(driver.Driver):
         self.engine, self.is_hit, self.by, self.refuses = driver.find_driver("onnxruntime")(), FLAWS[when], by, refuses
 
     def describe(self):
-        capabilities = driver.Capabilities(time=0.1, steady=self.steady)
+        capabilities = driver.Capabilities(time=0.1, power=0.1, steady=self.steady)
         return driver.Description(version="0", type=self.kind, level=driver.Level.L5, capabilities=capabilities)
 
     def supported_operations(self, model):

@@ -123,8 +123,7 @@ class Chooser:
             if self._may_try(home := await self._declare(self._setup.without_guests())):
                 judge = Entrant(home, is_default=True)
         with contextlib.closing(self._new_examiner()) as examiner, anyio.move_on_after(self._seconds()):
-            inputs = iter(given) if given else samples.guesses(entrant.plan, self._setup.sample)
-            await examiner.take_a_guess(inputs, judge)
+            await examiner.take_evidence(given, samples.guesses(entrant.plan, self._setup.sample), judge)
             if examiner.samples:
                 await examiner.attempt(entrant, examiner.check_samples)
                 await examiner.attempt(entrant, examiner.check_variations)

@@ -223,6 +223,9 @@ class Compiler:
             format=summary.format,
         )
         if not any(map(setup.is_home, devices)):
+            if not order.are_devices_named:
+                home, rest = HOME_ENGINES[summary.format].name, ", ".join(devices)
+                raise UnsupportedError(f"{order.name}: {home} did not start; to use {rest} instead, name it in devices")
             return msgspec.structs.replace(setup, inexact=Inexact.FREELY)
         # No list of the ways in which an engine differs is ever whole. So on the CPU, where there is little to gain,
         # it is for the caller to take that risk.

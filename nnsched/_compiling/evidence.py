@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 
 import anyio
@@ -14,6 +15,7 @@ from nnsched._compiling.variations import Variations
 from nnsched._dispatch.plan import PreparedPlan
 from nnsched._errors import (
     ClosedError,
+    DeadlineMissedError,
     DeviceLostError,
     Error,
     ExecutionError,
@@ -28,6 +30,8 @@ from nnsched._planning.setup import HOME_ENGINES, Inexact, Setup
 from nnsched._protocol import to_helper
 from nnsched._supervision.device import DeviceFailedError
 from nnsched._supervision.helper import Helper
+
+_LEAST_LOOP_TIMEOUT, _LOOP_OVER_SLOWEST_RUN = 1.0, 4
 
 
 class Examiner:
@@ -47,6 +51,7 @@ class Examiner:
         self._setup, self._helper, self._trials, self._prepare = setup, helper, trials, prepare
         self._prepared: dict[Entrant, PreparedPlan] = {}
         self._expected: list[Inputs | None] = []  # for each sample
+        self._loop_timeout = _LEAST_LOOP_TIMEOUT
 
     def close(self) -> None:
         for entrant in list(self._prepared):
@@ -99,7 +104,8 @@ class Examiner:
         self.samples = samples
 
         async def appoint(entrant: Entrant) -> None:
-            self._expected = [await self._run(entrant, sample) for sample in samples]
+            prepared = await self.prepared(entrant)
+            self._expected = [await self._run_judge(prepared, sample, math.inf) for sample in samples]
             self.judge = entrant
 
         home = self.home_plan(entrants)
@@ -110,13 +116,15 @@ class Examiner:
             if None in self._expected and not (other := home or entrants[0]).plan.guests:
                 await self.attempt(other, appoint)
 
-    async def take_a_guess(self, guesses: Iterator[Inputs], judge: Entrant | None) -> None:
-        """The sample is to be the first of these that the judge accepts, if any."""
+    async def take_evidence(self, given: Sequence[Inputs], guesses: Iterator[Inputs], judge: Entrant | None) -> None:
+        """The samples are to be those that were given or, with none, the first guess; of those that the judge takes."""
         self.judge = judge
-        while (guess := await in_thread(next, guesses, None)) is not None:
+        taken = [(sample, await self._expect(sample, is_made_up=False)) for sample in given]
+        while not taken and (guess := await in_thread(next, guesses, None)) is not None:
             if (expected := await self._expect(guess)) is not None:
-                self.samples, self._expected = [guess], [expected]
-                return
+                taken = [(guess, expected)]
+        self.samples = [sample for sample, expected in taken if expected is not None]
+        self._expected = [expected for _, expected in taken if expected is not None]
 
     async def check_samples(self, entrant: Entrant) -> None:
         if entrant is not self.judge:
@@ -147,14 +155,21 @@ class Examiner:
     async def _run(self, entrant: Entrant, inputs: Inputs) -> Inputs:
         return await self._trials.run(await self.prepared(entrant), inputs)
 
-    async def _expect(self, inputs: Inputs) -> Inputs | None:
-        """None if the judge rejects them."""
+    async def _expect(self, inputs: Inputs, *, is_made_up: bool = True) -> Inputs | None:
+        """None if the judge rejects them. On inputs that the model was not meant for, a loop may never end."""
         if self.judge is None:
             return await self._ask_the_helper(inputs)
         rejections = DeviceFailedError, DeviceLostError, ExecutionError, InvalidRequestError, ResourceExhaustedError
-        with contextlib.suppress(*rejections):
-            return await self._run(self.judge, inputs)
+        with contextlib.suppress(DeadlineMissedError, *rejections):
+            prepared = await self.prepared(self.judge)
+            return await self._run_judge(prepared, inputs, self._loop_timeout if is_made_up else math.inf)
         return None
+
+    async def _run_judge(self, prepared: PreparedPlan, inputs: Inputs, loop_timeout: float) -> Inputs:
+        start = time.monotonic()
+        expected = await self._trials.run(prepared, inputs, loop_timeout)
+        self._loop_timeout = max(self._loop_timeout, _LOOP_OVER_SLOWEST_RUN * (time.monotonic() - start))
+        return expected
 
     async def _ask_the_helper(self, inputs: Inputs) -> Inputs | None:
         packed = await in_thread(lambda: values.pack(dict(inputs)).tobytes())

@@ -50,13 +50,14 @@ class Trials:
     def is_quiet(self) -> bool:
         return self._dispatcher.is_quiet()
 
-    async def run(self, prepared: PreparedPlan, inputs: Inputs) -> Inputs:
+    async def run(self, prepared: PreparedPlan, inputs: Inputs, loop_timeout: float = math.inf) -> Inputs:
         # Traffic with no deadline may wait for a trial, which a steady stream of it would otherwise starve.
         priority = Priority.MEDIUM if self.is_quiet() else Priority.LOW
         contents = {name: self._content(inputs[name], info) for name, info in prepared.inputs.items()}
         number, run = next(execution_numbers), TrialRun(self._loop)
         caller = Caller(None, prepared.name, 0, self._allocator, run)
-        self._dispatcher.submit(Request(number, time.monotonic(), priority, math.inf, contents), prepared, None, caller)
+        request = Request(number, time.monotonic(), priority, math.inf, contents, loop_timeout=loop_timeout)
+        self._dispatcher.submit(request, prepared, None, caller)
         try:
             success = await run.outcome()
         except anyio.get_cancelled_exc_class():

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NamedTuple
 
+from nnsched._arrays.odd_numbers import has_odd_numbers
 from nnsched._dispatch.execution import ExecutionState
 from nnsched._dispatch.plan import PreparedPlan
 from nnsched._planning.report import PlanReport
@@ -37,8 +38,12 @@ class Probation:
         self._successes += 1
         if self._is_checking or self._successes < self._next or execution.residents():
             return None
-        self._is_checking, self._next = True, self._successes * _BACKOFF
-        return {name: copy.copy(value.read()) for name, value in execution.inputs().items()}
+        inputs = {name: value.read() for name, value in execution.inputs().items()}
+        self._next = self._successes * _BACKOFF
+        if has_odd_numbers(inputs):  # which a guest would refuse
+            return None
+        self._is_checking = True
+        return {name: copy.copy(value) for name, value in inputs.items()}
 
     async def check(self, inputs: Mapping[str, Any]) -> Reconsidered:
         try:

@@ -4,6 +4,7 @@ import os
 import signal
 
 import numpy as np
+import onnx
 import pytest
 
 import nnsched
@@ -11,6 +12,7 @@ from nnsched import Device
 from tests.compiling.test_evidence import FREE, SAMPLE, devices, fail_at_home, verdict
 from tests.graphs import assert_matches, layout, parse, plain_run, where
 from tests.logs import Log
+from tests.model.tflite.building import quantised
 from tests.rigging import against_home, rig
 
 # No size that could be guessed suits it.
@@ -38,6 +40,7 @@ async def listed():
     devices += [Device("flawed", name=f"gpu {when}", when=when, kind="gpu") for when in flaws[:2]]
     devices += [Device("flawed", name=f"unsteady {when}", when=when, kind="gpu", steady=False) for when in flaws[:2]]
     devices += [Device("flawed", name="blanking", when="always", by="blanking", kind="gpu")]
+    devices += [Device("flawed", name="large numbers", when="large numbers", by=100, kind="gpu")]
     devices += [Device("flawed", name="hides NaN", when="none", hides_nan=True)]
     async with nnsched.Runtime([*devices, "onnxruntime"], cache_dir=None, logger=(log := Log())) as runtime:
         runtime.log = log
@@ -53,11 +56,12 @@ async def test_an_engine_on_the_cpu_is_raced_only_if_it_is_named(found):
     assert layout(first_there) == [("openvino", ["Relu", "Neg"])]
 
 
-async def test_an_unnamed_engine_still_gets_what_the_home_engine_lacks_and_no_more(found):
+@pytest.mark.parametrize("named", [None, ["onnxruntime", "openvino"]])
+async def test_another_engine_gets_what_the_home_engine_lacks_and_no_more(found, named):
     body = "g(int64 i, bool go, float[4] v) => (bool go, float[4] w) { a = Neg(v)  w = org.openvinotoolkit.Swish(a) }"
     for text in "a = Neg(x)  y = org.openvinotoolkit.Swish(a)", f'y = Loop(n, "", x) <body = {body}>':
         proto = parse(f"(float[4] x) => (float[4] y) {{ {text} }}", domains=', "org.openvinotoolkit": 1', n=2)
-        model = await found.compile(proto, sample={"x": np.ones(4)})
+        model = await found.compile(proto, devices=named, sample=None if named else {"x": np.ones(4)})
         assert [each for each in layout(model) if each[1]] == [("onnxruntime", ["Neg"]), ("openvino", ["Swish"])]
 
 
@@ -177,3 +181,49 @@ async def test_random_outputs_alone_show_nothing(listed):
     noise = parse("(float[8] x) => (float[8] y) { r = RandomUniformLike(x)  y = Add(r, x) }")
     model = await listed.compile(noise, devices=["gpu always", "onnxruntime"])
     assert devices(model) == ["onnxruntime"] and "random operations" in verdict(model, "gpu always")
+
+
+async def test_every_sample_counts_where_nothing_is_raced(listed):
+    samples = [SAMPLE, {"x": SAMPLE["x"] * 1000}]
+    model = await listed.compile(FREE, devices=["large numbers", "onnxruntime"], sample=samples, preference="low_power")
+    assert devices(model) == ["onnxruntime"] and verdict(model, "large numbers").startswith("disagrees")
+
+
+async def test_a_loop_that_never_ends_on_a_made_up_input_holds_up_no_check(listed):
+    body = "w = Add(v, v)  m = ReduceMax<keepdims = 0>(w)  more = Less(m, bar)"
+    loop = f'y = Loop("", t, x) <body = g(int64 i, bool go, float[N] v) => (bool more, float[N] w) {{ {body} }}>'
+    proto = parse(f"(float[N] x) => (float[N] y) {{ {loop} }}", t=np.array(True), bar=np.float32(100))
+    assert devices(await listed.compile(proto, devices=["gpu none", "onnxruntime"])) == ["gpu none"]
+
+
+async def test_nan_in_a_sequence_goes_to_the_home_engine_too(listed):
+    proto = parse("(seq(float[2]) x) => (float[N] y) { a = ConcatFromSequence<axis = 0>(x)  y = Neg(a) }")
+    model = await listed.compile(proto, devices=["hides NaN", "onnxruntime"], sample={"x": [np.float32([1, 2])]})
+    result = await model.run({"x": [np.float32([1, np.nan])]})
+    assert devices(model) == ["hides NaN"] and np.isnan(result["y"][1])
+
+
+async def test_a_first_request_with_nan_only_puts_the_check_off(listed):
+    model = await listed.compile(FUSSY, devices=["gpu none", "onnxruntime"], name="gappy")
+    for inputs in {"x": FUSSY_INPUTS["x"] * np.nan}, *[FUSSY_INPUTS] * 3:
+        await model.run(inputs)
+    await listed.log.until("device_agrees", model=model.name)
+    assert where(await model.run(FUSSY_INPUTS)) == ["gpu none"]
+
+
+@pytest.mark.parametrize("narrow", [onnx.TensorProto.INT4, onnx.TensorProto.BFLOAT16])
+async def test_narrow_values_inside_a_model_keep_it_at_home_unless_a_cut_needs_them(found, narrow):
+    proto = parse(f"(float[4] x) => (float[4] y) {{ a = Cast<to = {narrow}>(x)  y = Cast<to = 1>(a) }}", opset=21)
+    model, inputs = await found.compile(proto), {"x": np.float32([0.5, 1.5, 2.5, 3])}
+    assert devices(model) == ["onnxruntime"]
+    assert_matches(await model.run(inputs), plain_run(proto, inputs))
+    with pytest.warns(RuntimeWarning, match="slow reference device"):
+        cut = await found.compile(proto, placement=lambda operation: "reference" if operation.index else None)
+    assert set(where(await cut.run(inputs))) == {"reference"}
+
+
+async def test_a_default_engine_does_not_stand_in_for_a_litert_that_did_not_start(monkeypatch):
+    monkeypatch.setattr("nnsched._supervision.discovery.installed_drivers", lambda: ["onnxruntime", "openvino"])
+    async with nnsched.Runtime(cache_dir=None) as runtime:
+        with pytest.raises(nnsched.UnsupportedError, match="LiteRT did not start"):
+            await runtime.compile(bytes(quantised()))

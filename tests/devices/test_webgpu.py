@@ -106,11 +106,23 @@ async def test_a_buffer_goes_round_on_the_device(both):
     await model.aclose()
 
 
+async def test_nan_in_a_buffer_goes_to_the_home_engine(both):
+    proto = parse("(float[N] x) => (float[N] y) { y = Clip(x, low, high) }", low=np.float32(0), high=np.float32(6))
+    model = await both.compile(proto)
+    buffer = await both.device_buffer(model.inputs["x"], shape=(2,))
+    for value, device in (np.nan, "onnxruntime"), (1, "gpu"):
+        await buffer.write(inputs := np.float32([value, 7]))
+        assert_matches(result := await model.run({"x": buffer}), plain_run(proto, {"x": inputs}))
+        assert (buffer.device, where(result)) == ("gpu", [device])
+    await model.aclose()
+
+
 TABLE = np.arange(1, 21, dtype="f").reshape(10, 2)
 INDEXINGS = {
     "Gather": ("int64[N] i", "y = Gather(t, i)", [-10, 9], [2**32 + 1]),
     "by a size": ("float[N] i", "s = Shape(i)  y = Gather(t, s)", [0] * 9, [0] * 10),
     "GatherElements": ("int32[N, 1] i", "y = GatherElements<axis = -1>(t, i)", [[1], [-2]], [[0], [2]]),
+    "by position": ("int32[N, 1] i", "y = GatherElements<axis = -1>(t, i)", [[1], [0]], [[0]] * 11),
     "GatherND": ("int64[N, 2] i", "y = GatherND(t, i)", [[9, 1]], [[1, 9]]),
     "ScatterND": ("int64[1, 2] i", "y = ScatterND(t, i, one)", [[9, 1]], [[-11, 0]]),
     "in a branch": (

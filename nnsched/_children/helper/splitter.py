@@ -120,7 +120,7 @@ class Splitter:
         """The control flow that the runtime steers. A last resort keeps only what no other device could help with."""
         model, found = self._model, {}
         for position, node in enumerate(model.graph.nodes):
-            if position in self.pins or not model.can_open(position) or self._has_contender(position):
+            if position in self.pins or not model.can_open(position) or self._may_go_whole(position):
                 continue
             has_last_resort = any(support.flags[position] for support in self._support.values())
             try:
@@ -159,6 +159,13 @@ class Splitter:
         if outline.device not in self._shared.setup.guests or set(outline.reasons) == {Reason.PINNED}:
             return False
         return any(position not in self.pins and self._is_for_home(position) for position in outline.positions)
+
+    def _may_go_whole(self, position: int) -> bool:
+        """What the home engine lacks gets no check. So none of its body that it could run may go along with that."""
+        setup = self._shared.setup
+        if setup.inexact is Inexact.FREELY or self._is_for_home(position):
+            return self._has_contender(position)
+        return any(support.flags[position] for name, support in self._support.items() if setup.is_exact(name))
 
     def _has_contender(self, position: int) -> bool:
         contenders = [each for each in self._candidates if each.name in self._shared.setup.contenders()]

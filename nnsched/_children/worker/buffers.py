@@ -6,6 +6,7 @@ import threading
 
 import numpy as np
 
+from nnsched._arrays.odd_numbers import has_odd_numbers
 from nnsched._children import contract
 from nnsched._children.adapter import AdaptedDriver
 from nnsched._errors import ResourceExhaustedError
@@ -24,6 +25,7 @@ class Buffers:
         self._lock = threading.Lock()
         self._held: dict[int, tuple[ValueInfo, Buffer]] = {}
         self._spare: collections.deque[tuple[ValueInfo, Buffer]] = collections.deque(maxlen=_SPARES)
+        self.odd: set[int] = set()  # those that have been given NaN or infinity
 
     def __getitem__(self, number: int) -> Buffer:
         return self._held[number][1]
@@ -43,12 +45,18 @@ class Buffers:
 
     def fill(self, number: int, result: "np.ndarray | Buffer") -> None:
         """One that is too large is left out. The caller sees its shape, and reports it."""
-        value, buffer = self._held[number]
+        value, _ = self._held[number]
         if isinstance(result, np.ndarray) and result.size <= math.prod(value.fixed_shape or ()):
-            buffer.write(result)
+            self._write(number, result)
+
+    def _write(self, number: int, array: np.ndarray) -> None:
+        self[number].write(array)
+        if has_odd_numbers(array):
+            self.odd.add(number)
 
     def drop(self, number: int) -> None:
         with self._lock:
+            self.odd.discard(number)
             if entry := self._held.pop(number, None):
                 self._spare.append(entry)
 
@@ -65,11 +73,11 @@ class Buffers:
             write_whole(descriptors[0], array.tobytes())
             return messages.Ok()
         try:
-            buffer = self.make(request.buffer, request.value)
+            self.make(request.buffer, request.value)
         except ResourceExhaustedError:
             return messages.Found(False)
         if request.shape is not None:
             data = np.empty(math.prod(request.shape) * request.value.dtype.itemsize, np.uint8)
             read_whole(descriptors[0], data)
-            buffer.write(np.ndarray(request.shape, request.value.dtype, data))
+            self._write(request.buffer, np.ndarray(request.shape, request.value.dtype, data))
         return messages.Found(True)

@@ -186,7 +186,7 @@ class WorkerLoop:
         try:
             if (step := self._models.get(job.model, {}).get(job.step)) is None:
                 raise DeviceLostError("the step is not prepared")
-            inputs = list(map(self._input, job.inputs, itertools.cycle(step.inputs)))
+            inputs = list(map(self._input, job.inputs, itertools.cycle(step.inputs), itertools.repeat(step)))
             offers: list[Any] = [None] * len(step.outputs)
             if job.rows:
                 inputs = batch.join(inputs, len(step.inputs))
@@ -219,11 +219,12 @@ class WorkerLoop:
             context = f"failed on {self._name!r}: "
             return to_worker.RunFailed(job.job, messages.Failure.of(error, ExecutionError, context), time.monotonic())
 
-    def _input(self, handle: values.Handle | values.Inline | values.Held, info: ValueInfo) -> Any:
+    def _input(self, handle: values.Handle | values.Inline | values.Held, info: ValueInfo, step: AdaptedStep) -> Any:
         if isinstance(handle, values.Inline):
             return handle.read()
         if isinstance(handle, values.Held):
-            return self._buffers[handle.buffer]
+            buffer = self._buffers[handle.buffer]
+            return buffer.read() if step.is_guest and handle.buffer in self._buffers.odd else buffer  # for it to see
         value = handle.read(self._segments[handle.segment])
         if info.is_numeric and (handle.strides or value.dtype != info.dtype or not value.flags.aligned):
             return converted(value, info.dtype, f"input {info.name!r}")

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from nnsched._arrays.odd_numbers import has_odd_numbers
 from nnsched._children import contract
 from nnsched._errors import DeviceLostError, ExecutionError, describe
 from nnsched._graph import Shape
@@ -37,7 +38,7 @@ class AdaptedStep:
 
         Only a guest has `masks`: see `Step`.
         """
-        self._masks = masks
+        self._masks, self.is_guest = masks, masks is not None
         self._check_files, self._is_single_use, self._is_at_home = check_files, is_single_use, is_at_home
         start = time.monotonic()
         prepared = prepare()
@@ -88,11 +89,8 @@ class AdaptedStep:
                 self._check_files()
 
     def _refuse_odd_numbers(self, inputs: Sequence[Any], masks: Container[str]) -> None:
-        """Engines part ways on NaN and infinity, which some make plausible numbers of. The home engine gets those."""
         for given, info in zip(inputs, self.inputs, strict=True):
-            if not isinstance(given, np.ndarray) or "float" not in info.dtype.name or np.isfinite(given).all():
-                continue
-            if info.name not in masks or not (given < np.inf).all():
+            if has_odd_numbers(given, may_mask=info.name in masks):
                 raise ExecutionError(f"{info.name!r} holds NaN or infinity, which only the home engine is given")
 
     def _execute(self, inputs: Sequence[Any], offers: Sequence[Any]) -> list[Any]:

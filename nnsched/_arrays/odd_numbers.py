@@ -1,0 +1,13 @@
+"""NaN and infinity. Engines part ways on them, and some make plausible numbers of them."""
+
+import numpy as np
+
+
+def has_odd_numbers(value: object, *, may_mask: bool = False) -> bool:
+    """In a tensor, a sequence or a map. One that `may_mask` may hold minus infinity."""
+    if isinstance(value, list | dict):
+        parts = value.values() if isinstance(value, dict) else value
+        return any(has_odd_numbers(part, may_mask=may_mask) for part in parts)
+    if not isinstance(value, np.ndarray | np.generic | float) or "float" not in np.asarray(value).dtype.name:
+        return False
+    return not (np.less(value, np.inf) if may_mask else np.isfinite(value)).all()
