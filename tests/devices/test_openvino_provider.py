@@ -1,4 +1,4 @@
-"""ONNX Runtime's OpenVINO provider, which needs the build onnxruntime-openvino. `.ci/run` has an environment for it."""
+"""ONNX Runtime's OpenVINO provider, which `scripts/test-openvino-provider` installs."""
 
 import os
 
