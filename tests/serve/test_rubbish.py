@@ -73,12 +73,13 @@ def exchange(path, data):
 
 def test_bytes_that_are_no_messages(server, bystander):
     numbers, greeting = random.Random(0), GREETING.pack(MARK, to_server.VERSION)
+    earlier = len(server.log.of("program_dropped"))
     for data in b"", b"GET / HTTP/1.1\r\n\r\n", greeting + b"\xff" * 8, greeting + bytes(64):
         exchange(server.path, data)
     for _ in range(200):
         body = numbers.randbytes(numbers.choice([1, 5, 50, 5000]))
         exchange(server.path, greeting + len(body).to_bytes(4, "little") + numbers.choice([b"", b"\x94\x91"]) + body)
-    assert "expected at most" in server.log.of("program_dropped")[0]["reason"]
+    assert "expected at most" in server.log.of("program_dropped")[earlier]["reason"]
 
 
 def spoil(message, numbers):
