@@ -51,11 +51,14 @@ def start_child(kind: ChildKind, control: int, jobs: int, output: int) -> subpro
             "Nuitka) has none: it would launch itself again; ship a virtual environment instead"
         )
     command = [sys.executable, "-P", "-m", "nnsched._children.main", kind, str(os.getpid()), str(control), str(jobs)]
+    # The child finds nnsched and the drivers wherever the caller did.
+    environment = os.environ | _ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    # Some libraries, such as onnxruntime-extensions, set this on import. Models would then be parsed in pure Python.
+    environment.pop("PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION", None)
     with linux.sigterm_blocked():
         return subprocess.Popen(
             command,
-            # The child finds nnsched and the drivers wherever the caller did.
-            env=os.environ | _ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            env=environment,
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,

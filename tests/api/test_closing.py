@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import warnings
+from pathlib import Path
 
 import pytest
 
@@ -170,6 +171,14 @@ def test_a_default_run_opens_no_network_socket():
     finished = subprocess.run([sys.executable, "-c", NO_NETWORK], env=environment, capture_output=True, text=True)
     assert finished.stdout.endswith("'litert', 'onnxruntime', 'openvino', 'reference'] 0\n"), finished.stderr
     assert finished.returncode == -signal.SIGSYS, "the filter would not have noticed"
+
+
+async def test_children_do_not_inherit_the_slow_protobuf_that_a_library_has_asked_for(monkeypatch):
+    monkeypatch.setenv("PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION", "python")
+    async with nnsched.Runtime(["onnxruntime"]) as runtime:
+        model = await runtime.compile(RELU)
+        (pid,) = runtime.devices["onnxruntime"].pids
+        assert model and b"PROTOCOL_BUFFERS" not in Path(f"/proc/{pid}/environ").read_bytes()
 
 
 async def test_children_outlive_the_sigterm_of_a_whole_service(held):

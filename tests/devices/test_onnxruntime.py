@@ -1,5 +1,8 @@
 """What only ONNX Runtime has: its own format, libraries of custom operations, and session options."""
 
+import os
+from unittest import mock
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -50,7 +53,8 @@ async def test_what_an_ort_file_cannot_do(runtime, tmp_path):
 
 
 async def test_custom_operations(runtime):
-    extensions = pytest.importorskip("onnxruntime_extensions")
+    with mock.patch.dict(os.environ):  # importing it sets a variable that would slow down every later subprocess
+        extensions = pytest.importorskip("onnxruntime_extensions")
     proto = parse(
         "(string[N] x) => (string[N] y, int64[N] n) { y = ai.onnx.contrib.StringUpper(x) "
         "m = ai.onnx.contrib.StringLength(y)  n = Neg(m) }",
