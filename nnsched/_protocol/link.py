@@ -1,7 +1,6 @@
 """The socket between a program and its server, from either end: messages, and the loans that go with them."""
 
 import socket
-import struct
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
@@ -10,12 +9,11 @@ import msgspec
 
 from nnsched._loop import Loop
 from nnsched._memory.pool import Segment
+from nnsched._notice import GREETING, MARK
 from nnsched._os.descriptors import Descriptor, HasDescriptor
 from nnsched._protocol.async_end import AsyncEnd
 from nnsched._protocol.loans import Loans
 
-# Each side first sends this, whose form never changes, so that any two releases can tell each other's version.
-GREETING, MARK = struct.Struct("<8sI"), b"nnsched\0"
 # What is in no hurry waits so many seconds for a message to go with.
 _SECONDS_TO_GATHER = 0.05
 _MOST_READS = 64  # which empty a socket

@@ -16,12 +16,14 @@ from anyio.abc import TaskGroup
 from nnsched._connection import Settings
 from nnsched._connection.core import Core
 from nnsched._errors import InvalidRequestError, duplicate, refusal
+from nnsched._notice import GREETING, MARK, NOTICE
 from nnsched._observing.log import Log
-from nnsched._os import machine, process, sockets
+from nnsched._os import process, sockets
 from nnsched._protocol import to_server
 from nnsched._protocol.channel import NO_SIGNAL, frame
-from nnsched._protocol.link import GREETING, MARK, Packet, read_greeting
+from nnsched._protocol.link import Packet, read_greeting
 from nnsched._serve.limits import Limits
+from nnsched._serve.overview import Overview
 from nnsched._serve.program import Program
 
 _MOST_PROGRAMS = 256
@@ -39,6 +41,7 @@ class Server:
         self._log = Log(logger)
         self.info, self.warning = (functools.partial(self._tell_all, level) for level in ("info", "warning"))
         self._core = Core(settings, logger=self)
+        self._overview = Overview(path, self._core)
         self._programs: dict[Program, None] = {}
         self._numbers = itertools.count(1)
         self._accepting, self._finishing = anyio.CancelScope(), anyio.CancelScope()
@@ -57,7 +60,7 @@ class Server:
                 self._log.write("info", "listening", socket=str(self._path), devices=", ".join(core.devices))
                 on_ready()
                 async with anyio.create_task_group() as tasks:
-                    with self._accepting:
+                    with self._accepting, self._overview.watching():
                         await self._accept(listener, tasks)
                     listening.close()
                     await self._finish()
@@ -109,6 +112,9 @@ class Server:
         end.setblocking(False)
         with anyio.move_on_after(_SECONDS_TO_GREET), contextlib.suppress(OSError):
             peer, version = sockets.peer_of(end), await read_greeting(end)
+            if version == NOTICE and self._may_connect(peer):
+                await self._overview.notices.receive(end, peer)
+                return None
             end.send(GREETING.pack(MARK, to_server.VERSION), NO_SIGNAL)
             if version != to_server.VERSION:
                 return None
@@ -118,8 +124,11 @@ class Server:
             end.send(frame(Packet([to_server.Farewell(reason)])), NO_SIGNAL)
         return None
 
+    def _may_connect(self, peer: sockets.Peer) -> bool:
+        return peer.user in (0, os.geteuid()) or self._group in peer.groups
+
     def _objection(self, peer: sockets.Peer) -> str | None:
-        if peer.user not in (0, os.geteuid()) and self._group not in peer.groups:
+        if not self._may_connect(peer):
             return f"user {peer.user} is not its owner, nor in a group that it was started for"
         if len(self._programs) >= _MOST_PROGRAMS:
             return f"it serves {_MOST_PROGRAMS} programs already"
@@ -132,28 +141,4 @@ class Server:
             getattr(program, level)(event, **fields)
 
     def _status(self, asking: Program) -> dict[str, Any]:
-        return {
-            "socket": os.fsencode(self._path).decode(errors="replace"),
-            "pid": os.getpid(),
-            "cores": machine.usable_cores(),
-            "resident": self._core.resident_bytes(),
-            "programs": [_status_of(each) for each in self._programs if each is not asking],
-        }
-
-
-def _status_of(program: Program) -> dict[str, Any]:
-    stats, users = program.connection.stats(), program.connection.users()
-    models = [
-        {"name": name, "users": users[name], "share": stats["time"][name]["share"], "resident": resident}
-        | {key: stats["models"][name][key] for key in ("active", "completed", "missed", "failed", "latency")}
-        for name, resident in stats["memory"]["models"].items()
-    ]
-    return {
-        "name": program.name,
-        "pid": program.peer.pid,
-        "user": program.peer.user,
-        "share": sum(model["share"] for model in models),
-        "memory": stats["memory"]["in_use"],
-        **{key: stats["requests"][key] for key in ("active", "completed", "missed", "failed")},
-        "models": models,
-    }
+        return self._overview.status(each for each in self._programs if each is not asking)

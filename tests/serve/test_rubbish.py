@@ -14,10 +14,10 @@ import pytest
 
 import nnsched
 from nnsched import _wire
+from nnsched._notice import GREETING, MARK
 from nnsched._os import sockets
 from nnsched._protocol import to_server
 from nnsched._protocol.async_end import AsyncEnd
-from nnsched._protocol.link import GREETING, MARK
 from tests.graphs import RELU, RELU_OF_X, X, parse
 from tests.serving import ThreadedServer
 

@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Literal
 
 from nnsched._errors import ClosedError, ResourceExhaustedError, UnsupportedError, refusal
+from nnsched._notice import GREETING, MARK
 from nnsched._os import sockets
 from nnsched._protocol import to_server
 from nnsched._protocol.channel import NO_SIGNAL, READ_SIZE, Framer, frame
-from nnsched._protocol.link import GREETING, MARK, read_greeting
+from nnsched._protocol.link import read_greeting
 
 _SECONDS_TO_ANSWER = 2
 _open: weakref.WeakSet[socket.socket] = weakref.WeakSet()
