@@ -39,9 +39,13 @@ class BlockingRuntime:
     @classmethod
     def connect(cls, path: str | os.PathLike[str] | None = None, *, logger: Any = None) -> Self:
         """As `Runtime.connect`."""
-        runtime = cls.__new__(cls)
-        runtime._runtime, runtime._portal = Runtime.connect(path, logger=logger), Portal()
-        return runtime
+        return cls._around(Runtime.connect(path, logger=logger))
+
+    @classmethod
+    def _around(cls, runtime: Runtime) -> Self:
+        blocking = cls.__new__(cls)
+        blocking._runtime, blocking._portal = runtime, Portal()
+        return blocking
 
     def __enter__(self) -> Self:
         return self.start()
@@ -95,6 +99,17 @@ class BlockingRuntime:
             finally:
                 with contextlib.suppress(ClosedError):
                     self._portal.call(recording.close)
+
+
+def connect_once(path: str | os.PathLike[str] | None, *, user: int | None = None) -> BlockingRuntime:
+    """Not started yet. It closes for good when its server goes. With `user`, that must be this user's, or root's."""
+    return BlockingRuntime._around(Runtime._over(RemoteConnection(path, None, user=user)))
+
+
+def server_user(runtime: BlockingRuntime) -> int | None:
+    """None for a runtime of the process's own."""
+    connection = runtime._runtime._client.connection
+    return connection.user if isinstance(connection, RemoteConnection) else None
 
 
 def has_closed(runtime: BlockingRuntime) -> bool:

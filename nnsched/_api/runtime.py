@@ -69,8 +69,12 @@ class Runtime:
 
         The default `path` is NNSCHED_SOCKET, or else a socket in the user's runtime folder.
         """
+        return cls._over(RemoteConnection(path, logger))
+
+    @classmethod
+    def _over(cls, connection: Connection) -> Self:
         runtime = cls.__new__(cls)
-        runtime._client = Client(RemoteConnection(path, logger))
+        runtime._client = Client(connection)
         return runtime
 
     async def __aenter__(self) -> Self:

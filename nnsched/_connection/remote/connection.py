@@ -52,7 +52,8 @@ _SECONDS_A_TICK, _TICKS_BETWEEN_TRIMS = 0.25, 8
 class RemoteConnection:
     """The program's own memory holds its inputs. Results lie in memory that the server keeps for it alone."""
 
-    def __init__(self, path: object, logger: Any) -> None:
+    def __init__(self, path: object, logger: Any, *, user: int | None = None) -> None:
+        self.user = user  # of the server
         self._named = sockets.named_path(path)
         self.path = self._named or sockets.default_path()
         self.allocator = Allocator(machine.usable_memory() // 2)
@@ -265,7 +266,8 @@ class RemoteConnection:
     async def _serve(self) -> None:
         try:
             with self._scope:
-                end = await dial(self.path, is_named=self._named is not None)
+                end = await dial(self.path, is_named=self._named is not None, user=self.user)
+                self.user = sockets.peer_of(end).user
                 self._link = link = Link(end, to_server.FromServer, self._deliver, self._loop)
                 self._executions = RemoteExecutions(link, self._listener)
                 with contextlib.closing(link):

@@ -33,15 +33,21 @@ class NoServerError(ClosedError):
     """Nothing listens on the socket."""
 
 
-async def dial(path: Path, *, is_named: bool) -> socket.socket:
-    """A socket to a server of this version. One that the user has not named has to be the user's own, or root's."""
+async def dial(path: Path, *, is_named: bool, user: int | None) -> socket.socket:
+    """A socket to a server of this version. It has to be root's or that of `user`, if there is one.
+
+    If not, one that has not been named has to be root's or that of this process's user.
+    """
     with contextlib.ExitStack() as on_failure:
         try:
             _open.add(end := on_failure.enter_context(socket.socket(socket.AF_UNIX)))
             end.setblocking(False)
             end.connect(os.fspath(path))
-            if not is_named and (user := sockets.peer_of(end).user) not in (0, os.geteuid()):
-                raise ClosedError(f"the server at {path} is that of user {user}; name it, if you mean to use it")
+            owner = sockets.peer_of(end).user
+            if user is not None and owner not in (0, user):
+                raise ClosedError(f"the server at {path} is that of user {owner}; the one before was user {user}'s")
+            if user is None and not is_named and owner not in (0, os.geteuid()):
+                raise ClosedError(f"the server at {path} is that of user {owner}; name it, if you mean to use it")
             end.send(GREETING.pack(MARK, to_server.VERSION), NO_SIGNAL)
             version = await read_greeting(end)
         except (FileNotFoundError, ConnectionRefusedError):
