@@ -3,7 +3,7 @@
 import contextlib
 import json
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any
 
 import typer
@@ -12,9 +12,10 @@ from rich.text import Text
 
 from nnsched._api.blocking import BlockingRuntime, status_of_server
 from nnsched._cli.serve import Socket
-from nnsched._text import format_table, printable
+from nnsched._text import format_table, printable, printable_lines
 
-_COLUMNS = "program, model", "pid", "share", "MB", "active", "completed", "missed", "failed", "p99 ms", "users"
+_COUNTS = "active", "completed", "missed", "failed"
+_COLUMNS = "program, model", "pid", "share", "MB", *_COUNTS, "p99 ms", "users", "priority", "mechanism"
 
 
 def status(
@@ -40,15 +41,31 @@ def status(
 def _table(found: Mapping[str, Any]) -> str:
     rows: list[tuple[str, ...]] = [_COLUMNS]
     for program in found["programs"]:
-        rows.append((program["name"], str(program["pid"]), *_figures(program, program["memory"]), "", ""))
+        rank = program.get("priority") or "", program.get("mechanism") or ""
+        rows.append((program["name"], _pid(program), *_figures(program, program["memory"]), "", "", *rank))
         for model in program["models"]:
             p99 = f"{model['latency']['p99'] * 1000:.1f}" if model["completed"] else "-"
             name = f"  {model['name']}"
-            rows.append((name, "", *_figures(model, model["resident"]), p99, str(model["users"])))
+            rows.append((name, "", *_figures(model, model["resident"]), p99, str(model["users"]), "", ""))
     head = f"{printable(found['socket'])}: pid {found['pid']}, {found['cores']} cores, {found['resident'] / 1e6:.0f} MB"
-    return f"{head}\n\n{format_table(rows) if found['programs'] else 'No program is connected.'}"
+    table = format_table(rows) if found["programs"] else "No program is connected."
+    notes = printable_lines(note for program in found["programs"] for note in _notes(program))
+    return "\n\n".join(filter(None, (head, table, notes)))
+
+
+def _pid(program: Mapping[str, Any]) -> str:
+    """It has none in a namespace that is hidden from the server."""
+    return str(program["pid"] or "")
+
+
+def _notes(program: Mapping[str, Any]) -> Iterator[str]:
+    who = f"{program['name']} ({program['pid']})"
+    if program.get("shortfall"):
+        yield f"{who}: {program['shortfall']}"
+    for session in program.get("plain_sessions", ()):
+        yield f"{who} runs {session['model']} itself: {session['reason']}"
 
 
 def _figures(of: Mapping[str, Any], memory: int) -> list[str]:
-    counts = (str(of[key]) for key in ("active", "completed", "missed", "failed"))
+    counts = (str(of[key]) for key in _COUNTS)
     return [f"{of['share']:.0%}", f"{memory / 1e6:.1f}", *counts]

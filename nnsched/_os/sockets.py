@@ -7,7 +7,6 @@ import fcntl
 import os
 import socket
 import stat
-import struct
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,9 +15,9 @@ from typing import NamedTuple
 import platformdirs
 
 from nnsched._errors import InvalidRequestError
+from nnsched._notice import CREDENTIALS, path_in_environment
 
 _SO_PEERGROUPS = 59
-_CREDENTIALS = struct.Struct("iII")
 
 
 class Peer(NamedTuple):
@@ -30,7 +29,7 @@ class Peer(NamedTuple):
 
 
 def peer_of(end: socket.socket) -> Peer:
-    pid, user, group = _CREDENTIALS.unpack(end.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
+    pid, user, group = CREDENTIALS.unpack(end.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, CREDENTIALS.size))
     groups = {group}
     with contextlib.suppress(OSError):  # it is in over 256
         groups.update(array.array("I", end.getsockopt(socket.SOL_SOCKET, _SO_PEERGROUPS, 1024)))
@@ -39,7 +38,7 @@ def peer_of(end: socket.socket) -> Peer:
 
 def named_path(given: object) -> Path | None:
     """The socket that the user has named, here or in the environment."""
-    if given is None and not (given := os.environ.get("NNSCHED_SOCKET")):
+    if given is None and not (given := path_in_environment()):
         return None
     if not isinstance(given, str | os.PathLike) or not os.fspath(given):
         raise InvalidRequestError(f"the socket is {given!r}; expected a path")

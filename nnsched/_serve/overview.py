@@ -6,40 +6,61 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from nnsched._connection.core import Core
-from nnsched._os import machine
-from nnsched._serve.notices import Notices
+from nnsched._os import machine, process_table
+from nnsched._serve.notices import Notice, Noticed, Notices
 from nnsched._serve.program import Program
+
+_COUNTS = "active", "completed", "missed", "failed"
 
 
 class Overview:
     def __init__(self, path: Path, core: Core) -> None:
-        self._path, self._core = path, core
-        self.notices = Notices()
+        self._path, self._core, self._cores = path, core, machine.usable_cores()
+        self.notices = Notices(path)
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         """For as long as the server listens."""
-        try:
+        with self.notices.keeping():
             yield
-        finally:
-            self.notices.by_pid.clear()
 
     def status(self, programs: Iterable[Program]) -> dict[str, Any]:
         return {
             "socket": os.fsencode(self._path).decode(errors="replace"),
             "pid": os.getpid(),
-            "cores": machine.usable_cores(),
+            "cores": self._cores,
             "resident": self._core.resident_bytes(),
-            "programs": [_status_of(each) for each in programs],
+            "programs": self._listed([_hosted_work(each) for each in programs]),
         }
 
+    def _listed(self, connections: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """A process that has sent a notice has one entry, with all its connections. Any other has one for each."""
+        noticed = {each.pid: each for each in self.notices if each.is_alive()}
+        commands = {pid: each.notice for pid, each in noticed.items() if each.notice.priority}
+        entries = [_entry([each], None) for each in connections if each["pid"] not in noticed]
+        for pid, process in noticed.items():
+            entries.append(_entry([each for each in connections if each["pid"] == pid], process))
+        by_pid = {entry["pid"]: entry for entry in entries}
+        for entry, hosted in [(entry, entry["share"]) for entry in entries]:
+            above = [pid for pid in process_table.ancestors(entry["pid"]) if pid in commands] if commands else []
+            for pid in above:
+                by_pid[pid]["share"] += hosted
+            entry["within"] = above[0] if above else None
+            entry |= _rank(commands.get(entry["pid"]) or commands.get(entry["within"]) or Notice())
+        for pid, process in noticed.items():
+            # Two threads of one core count as one in `cores`, but each has a CPU time of its own.
+            by_pid[pid]["share"] = min(1.0, by_pid[pid]["share"] + self.notices.busy_cores(process) / self._cores)
+        return entries
 
-def _status_of(program: Program) -> dict[str, Any]:
+
+def _hosted_work(program: Program) -> dict[str, Any]:
     stats, users = program.connection.stats(), program.connection.users()
     models = [
         {"name": name, "users": users[name], "share": stats["time"][name]["share"], "resident": resident}
-        | {key: stats["models"][name][key] for key in ("active", "completed", "missed", "failed", "latency")}
+        | {key: stats["models"][name][key] for key in (*_COUNTS, "latency")}
         for name, resident in stats["memory"]["models"].items()
     ]
     return {
@@ -48,6 +69,23 @@ def _status_of(program: Program) -> dict[str, Any]:
         "user": program.peer.user,
         "share": sum(model["share"] for model in models),
         "memory": stats["memory"]["in_use"],
-        **{key: stats["requests"][key] for key in ("active", "completed", "missed", "failed")},
+        **{key: stats["requests"][key] for key in _COUNTS},
         "models": models,
     }
+
+
+def _entry(connections: list[dict[str, Any]], process: Noticed | None) -> dict[str, Any]:
+    notice = process.notice if process else Notice()
+    who = {"name": notice.name, "pid": process.pid, "user": process.user} if process else {}
+    return {
+        **who,
+        **{key: each[key] for each in connections[:1] for key in ("name", "pid", "user")},
+        **{key: sum(each[key] for each in connections) for key in ("share", "memory", *_COUNTS)},
+        "models": [model for each in connections for model in each["models"]],
+        "plain_sessions": msgspec.to_builtins(notice.plain_sessions),
+    }
+
+
+def _rank(notice: Notice) -> dict[str, Any]:
+    priority = notice.priority and notice.priority.lower()
+    return {"priority": priority, "mechanism": notice.mechanism, "shortfall": notice.shortfall}
