@@ -95,7 +95,7 @@ class DeviceLostError(Error):
 
 
 class StateLostError(DeviceLostError):
-    """A state lived inside an engine, and is gone. It is raised until the state is reset."""
+    """A state lived in a server or inside an engine, and is gone. It is raised until the state is reset."""
 
 
 class ExecutionCancelledError(Error):
@@ -107,7 +107,14 @@ class SupersededError(ExecutionCancelledError):
 
 
 class ClosedError(Error):
-    """The runtime or the model is closed."""
+    """The runtime or the model is closed, or the server is not there.
+
+    `transient` is true if the server is only away, so that the same call will work when one is back.
+    """
+
+    def __init__(self, message: str = "", *, transient: bool = False) -> None:
+        super().__init__(message)
+        self.transient = transient
 
 
 class WrongLoopError(Error, RuntimeError):

@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import shutil
 import tempfile
 import threading
@@ -17,30 +18,33 @@ from tests.logs import Log
 
 
 class ThreadedServer:
-    def __init__(self, settings=None, *, group=None, **limits):
+    def __init__(self, settings=None, *, group=None, path=None, **limits):
         self._settings, self._group = settings or checked_settings(["onnxruntime"]), group
         self._limits = Limits(**{"memory": self._settings.memory_limit, **limits})
+        self._path = path
         self.log, self._listening = Log(), concurrent.futures.Future()
 
     def __enter__(self):
-        self.path = Path(tempfile.mkdtemp()) / "socket"  # pytest's own folders are too long for one
+        self._folder = tempfile.mkdtemp()  # pytest's own folders are too long for a socket
+        self.path = self._path or Path(self._folder, "socket")
         self._thread = threading.Thread(target=asyncio.run, args=(self._run(),), daemon=True)
         self._thread.start()
         try:
             self._listening.result()
         except BaseException:
-            shutil.rmtree(self.path.parent)
+            shutil.rmtree(self._folder)
             raise
         return self
 
     def __exit__(self, *exception):
         self.stop()
         self._thread.join()
-        shutil.rmtree(self.path.parent)
+        shutil.rmtree(self._folder)
 
     def stop(self):
         if self._thread.is_alive():
-            self._loop.call_soon_threadsafe(self.server.stop)
+            with contextlib.suppress(RuntimeError):  # its loop has just ended
+                self._loop.call_soon_threadsafe(self.server.stop)
 
     async def _run(self):
         self._loop = asyncio.get_running_loop()
@@ -62,7 +66,7 @@ class OwnServer(RemoteConnection):
             each.catch_up()
 
     def __init__(self, core):
-        super().__init__("unset", core._logger)
+        super().__init__("unset", core._logger, rejoins=False)
         self._server = ThreadedServer(core.settings)
 
     async def open(self, listener):

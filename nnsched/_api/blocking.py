@@ -103,7 +103,7 @@ class BlockingRuntime:
 
 def connect_once(path: str | os.PathLike[str] | None, *, user: int | None = None) -> BlockingRuntime:
     """Not started yet. It closes for good when its server goes. With `user`, that must be this user's, or root's."""
-    return BlockingRuntime._around(Runtime._over(RemoteConnection(path, None, user=user)))
+    return BlockingRuntime._around(Runtime._over(RemoteConnection(path, None, rejoins=False, user=user)))
 
 
 def server_user(runtime: BlockingRuntime) -> int | None:
@@ -113,7 +113,9 @@ def server_user(runtime: BlockingRuntime) -> int | None:
 
 
 def has_closed(runtime: BlockingRuntime) -> bool:
-    return runtime._runtime._client.closed_by is not None
+    """Or has lost the server that it started with."""
+    client = runtime._runtime._client
+    return client.closed_by is not None or client.servers_lost > 0
 
 
 def status_of_server(runtime: BlockingRuntime) -> dict[str, Any]:

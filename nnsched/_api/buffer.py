@@ -55,6 +55,7 @@ class BufferState:
         self.target = Target(shape=capacity.fixed_shape, home=home)
         self._roles, self._capacity, self._client = roles, capacity, client
         self._content: Content | PendingOutput | None = None
+        self._servers_lost = 0  # when it was last given a content
 
     async def read(self) -> NDArray[Any]:
         self._client.loop.check()
@@ -80,6 +81,7 @@ class BufferState:
                 f"{subject} has shape {given.shape}; the buffer's capacity is {self.target.shape}"
             )
         self._content = shared = values.copy_in(given, dtype, connection.allocator)
+        self._servers_lost = self._client.servers_lost
         # If the device cannot take it, shared memory serves as well.
         uploaded = self.target.home and await connection.upload(self.target.home, self._capacity, shared)
         if uploaded and self._content is shared:
@@ -93,6 +95,9 @@ class BufferState:
     def current(self, subject: str) -> Content | PendingOutput:
         if isinstance(self._content, DeviceValue) and self._client.connection.is_lost(self._content):
             raise InvalidRequestError(f"{subject} is unwritten, since the worker that held it was lost; write it again")
+        # Wherever it lay, so that a program meets the same on a CPU as on a device with memory of its own.
+        if self._content is not None and self._servers_lost != self._client.servers_lost:
+            raise InvalidRequestError(f"{subject} is unwritten, since the server was lost; write it again")
         if self._content is None:
             raise InvalidRequestError(
                 f"{subject} is unwritten: nothing has written it, or the run that should has failed"
@@ -102,6 +107,7 @@ class BufferState:
     def expect(self, record: ExecutionRecord, name: str) -> None:
         """That execution is to write it."""
         pending = self._content = PendingOutput(record, name)
+        self._servers_lost = self._client.servers_lost
 
         def settle() -> None:
             if self._content is pending:

@@ -30,6 +30,7 @@ class Client:
         self.connection, self.names = connection, ModelNames()
         self.has_started = self.has_opened = False
         self.closed_by: Error | None = None
+        self.servers_lost = 0
         self._models: dict[int, ModelListener] = {}
         self._executions: dict[int, ExecutionRecord] = {}
 
@@ -57,9 +58,11 @@ class Client:
         self.connection.close_model(number, reason)
         self._models.pop(number, None)
 
-    def under_way(self, execution: int | None) -> ExecutionRecord | None:
-        """Unless the runtime has ended it."""
-        return None if execution is None else self._executions.get(execution)
+    def producer(self, execution: int | None, consumer: ModelInfo) -> ExecutionRecord | None:
+        """That execution, if the runtime has it under way, and could hand its end to a request to that model."""
+        record = None if execution is None else self._executions.get(execution)
+        is_open = self.connection.is_open
+        return record if record and is_open(record.model.number) and is_open(consumer.number) else None
 
     def execution_of(self, model: int) -> ExecutionRecord | None:
         """The latest that is under way."""
@@ -86,10 +89,17 @@ class Client:
         if listener := self._models.get(model):
             listener.plan_changed(plan)
 
+    def server_lost(self, error: Error) -> None:
+        self.servers_lost += 1
+        self._end_all(error)
+
     def connection_closed(self, error: Error) -> None:
         self.closed_by = error
         for model in self._models.values():
             model.closed(str(error))
+        self._end_all(error)
+        self._models.clear()
+
+    def _end_all(self, error: Error) -> None:
         for execution in reversed(list(self._executions)):
             self.execution_ended(execution, duplicate(error))
-        self._models.clear()

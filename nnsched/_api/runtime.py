@@ -67,7 +67,8 @@ class Runtime:
     def connect(cls, path: str | os.PathLike[str] | None = None, *, logger: Any = None) -> Self:
         """A runtime whose work is done by `nnsched serve`, in turn with other programs'. Start it like any other.
 
-        The default `path` is NNSCHED_SOCKET, or else a socket in the user's runtime folder.
+        The default `path` is NNSCHED_SOCKET, or else a socket in the user's runtime folder. If the server
+        goes, requests fail with a `ClosedError` that is `transient`, and the models work again when it is back.
         """
         return cls._over(RemoteConnection(path, logger))
 

@@ -64,18 +64,16 @@ class Source:
         self._key = None
         with contextlib.suppress(OSError):  # the helper will say what is wrong
             self._key = self._summary_key()
-            if self._cache and self._key and (entry := self._cache.get(self._key)):
+            if self._cache and self._key and (entry := self._cache.get(tokens.digest("summary", self._key))):
                 summary = msgspec.msgpack.decode(entry.data, type=to_helper.Summary)
                 self._check_has(summary.external)
-                return summary, tokens.digest(
-                    self._key, [self._digest(self._external(each)) for each in summary.external]
-                )
+                return summary, _combined(self._key, [self._digest(self._external(each)) for each in summary.external])
         return None
 
     def identity(self) -> bytes:
         """What `confirm` will give, if the files that it holds are those that the model needs."""
         try:
-            return tokens.digest(self._summary_key(), [self._digest(self._held[each]) for each in sorted(self._held)])
+            return _combined(self._summary_key(), [self._digest(self._held[each]) for each in sorted(self._held)])
         except OSError as error:
             raise refusal(f"{self.where}: cannot read it", error, InvalidModelError) from None
 
@@ -99,8 +97,8 @@ class Source:
         if not is_same or self._key is None:
             raise InvalidModelError(f"{self.where} changed while it was being read")
         if self._cache:
-            self._cache.put(self._key, msgspec.msgpack.encode(loaded.summary))
-        return tokens.digest(self._key, digests)
+            self._cache.put(tokens.digest("summary", self._key), msgspec.msgpack.encode(loaded.summary))
+        return _combined(self._key, digests)
 
     def _read_if_small(self, file: Descriptor) -> Descriptor | bytes:
         if not self._is_file(file, SMALL):
@@ -114,9 +112,9 @@ class Source:
 
     def _summary_key(self) -> bytes | None:
         if isinstance(self._file, bytes):
-            return tokens.digest("summary", self._options, hashlib.sha256(self._file).digest())
+            return _combined(self._options, hashlib.sha256(self._file).digest())
         is_sound = self._is_file(self._file, _LARGEST_MODEL)
-        return tokens.digest("summary", self._options, self._digest(self._file)) if is_sound else None
+        return _combined(self._options, self._digest(self._file)) if is_sound else None
 
     def _external(self, location: str) -> Descriptor:
         if location in self._held:
@@ -157,6 +155,11 @@ class Source:
         except OSError as error:
             raise ResourceExhaustedError(f"cannot copy {self.where}: {error}") from None
         return copy
+
+
+def _combined(*parts: object) -> bytes:
+    """Unlike a name in the cache, it is the same in every release, so a program can compare it across an upgrade."""
+    return hashlib.sha256(msgspec.msgpack.encode(parts, order="sorted")).digest()
 
 
 def _looks(file: Descriptor) -> bytes | None:

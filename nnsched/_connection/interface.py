@@ -11,12 +11,12 @@ from nnsched._memory.allocator import Allocator
 from nnsched._memory.values import Inline, Value
 from nnsched._protocol.client import (
     AskPlacement,
+    ClientListener,
     CompileOptions,
     Content,
     DeviceInfo,
     DeviceValue,
     Home,
-    Listener,
     ModelData,
     ModelInfo,
     Request,
@@ -33,7 +33,7 @@ class Connection(Protocol):
     def allocator(self) -> Allocator:
         """For the memory of inputs, which workers can read where it lies."""
 
-    async def open(self, listener: Listener) -> None:
+    async def open(self, listener: ClientListener) -> None:
         """Returns when every device is ready. However that ends, `aclose` is to be called."""
 
     async def aclose(self) -> None:
@@ -47,6 +47,9 @@ class Connection(Protocol):
         """`deadline` is for sharing out the time. It is the caller who cancels this when that has passed."""
 
     def close_model(self, model: int, reason: str) -> None: ...
+
+    def is_open(self, model: int) -> bool:
+        """If not, its requests wait until it is. They can then neither have producers nor be any."""
 
     def submit(self, model: int, request: Request) -> None:
         """The listener hears of its end exactly once, perhaps before this returns."""

@@ -112,11 +112,17 @@ class LocalConnection:
         """With its variables."""
         return self._models[model][0].model.plans[0].inputs
 
+    def digest(self, model: int) -> bytes:
+        return self._models[model][0].digest
+
     def close_model(self, model: int, reason: str) -> None:
         if closing := self._models.pop(model, None):
             self._core.dispatcher.close(reason, closing[1])
             self._core.observer.remove_model(model)
             self._core.models.release(closing[0], model)
+
+    def is_open(self, model: int) -> bool:
+        return True
 
     def submit(self, model: int, request: Request) -> None:
         opened, caller = self._models[model]
@@ -161,7 +167,8 @@ class LocalConnection:
         return None
 
     async def upload(self, home: Home, capacity: ValueInfo, value: Value | Inline) -> DeviceValue | None:
-        if (lane := self._core.devices[home[0]].lane(home[1])) and (worker := lane.worker.running):
+        device = self._core.devices.get(home[0])  # the buffer may be older than this server
+        if device and (lane := device.lane(home[1])) and (worker := lane.worker.running):
             with contextlib.suppress(DeviceLostError):
                 if await (resident := Resident(worker, capacity)).upload(value.read(), self._core.dispatcher):
                     return resident

@@ -32,6 +32,7 @@ class Opened:
     model: OpenModel
     plan: Plan
     cautions: list[str]
+    digest: bytes
     users: dict[int, OnChange]
 
 
@@ -98,7 +99,7 @@ class OpenModels:
             tasks=self._tasks,
             on_change=tell_users,
         )
-        opened = Opened(opening, compiled.choice.plans[0], compiled.cautions, users)
+        opened = Opened(opening, compiled.choice.plans[0], compiled.cautions, compiled.digest, users)
         self._open[opened] = key and (compiled.digest, key[1])  # the file may have changed since it was identified
         return opened
 

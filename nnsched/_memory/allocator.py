@@ -92,7 +92,7 @@ class Allocator:
         self._lock = threading.Lock()
         self._ranked: dict[int, _Ranked] = {}
         self._pid = os.getpid()
-        self._closed = False
+        self._closed = self._is_retired = False
         # `Block.__del__` may run inside `allocate`, so it leaves a note here and takes no lock.
         self._returned: collections.deque[tuple[Segment, int, int, int | None]] = collections.deque()
         self._warm: _Places = collections.defaultdict(list)
@@ -147,7 +147,7 @@ class Allocator:
             return self._in_use + size <= self._limit * _MOST_IN_USE_FOR_A_GUESS
 
     def take_back(self, segment: Segment, offset: int, size: int, rank: int | None) -> None:
-        if not self._closed:
+        if not self._is_retired:
             self._returned.append((segment, offset, size, rank))
         # A forked child shares these pages with its parent, which may still be using them.
         elif os is not None and os.getpid() == self._pid:
@@ -172,9 +172,14 @@ class Allocator:
         self._cool(unwanted)
 
     def close(self) -> None:
-        """Blocks in use stay valid, and pin no pages but their own. It may take a while."""
+        """As `retire`, and it hands out no more."""
+        self._closed = True
+        self.retire()
+
+    def retire(self) -> None:
+        """No block is used again. Those in use stay valid, and pin no pages but their own. It may take a while."""
         with self._lock:
-            self._closed = True
+            self._is_retired = True
             self._collect()
             unwanted = self._take_spares()
             self._cold.clear()
@@ -212,7 +217,7 @@ class Allocator:
         """Without the lock."""
         _release_all(unwanted)
         with self._lock:
-            if not self._closed:
+            if not self._is_retired:
                 self._keep_cold(unwanted)
 
     def _keep_cold(self, released: _Places) -> None:

@@ -205,3 +205,10 @@ class Listener(ExecutionListener, Protocol):
 
     def connection_closed(self, error: Error) -> None:
         """Nothing more will be heard. Whatever has not ended is to end with this."""
+
+
+class ClientListener(Listener, Protocol):
+    """One whose runtime may be a server's."""
+
+    def server_lost(self, error: Error) -> None:
+        """Whatever has not ended is to end with this. The models stay open."""

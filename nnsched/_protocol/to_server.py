@@ -15,8 +15,10 @@ from nnsched._timing import Timing
 from nnsched.driver import PrepareOptions
 
 # Raise it with any change to these messages, or to a type that they hold.
-VERSION = 2
+VERSION = 3
 MOST_FILES = 200  # of a model's external data. One message carries at most 253 descriptors.
+
+Topic = Literal["devices", "stats", "status"]
 
 
 class Fault(msgspec.Struct, frozen=True, array_like=True):
@@ -71,6 +73,7 @@ class OpenStream(Message, frozen=True):
     """The server keeps it under this ticket, which is negative, as the program has chosen it."""
 
     ticket: int
+    model: int
     carry: dict[str, str]
     initial: dict[str, Loan]
 
@@ -138,11 +141,14 @@ class Download(Message, frozen=True):
     value: Loan
 
 
+Work = Compile | PlaceBuffer | Upload | Download
+
+
 class Call(Message, frozen=True):
     """It gets one `Reply`, unless it is abandoned first."""
 
     number: int
-    what: Compile | PlaceBuffer | Upload | Download
+    what: Work
 
 
 class Abandon(Message, frozen=True):
@@ -157,10 +163,17 @@ class Goodbye(Message, frozen=True):
     """Answered by `Farewell`, once no worker can touch the program's memory."""
 
 
+class Answer(Message, frozen=True):
+    number: int
+    data: dict[str, Any]
+    devices: dict[str, DeviceInfo]
+
+
 class Welcome(Message, frozen=True):
     """Descriptor: a socket for each `Question`, which any thread may ask and wait for."""
 
     memory_limit: int
+    first: Answer  # about statistics
 
 
 class Started(Message, frozen=True):
@@ -185,8 +198,11 @@ class Failed(Message, frozen=True):
 
 
 class Compiled(Message, frozen=True):
+    """`digest` stands for the model with its weights, on any server of this version."""
+
     info: ModelInfo
     defaults: dict[str, Loan]
+    digest: bytes
 
 
 class WantsFiles(Message, frozen=True):
@@ -235,16 +251,11 @@ class Traced(Message, frozen=True):
     span: tuple[str, str, str, float, float, dict[str, Any]]
 
 
-class Answer(Message, frozen=True):
-    number: int
-    data: dict[str, Any]
-    devices: dict[str, DeviceInfo]
-
-
 class Farewell(Message, frozen=True):
-    """The last message. It has the program's final statistics."""
+    """The last message. It has the program's final statistics. It `may_return` unless it is itself the reason."""
 
     reason: str
+    may_return: bool
     last: Answer | None = None
 
 
@@ -252,7 +263,7 @@ class Question(Message, frozen=True):
     """The server first reads all that the program has sent, and sends all that it has to say."""
 
     number: int
-    about: Literal["devices", "stats", "status"]
+    about: Topic
 
 
 FromProgram = (

@@ -73,7 +73,7 @@ class ProgramCalls:
 
     def _work(self, what: Any, brought: Any) -> Coroutine[Any, Any, to_server.Outcome]:
         if self._executions.refusal:
-            raise ClosedError(self._executions.refusal)
+            raise ClosedError(self._executions.refusal, transient=True)
         match what:
             case to_server.Compile():
                 return self._compile_in_turn(what, brought)
@@ -121,7 +121,8 @@ class ProgramCalls:
         model = ModelData(message.name, content, message.loading)
         info = await self._connection.compile(model, options, placement, message.deadline, variant)
         self._executions.add_model(info)
-        return to_server.Compiled(dataclasses.replace(info, defaults={}), self._link.loans.lend_all(info.defaults))
+        defaults, digest = self._link.loans.lend_all(info.defaults), self._connection.digest(info.number)
+        return to_server.Compiled(dataclasses.replace(info, defaults={}), defaults, digest)
 
     def _read(self, locations: list[str] | None, files: Sequence[Descriptor]) -> tuple[ModelFiles, list[Any]]:
         """It blocks."""

@@ -5,7 +5,7 @@ import time
 import weakref
 from collections.abc import Mapping
 
-from nnsched._connection import Content, ModelInfo, Request, RequestInfo, StreamHandle, Success
+from nnsched._connection import ModelInfo, Request, RequestInfo, StreamHandle, Success
 from nnsched._connection.local import LocalConnection
 from nnsched._errors import ClosedError, DeadlineMissedError, Error, ResourceExhaustedError, dependency_error
 from nnsched._protocol import to_server
@@ -34,12 +34,9 @@ class _End:
 
 @dataclasses.dataclass
 class _Stream:
-    """It is checked against the `model` of its first request."""
-
+    model: ModelChecks
     carry: Mapping[str, str]
-    initial: Mapping[str, Content]
-    model: ModelChecks | None = None
-    handle: StreamHandle | None = None
+    handle: StreamHandle
 
 
 class ProgramExecutions:
@@ -59,7 +56,10 @@ class ProgramExecutions:
 
     def open_stream(self, message: to_server.OpenStream) -> None:
         require(message.ticket < 0 and len(self._loans.lent) < _MOST_LOANS, "a state is misnumbered, or one too many")
-        self._loans.lent[message.ticket] = _Stream(message.carry, self._loans.borrow_all(message.initial))
+        model, initial = self.models[message.model], self._loans.borrow_all(message.initial)
+        model.check_carry(message.carry, initial)
+        handle = self._connection.open_stream(message.carry, initial)
+        self._loans.lent[message.ticket] = _Stream(model, message.carry, handle)
 
     def submit(self, message: to_server.Submit) -> None:
         number = message.execution
@@ -78,7 +78,7 @@ class ProgramExecutions:
 
     def settle(self, message: to_server.Settle) -> None:
         # The state may have been dropped since. Then no request waits for it.
-        if isinstance(stream := self._loans.lent.get(message.stream), _Stream) and stream.handle:
+        if isinstance(stream := self._loans.lent.get(message.stream), _Stream):
             self._connection.settle(stream.handle, self._base + message.execution, is_accepted=message.is_accepted)
 
     def signal(self, message: to_server.Signal) -> None:
@@ -115,6 +115,8 @@ class ProgramExecutions:
         if isinstance(outcome, Success):
             self._link.send(to_server.Succeeded(number, receipt, self._loans.lend_all(outcome.outputs), outcome.timing))
         else:
+            if isinstance(outcome, ClosedError) and live.model.info.number in self.models:
+                outcome.transient = True  # the program has not closed the model, so it is the server that ends
             fault = None if outcome is live.stopped_by else to_server.Fault.of(outcome)
             self._link.send(to_server.Failed(number, receipt, fault))
         self._ended[number] = end
@@ -149,7 +151,8 @@ class ProgramExecutions:
             model.check_target(name, target)
         given = [*inputs, *(request.pending or ())]
         if message.stream is not None:
-            stream = self._stream(message.stream, model)
+            stream: _Stream = self._loans.lent[message.stream]
+            require(stream.model is model, "a state is another model's")
             request.stream, given = stream.handle, [*given, *stream.carry]
         live.lacking = frozenset(model.inputs.keys() - given)
         require(len(given) + len(live.lacking) == len(model.inputs), "an input is given twice")
@@ -174,12 +177,3 @@ class ProgramExecutions:
                 pending[name] = self._base + number, output
         request.pending = pending
         request.producers = tuple(self._base + each for each in dict.fromkeys(message.producers) if each not in ended)
-
-    def _stream(self, ticket: int, model: ModelChecks) -> _Stream:
-        stream: _Stream = self._loans.lent[ticket]
-        if stream.model is None:
-            model.check_carry(stream.carry, stream.initial)
-            stream.model, stream.handle = model, self._connection.open_stream(stream.carry, stream.initial)
-            stream.initial = {}
-        require(stream.model is model, "a state is another model's")
-        return stream

@@ -65,11 +65,13 @@ class Program:
                 ours, theirs = socket.socketpair()
                 self._questions = AsyncEnd(ours, to_server.Question, read_size=32, largest=64)
                 closing.callback(self._questions.close)
-                self._link.send(to_server.Welcome(self._limits.memory), [Descriptor(theirs.detach())])
+                self._link.send(
+                    to_server.Welcome(self._limits.memory, self._statistics()), [Descriptor(theirs.detach())]
+                )
                 await self._converse()
         except Exception as error:
             self.fault = describe(error.exceptions[0] if isinstance(error, ExceptionGroup) else error)
-            self._link.send(to_server.Farewell(f"it could not follow this program: {self.fault}"))
+            self._link.send(to_server.Farewell(f"it could not follow this program: {self.fault}", may_return=False))
         finally:
             self._link.close()
             self._leave()
@@ -119,11 +121,13 @@ class Program:
         with anyio.move_on_after(_SECONDS_TO_PART):
             while self._link.loans.has_borrowed:
                 await anyio.sleep(0.005)
-        last = to_server.Answer(0, self.connection.stats(), self.connection.devices())
-        self._link.send(to_server.Farewell(self._reason, last))
+        self._link.send(to_server.Farewell(self._reason, may_return=True, last=self._statistics()))
         with anyio.move_on_after(_SECONDS_TO_PART):
             while self._link.unsent_bytes:
                 await anyio.sleep(0.005)
+
+    def _statistics(self) -> to_server.Answer:
+        return to_server.Answer(0, self.connection.stats(), self.connection.devices())
 
     def _leave(self) -> None:
         self.connection.leave(self._reason)

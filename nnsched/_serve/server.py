@@ -86,6 +86,9 @@ class Server:
             program.executions.refusal = _STOPPING
         with self._finishing, anyio.move_on_after(_SECONDS_TO_FINISH):
             while any(len(program.executions) for program in self._programs) and not self._core.closed_by:
+                for program in self._programs:
+                    if not len(program.executions):  # it need not wait for the others to join the next server
+                        program.dismiss(_STOPPING)
                 await anyio.sleep(0.01)
         for program in self._programs:
             program.dismiss(_STOPPING)
@@ -121,7 +124,7 @@ class Server:
             if (reason := self._objection(peer)) is None:
                 return peer
             self._log.write("warning", "program_refused", pid=peer.pid, reason=reason)
-            end.send(frame(Packet([to_server.Farewell(reason)])), NO_SIGNAL)
+            end.send(frame(Packet([to_server.Farewell(reason, may_return=self._may_connect(peer))])), NO_SIGNAL)
         return None
 
     def _may_connect(self, peer: sockets.Peer) -> bool:

@@ -67,8 +67,9 @@ async def test_if_the_server_dies_requests_end_and_results_stay_and_its_socket_i
         compiling = asyncio.ensure_future(runtime.compile(NEG))
         server.kill()
         for each in waiting, compiling, model.run(X):
-            with pytest.raises(ClosedError, match="the server at .* has gone"):
+            with pytest.raises(ClosedError, match="the server at .* has gone|no server listens") as lost:
                 await each
+            assert lost.value.transient
         assert result["y"].tolist() == RELU_OF_X and "requests" in runtime.stats()
     server.wait()
     with pytest.raises(ClosedError, match="no server listens at .*`nnsched serve`"):
@@ -98,8 +99,9 @@ async def test_sigterm_finishes_the_work_under_way(server):
         server.terminate()
         while server.path.exists():
             await asyncio.sleep(0.01)
-        with pytest.raises(ClosedError, match="shutting down"):
+        with pytest.raises(ClosedError, match="shutting down") as refused:
             await model.run(X)
+        assert refused.value.transient
         fence.signal()
         assert (await waiting)["y"].tolist() == RELU_OF_X
         assert await asyncio.to_thread(server.wait) == 0

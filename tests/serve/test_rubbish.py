@@ -130,7 +130,9 @@ async def test_messages_with_one_part_spoilt(server, bystander, monkeypatch):
     outcomes = []
     for turn in range(int(os.environ.get("NNSCHED_FUZZ_ROUNDS", 300))):
         runtime = await nnsched.Runtime.connect(server.path).start()
-        target.update(end=runtime._client.connection._link._end, countdown=numbers.randrange(1, 13) if turn else 0)
+        target.update(
+            end=runtime._client.connection.server.link._end, countdown=numbers.randrange(1, 13) if turn else 0
+        )
         using = asyncio.ensure_future(use_everything(runtime))
         await asyncio.wait([using], timeout=0.1 if turn else None)  # it may well wait for what never comes
         using.cancel()
@@ -141,7 +143,7 @@ async def test_messages_with_one_part_spoilt(server, bystander, monkeypatch):
 
 
 async def test_a_file_that_the_program_could_not_read_itself_is_refused(server, bystander, tmp_path, monkeypatch):
-    (path := tmp_path / "model.onnx").write_bytes(RELU.SerializeToString())
+    (path := tmp_path / "model.onnx").write_bytes(bytes(1 << 20))  # the program reads a small one itself
     monkeypatch.setattr("os.O_NONBLOCK", os.O_PATH)  # which needs no right to the file
     async with nnsched.Runtime.connect(server.path) as runtime:
         with pytest.raises(nnsched.ClosedError, match="not open for reading"):

@@ -208,7 +208,9 @@ class Submitter:
                 into = bind_targets(self.info, terms.into, client=client, given=inputs, ready=ready, pending=pending)
                 if terms.state and (kept := terms.state.outputs & into.keys()):
                     raise kept_by_state(self.info, min(kept))
-            waits = Waits(client, terms.wait_for, pending) if pending or terms.wait_for is not NO_FENCES else None
+            waits = None
+            if pending or terms.wait_for is not NO_FENCES:
+                waits = Waits(client, self.info, wait_for=terms.wait_for, pending=pending)
         except BaseException:
             self._limits[terms.priority].give_back()
             raise
@@ -235,7 +237,7 @@ class Submitter:
             record.move_state(terms.state.outputs, functools.partial(client.connection.settle, request.stream))
         for name, destination in into.items():
             destination.expect(record, name)
-        client.submit(record, waits.added_to(request, self.info) if waits else request)
+        client.submit(record, waits.added_to(request) if waits else request)
         if waits:
             waits.watch(record)
         # A request that was refused on arrival has taken nobody's place.

@@ -16,13 +16,15 @@ from nnsched._graph import ValueInfo
 
 
 class Waits:
-    def __init__(self, client: Client, wait_for: Iterable[Fence], pending: Mapping[str, PendingOutput]) -> None:
-        self._client = client
+    def __init__(
+        self, client: Client, model: ModelInfo, *, wait_for: Iterable[Fence], pending: Mapping[str, PendingOutput]
+    ) -> None:
+        self._client, self._model = client, model
         self._sources = {name: source_of(output) for name, output in pending.items()}
         self._producers: dict[int, None] = {}
         self._others: dict[Latch, list[str]] = {}  # each with the inputs that it gives
         for latch in unsignalled(wait_for if hasattr(wait_for, "__iter__") else [wait_for], "wait_for"):
-            if producer := client.under_way(latch.execution):
+            if producer := client.producer(latch.execution, model):
                 self._follow(producer)
             else:
                 self._others[latch] = []
@@ -32,15 +34,15 @@ class Waits:
         if producer.has_effects:  # they come about here, after the runtime has ended it
             self._others.setdefault(producer.latch, [])
 
-    def added_to(self, request: Request, model: ModelInfo) -> Request:
-        inputs, pending = dict(request.inputs), {}
+    def added_to(self, request: Request) -> Request:
+        model, inputs, pending = self._model, dict(request.inputs), {}
         for name, (producer, output) in self._sources.items():
-            if self._client.under_way(producer.number):
+            if self._client.producer(producer.number, model):
                 self._follow(producer)
                 pending[name] = producer.number, output
             elif output in producer.outputs and _suits(producer.outputs[output], model.inputs[name]):
                 inputs[name] = producer.outputs[output]
-            else:  # it has failed, or will fail this request, or is another runtime's
+            else:  # it has failed, or will fail this request, or is not in this runtime's hands
                 self._others.setdefault(producer.latch, []).append(name)
         return msgspec.structs.replace(
             request, inputs=inputs, producers=tuple(self._producers), pending=pending, fences=len(self._others)

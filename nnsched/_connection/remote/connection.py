@@ -1,39 +1,45 @@
-"""A connection to a server, whose calls travel as messages. Tensors stay where they are, in shared memory."""
+"""A connection to a server, whose calls travel as messages. Tensors stay where they are, in shared memory.
+
+It outlives its server. While there is none, it looks for another now and then, and whenever a caller needs one.
+"""
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import os
-import sys
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager
-from typing import Any, Literal
+from typing import Any
 
 import anyio
 
 from nnsched._connection.core import CLOSED
-from nnsched._connection.remote.dialling import Questions, dial
-from nnsched._connection.remote.executions import RemoteExecutions
-from nnsched._connection.remote.model_files import OpenFiles
+from nnsched._connection.remote.dialling import NoServerError, dial
+from nnsched._connection.remote.executions import RemoteStream
+from nnsched._connection.remote.joined import JoinedServer, News
+from nnsched._connection.remote.models import RemoteModels
+from nnsched._connection.remote.statistics import completed_stats
+from nnsched._connection.remote.waiting import WaitingRequests
 from nnsched._errors import ClosedError, Error, describe, duplicate
 from nnsched._graph import ValueInfo
-from nnsched._loop import Loop, in_thread
+from nnsched._loop import Loop, Tasks, in_thread
 from nnsched._memory.allocator import Allocator
 from nnsched._memory.values import Inline, Value
 from nnsched._observing.log import Log
 from nnsched._observing.observer import Span
 from nnsched._observing.trace import recording
 from nnsched._os import machine, sockets
-from nnsched._os.descriptors import HasDescriptor
+from nnsched._planning.report import PlanReport
 from nnsched._protocol import to_server
 from nnsched._protocol.client import (
     AskPlacement,
+    ClientListener,
     CompileOptions,
     Content,
     DeviceInfo,
     DeviceValue,
     Home,
-    Listener,
     ModelData,
     ModelInfo,
     Request,
@@ -41,137 +47,157 @@ from nnsched._protocol.client import (
     Role,
     StreamHandle,
 )
-from nnsched._protocol.link import Link
 from nnsched._protocol.messages import Failure
 from nnsched._wire import dtype_name
 
-_SECONDS_TO_CONNECT, _SECONDS_TO_PART = 30, 5  # a server listens while it starts, and kills a job that will not stop
+_SECONDS_TO_PART = 5  # a server kills a job that will not stop
 _SECONDS_A_TICK, _TICKS_BETWEEN_TRIMS = 0.25, 8
+_SECONDS_BETWEEN_LOOKS, _SECONDS_AFTER_A_REFUSAL = 0.5, 5.0
 
 
 class RemoteConnection:
-    """The program's own memory holds its inputs. Results lie in memory that the server keeps for it alone."""
+    """The program's own memory holds its inputs. Results lie in memory that the server keeps for it alone.
 
-    def __init__(self, path: object, logger: Any, *, user: int | None = None) -> None:
-        self.user = user  # of the server
+    Unless it `rejoins`, it closes when its server goes. With a `user`, only that user's server will do, or root's.
+    """
+
+    def __init__(self, path: object, logger: Any, *, rejoins: bool = True, user: int | None = None) -> None:
         self._named = sockets.named_path(path)
         self.path = self._named or sockets.default_path()
         self.allocator = Allocator(machine.usable_memory() // 2)
-        self._logger = logger
-        self._questions: Questions | None = None
-        self._last = to_server.Answer(0, {}, {})  # all that there is to tell once the server has gone
-        self._calls: dict[int, Callable[[Any], None]] = {}
-        self._numbers = itertools.count()
+        self.server: JoinedServer | None = None  # while it has one
+        self._latest: JoinedServer | None = None  # that, or the one that has gone
+        self._logger, self._rejoins, self._trusted_user = logger, rejoins, user
         self._watchers: list[Callable[[Span], None]] = []
+        self._reopening: set[tuple[JoinedServer, int]] = set()  # the models that requests wait for
+        self._why_away: Error = ClosedError(CLOSED)
         self._closed_by: Error | None = None
 
-    async def open(self, listener: Listener) -> None:
+    @property
+    def user(self) -> int | None:
+        """That of its latest server."""
+        return self._latest.user if self._latest else None
+
+    async def open(self, listener: ClientListener) -> None:
         self._listener, self._loop, self._log = listener, Loop(), Log(self._logger)
-        self._scope, self._settled, self._stopped = anyio.CancelScope(), anyio.Event(), anyio.Event()
+        self._models = RemoteModels(self, keeps_files=self._rejoins)
+        self._waiting = WaitingRequests(listener, lambda work: self._tasks.start(work))
+        self._scope, self._stopped = anyio.CancelScope(), anyio.Event()
+        self._wanted, self._tried = anyio.Event(), anyio.Event()
         self._loop.start_detached(self._serve)
-        with anyio.move_on_after(_SECONDS_TO_CONNECT):
-            await self._settled.wait()
-        if not self._settled.is_set():
-            raise ClosedError(f"the server at {self.path} has not answered in {_SECONDS_TO_CONNECT} s")
-        if self._closed_by:
-            raise duplicate(self._closed_by)
-        self.stats()
+        await self._joined()
 
     async def aclose(self) -> None:
         if self._stopped.is_set():
             return
         self._loop.check()
+        server = self.server
         self._shut(ClosedError(CLOSED))
         with anyio.CancelScope(shield=True):
-            if self._questions:
-                self._link.send(to_server.Goodbye())
+            if server:
+                server.link.send(to_server.Goodbye())
                 with anyio.move_on_after(_SECONDS_TO_PART):
                     await self._stopped.wait()
             self._scope.cancel()
             await self._stopped.wait()
 
     def devices(self) -> dict[str, DeviceInfo]:
-        return (self._ask("devices") or self._last).devices
+        if answer := self._ask("devices"):
+            return answer.devices
+        known = self._latest.last.devices if self._latest else {}
+        if self._closed_by:
+            return known
+        return {name: dataclasses.replace(each, status="offline", pids=()) for name, each in known.items()}
 
     async def compile(
         self, model: ModelData, options: CompileOptions, placement: AskPlacement | None, deadline: float
     ) -> ModelInfo:
-        files = await in_thread(OpenFiles, model, options.samples)
-        pins: dict[int, str] | None = None if placement else {}
-        while True:
-            request = to_server.Compile(
-                name=model.name,
-                loading=model.options,
-                external=files.external,
-                devices=options.devices and list(map(str, options.devices)),
-                prepare=options.prepare,
-                max_batch=options.max_batch,
-                token=options.token,
-                deadline=deadline,
-                pins=pins,
-            )
-            match await self._call(request, files.descriptors):
-                case to_server.WantsFiles(locations):
-                    await in_thread(files.add, locations)
-                case to_server.WantsPins(operations, devices) if placement:
-                    pins = await placement(operations, devices)
-                case ModelInfo() as info:
-                    return info
+        return await self._models.compile(await self._joined(), model, options, placement=placement, deadline=deadline)
 
     def close_model(self, model: int, reason: str) -> None:
-        self._link.send(to_server.CloseModel(model, reason))
+        if (theirs := self._models.close(model)) is None:
+            self._waiting.end_all(ClosedError(reason), model)
+        elif self.server:
+            self.server.link.send(to_server.CloseModel(theirs, reason))
+
+    def is_open(self, model: int) -> bool:
+        return model in self._models.on_server
 
     def submit(self, model: int, request: Request) -> None:
-        self._executions.submit(model, request)
+        if self.server and (theirs := self._models.on_server.get(model)) is not None:
+            self.server.executions.submit(theirs, request)
+            return
+        if isinstance(request.stream, RemoteStream):
+            request.stream.check_not_lost()
+        self._waiting.add(model, self._models.name_of(model), request)
+        if self.server:
+            self._reopen_soon(self.server, model)
+        else:
+            self._wanted.set()
 
     def open_stream(self, carry: Mapping[str, str], initial: Mapping[str, Content]) -> StreamHandle:
-        return self._executions.open_stream(carry, initial)
+        return RemoteStream(carry, initial)
 
     def settle(self, stream: StreamHandle, execution: int, *, is_accepted: bool) -> None:
-        self._executions.settle(stream, execution, is_accepted=is_accepted)
+        assert isinstance(stream, RemoteStream)
+        if self.server:
+            self.server.executions.settle(stream, execution, is_accepted=is_accepted)
 
     def fence_signalled(self, execution: int, inputs: Mapping[str, Content]) -> None:
-        self._executions.fence_signalled(execution, inputs)
+        if execution in self._waiting:
+            self._waiting.fence_signalled(execution, inputs)
+        elif self.server:
+            self.server.executions.fence_signalled(execution, inputs)
 
     def stop(self, execution: int, error: Error) -> None:
-        self._executions.stop(execution, error)
+        if execution in self._waiting:
+            self._waiting.end(execution, error)
+        elif self.server:
+            self.server.executions.stop(execution, error)
 
     def catch_up(self) -> None:
         with contextlib.suppress(Error):
             self._ask("devices")
 
     def count_unsent(self, model: int, request: RequestInfo, error: Error) -> None:
-        failure = Failure(type(error).__name__, str(error))
-        self._link.post(to_server.Unsent(model, request, failure, getattr(error, "behind", {})))
+        if self.server and (theirs := self._models.on_server.get(model)) is not None:
+            failure = Failure(type(error).__name__, str(error))
+            self.server.link.post(to_server.Unsent(theirs, request, failure, getattr(error, "behind", {})))
 
     async def place_buffer(self, roles: Collection[Role], capacity: ValueInfo) -> Home | None:
-        home: Home | None = await self._call(
-            to_server.PlaceBuffer(list(roles), dtype_name(capacity.dtype), capacity.fixed_shape)
+        server = await self._joined()
+        for model, _, _ in roles:
+            await self._models.reopen(server, model)
+        # The server refuses a number that is none of its own, as for a model that has been closed meanwhile.
+        theirs = [(self._models.on_server.get(model, -1), is_output, name) for model, is_output, name in roles]
+        home: Home | None = await server.call(
+            to_server.PlaceBuffer(theirs, dtype_name(capacity.dtype), capacity.fixed_shape)
         )
         return home
 
     async def upload(self, home: Home, capacity: ValueInfo, value: Value | Inline) -> DeviceValue | None:
-        request = to_server.Upload(home, capacity.fixed_shape or (), self._link.loans.lend(value))
-        uploaded: DeviceValue | None = await self._call(request)
+        server = await self._joined()
+        request = to_server.Upload(home, capacity.fixed_shape or (), server.link.loans.lend(value))
+        uploaded: DeviceValue | None = await server.call(request)
         return uploaded
 
     async def download(self, value: DeviceValue) -> Value:
-        downloaded: Value = await self._call(to_server.Download(self._link.loans.lend(value)))
+        server = await self._joined()
+        downloaded: Value = await server.call(to_server.Download(server.link.loans.lend(value)))
         return downloaded
 
     def is_lost(self, value: DeviceValue) -> bool:
         return False  # the server says so when it is used
 
     def stats(self) -> dict[str, Any]:
-        self._last = self._ask("stats") or self._last
-        stats, own = self._last.data, self.allocator.usage()
-        memory = stats["memory"] | {key: stats["memory"][key] + own[key] for key in ("in_use", "spare", "peak")}
-        return stats | {"memory": memory}
+        assert self._latest is not None
+        answer = self._ask("stats") or self._latest.last
+        return completed_stats(answer.data, self.allocator, self._models.names().values())
 
     def status(self) -> dict[str, Any]:
         """Of the whole server."""
         if (answer := self._ask("status")) is None:
-            raise duplicate(self._closed_by or self._gone())
+            raise duplicate(self._closed_by or ClosedError(f"the server at {self.path} has gone", transient=True))
         return answer.data
 
     def trace(self, path: str | os.PathLike[str]) -> AbstractContextManager[None]:
@@ -180,139 +206,168 @@ class RemoteConnection:
     @contextlib.contextmanager
     def _watching(self, watcher: Callable[[Span], None]) -> Iterator[None]:
         self._watchers.append(watcher)
-        self._link.send(to_server.Trace(True))
+        self._tell(to_server.Trace(True))
         try:
             yield
         finally:
-            self._link.send(to_server.Trace(len(self._watchers) > 1))
+            self._tell(to_server.Trace(len(self._watchers) > 1))
             self.catch_up()
             self._watchers.remove(watcher)
 
-    def _ask(self, about: Literal["devices", "stats", "status"]) -> to_server.Answer | None:
-        if self._questions is None or self._closed_by:
+    def _tell(self, message: to_server.FromProgram) -> None:
+        if self.server:
+            self.server.link.send(message)
+
+    def _ask(self, about: to_server.Topic) -> to_server.Answer | None:
+        if (server := self.server) is None:
             return None
-        if is_on_loop := self._loop.is_current():
-            self._link.flush()
-        else:
-            self.allocator.check_process()
-        answer = self._questions.ask(about)
-        if is_on_loop:
-            self._link.catch_up()
-        return answer
+        self.allocator.check_process()
+        return server.ask(about)
 
-    async def _call(self, what: Any, files: Sequence[HasDescriptor] = ()) -> Any:
+    # From the server.
+
+    def welcomed(self, server: JoinedServer, welcome: to_server.Welcome) -> None:
         if self._closed_by:
-            raise duplicate(self._closed_by)
-        number, outcomes, answered = next(self._numbers), list[Any](), anyio.Event()
+            return
+        is_first, self.server, self._latest = self._latest is None, server, server
+        if self._trusted_user is None:
+            self._trusted_user = server.user
+        if welcome.memory_limit != self.allocator.usage()["limit"]:
+            self._renew_allocator(welcome.memory_limit)
+        if self._watchers:
+            self._tell(to_server.Trace(True))
+        self._end_try()
+        if not is_first:
+            self._tasks.start(functools.partial(self._reopen_all, server))
+            for model in self._waiting.models():
+                self._reopen_soon(server, model)
+            self._log.write("info", "server_rejoined", socket=str(self.path))
 
-        def answer(outcome: Any) -> None:
-            outcomes.append(outcome)
-            answered.set()
-
-        self._link.send(to_server.Call(number, what), files)
-        self._calls[number] = answer
-        try:
-            await answered.wait()
-        except anyio.get_cancelled_exc_class():
-            if self._calls.pop(number, None):
-                self._link.send(to_server.Abandon(number))
-            else:
-                self._discard(outcomes.pop())
-            raise
-        if isinstance(outcomes[0], Error):
-            raise outcomes.pop()
-        return outcomes[0]
-
-    def _discard(self, outcome: Any) -> None:
-        if isinstance(outcome, ModelInfo):
-            self.close_model(outcome.number, "its compile was given up")
-
-    def _unwrapped(self, outcome: to_server.Outcome) -> Any:
-        match outcome:
-            case to_server.Compiled(info, defaults):
-                return dataclasses.replace(info, defaults=self._link.loans.borrow_all(defaults))
-            case to_server.Placed(home):
-                return home
-            case to_server.Moved(value):
-                return value and self._link.loans.borrow(value)
-            case to_server.Refused(fault):
-                return fault.error()
-        return outcome
-
-    def _deliver(self, message: to_server.FromServer) -> None:
-        match message:
-            case to_server.Succeeded() | to_server.Failed():
-                self._executions.ended(message)
-            case to_server.Started():
-                self._listener.execution_started(message.execution)
-            case to_server.Reply():
-                self._calls.pop(message.call, self._discard)(self._unwrapped(message.outcome))
+    def told(self, news: News) -> None:
+        match news:
             case to_server.PlanChanged():
-                self._listener.plan_changed(message.model, message.plan)
+                if (model := self._models.known_to_server_as(news.model)) is not None:
+                    self._listener.plan_changed(model, news.plan)
             case to_server.Logged():
-                self._log.write(message.level, message.event, **message.fields)
+                self._log.write(news.level, news.event, **news.fields)
             case to_server.Traced():
                 for watcher in self._watchers:
-                    watcher(Span(*message.span))
-            case to_server.Welcome():
-                self._questions = Questions(self._link.take_files(1)[0].detach())
-                self.allocator = Allocator(message.memory_limit)
-                self._link.send(to_server.Hello(_own_name()))
-                self._settled.set()
-            case to_server.Farewell():
-                self._last = message.last or self._last
-                self._shut(ClosedError(f"the server at {self.path} has closed the connection: {message.reason}"))
+                    watcher(Span(*news.span))
+
+    def parted(self, server: JoinedServer, error: Error) -> None:
+        had_joined, is_transient = server is self.server, isinstance(error, ClosedError) and error.transient
+        if self._closed_by or self._latest is None:
+            self._shut(error)
+        elif had_joined and not (self._rejoins and is_transient):
+            final = ClosedError(str(error))
+            final.__cause__ = error.__cause__
+            self._shut(final)
+        elif had_joined:
+            self.server = None
+            self._models.server_lost()
+            # The server's workers may outlive it for a moment, so no memory that they knew of is used again.
+            self._renew_allocator(self.allocator.usage()["limit"])
+            self._waiting.end_all(error)
+            self._listener.server_lost(error)
+            self._log.write("warning", "server_lost", reason=str(error))
+        else:
+            self._why_away = error if isinstance(error, ClosedError) else ClosedError(str(error))
+            self._end_try()
+            self._waiting.end_all(self._why_away)
+
+    def model_reopened(self, model: int, plan: PlanReport) -> None:
+        self._listener.plan_changed(model, plan)
+        for request in self._waiting.take(model):
+            try:
+                self.submit(model, request)
+            except Error as error:
+                self._listener.execution_ended(request.execution, error.with_traceback(None))
+
+    # Finding a server, and keeping one.
+
+    async def _joined(self) -> JoinedServer:
+        """If there is none, after one look for it."""
+        if self.server is None and not self._closed_by:
+            self._wanted.set()
+            await self._tried.wait()
+        if self.server is None:
+            raise duplicate(self._closed_by or self._why_away)
+        return self.server
+
+    def _end_try(self) -> None:
+        self._tried.set()
+        self._wanted, self._tried = anyio.Event(), anyio.Event()
 
     async def _serve(self) -> None:
         try:
             with self._scope:
-                end = await dial(self.path, is_named=self._named is not None, user=self.user)
-                self.user = sockets.peer_of(end).user
-                self._link = link = Link(end, to_server.FromServer, self._deliver, self._loop)
-                self._executions = RemoteExecutions(link, self._listener)
-                with contextlib.closing(link):
-                    async with anyio.create_task_group() as tasks:
-                        tasks.start_soon(link.write)
-                        tasks.start_soon(self._keep_house)
-                        await link.read()
-                        tasks.cancel_scope.cancel()
-        except Error as error:
-            self._shut(error)
+                async with anyio.create_task_group() as group:
+                    self._tasks = Tasks(group)
+                    group.start_soon(self._keep_house)
+                    await self._attend_each_server()
+                    group.cancel_scope.cancel()
         except Exception as error:
-            cause = error.exceptions[0] if isinstance(error, ExceptionGroup) else error
-            failure = ClosedError(f"the connection to the server at {self.path} has failed: {describe(cause)}")
-            failure.__cause__ = cause
+            failure = ClosedError(f"the connection to the server at {self.path} has failed: {describe(error)}")
+            failure.__cause__ = error
             self._shut(failure)
         finally:
             try:
-                self._shut(self._gone())
-                if self._questions:
-                    self._questions.close()
+                self._shut(ClosedError(CLOSED))
                 with anyio.CancelScope(shield=True):
                     await in_thread(self.allocator.close)
             finally:
-                self._settled.set()
                 self._stopped.set()
+
+    async def _attend_each_server(self) -> None:
+        while not self._closed_by:
+            dialling = functools.partial(dial, self.path, is_named=self._named is not None, user=self._trusted_user)
+            server = JoinedServer(f"the server at {self.path}", self, self._listener, self._loop)
+            await server.attend(dialling)
+            is_refused = server is not self._latest and not isinstance(self._why_away, NoServerError)
+            if not self._closed_by:
+                with anyio.move_on_after(_SECONDS_AFTER_A_REFUSAL if is_refused else _SECONDS_BETWEEN_LOOKS):
+                    await self._wanted.wait()
+
+    async def _reopen_all(self, server: JoinedServer) -> None:
+        """One at a time, which leaves room for those that requests wait for."""
+        for model in self._models.names():
+            await self._reopen(server, model)
+
+    def _reopen_soon(self, server: JoinedServer, model: int) -> None:
+        async def reopen() -> None:
+            await self._reopen(server, model)
+            self._reopening.remove((server, model))
+
+        if (server, model) not in self._reopening:
+            self._reopening.add((server, model))
+            self._tasks.start(reopen)
+
+    async def _reopen(self, server: JoinedServer, model: int) -> None:
+        try:
+            if server is self.server:
+                await self._models.reopen(server, model)
+        except Error as error:
+            if server is self.server:  # or those who wait are waiting for the next
+                self._waiting.end_all(error, model)
 
     async def _keep_house(self) -> None:
         for tick in itertools.count(1):
             await anyio.sleep(_SECONDS_A_TICK)
-            self._executions.expire()
+            if self.server:
+                self.server.executions.expire()
             if tick % _TICKS_BETWEEN_TRIMS == 0 and self.allocator.usage()["spare"]:
                 await in_thread(self.allocator.trim)
 
-    def _gone(self) -> Error:
-        return ClosedError(f"the server at {self.path} has gone")
+    def _renew_allocator(self, limit: int) -> None:
+        old, self.allocator = self.allocator, Allocator(limit)
+        self._tasks.start(functools.partial(in_thread, old.retire))
 
     def _shut(self, error: Error) -> None:
         if self._closed_by is None:
-            self._closed_by = error
-            while self._calls:
-                self._calls.popitem()[1](duplicate(error))
+            self._closed_by, server, self.server = error, self.server, None
+            if server:
+                server.end_calls(error)
+            self._models.close_all()
+            self._waiting.end_all(error)
+            self._end_try()
             self._listener.connection_closed(error)
-
-
-def _own_name() -> str:
-    script = sys.argv[0] if sys.argv and not sys.argv[0].startswith("-") else ""
-    parts = [part for part in script.split(os.sep) if part not in ("", "__main__.py")] or ["python"]
-    return os.fsencode(parts[-1]).decode(errors="replace")

@@ -7,7 +7,8 @@ import socket
 import threading
 import weakref
 from pathlib import Path
-from typing import Literal
+
+import anyio
 
 from nnsched._errors import ClosedError, ResourceExhaustedError, UnsupportedError, refusal
 from nnsched._notice import GREETING, MARK
@@ -16,7 +17,7 @@ from nnsched._protocol import to_server
 from nnsched._protocol.channel import NO_SIGNAL, READ_SIZE, Framer, frame
 from nnsched._protocol.link import read_greeting
 
-_SECONDS_TO_ANSWER = 2
+_SECONDS_TO_ANSWER, _SECONDS_BETWEEN_CONNECTS = 2, 0.01
 _open: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
@@ -42,16 +43,20 @@ async def dial(path: Path, *, is_named: bool, user: int | None) -> socket.socket
         try:
             _open.add(end := on_failure.enter_context(socket.socket(socket.AF_UNIX)))
             end.setblocking(False)
-            end.connect(os.fspath(path))
+            await _connect(end, path)
             owner = sockets.peer_of(end).user
             if user is not None and owner not in (0, user):
                 raise ClosedError(f"the server at {path} is that of user {owner}; the one before was user {user}'s")
             if user is None and not is_named and owner not in (0, os.geteuid()):
                 raise ClosedError(f"the server at {path} is that of user {owner}; name it, if you mean to use it")
-            end.send(GREETING.pack(MARK, to_server.VERSION), NO_SIGNAL)
+            with contextlib.suppress(ConnectionError):  # a server that has no place for it does not wait for this
+                end.send(GREETING.pack(MARK, to_server.VERSION), NO_SIGNAL)
             version = await read_greeting(end)
         except (FileNotFoundError, ConnectionRefusedError):
-            raise NoServerError(f"no server listens at {path}; start one with `nnsched serve`") from None
+            advice = "start one with `nnsched serve`"
+            raise NoServerError(f"no server listens at {path}; {advice}", transient=True) from None
+        except ConnectionResetError:
+            raise ClosedError(f"the server at {path} has gone", transient=True) from None
         except OSError as error:
             raise refusal(f"cannot connect to {path}", error, ClosedError) from None
         if version is None:
@@ -66,6 +71,14 @@ async def dial(path: Path, *, is_named: bool, user: int | None) -> socket.socket
     return end
 
 
+async def _connect(end: socket.socket, path: Path) -> None:
+    while True:
+        try:
+            return end.connect(os.fspath(path))
+        except BlockingIOError:  # too many wait to be accepted, and the kernel does not say when that ends
+            await anyio.sleep(_SECONDS_BETWEEN_CONNECTS)
+
+
 class Questions:
     """For the calls that cannot await. Any thread may ask, and is held up for the trip."""
 
@@ -75,7 +88,7 @@ class Questions:
         self._lock, self._numbers = threading.Lock(), itertools.count()
         self._is_silent = False
 
-    def ask(self, about: Literal["devices", "stats", "status"]) -> to_server.Answer | None:
+    def ask(self, about: to_server.Topic) -> to_server.Answer | None:
         """None if the server has gone."""
         with self._lock:
             try:

@@ -4,7 +4,7 @@ import itertools
 import time
 from collections.abc import Mapping
 
-from nnsched._errors import DeadlineMissedError, DependencyError, Error, duplicate
+from nnsched._errors import DeadlineMissedError, DependencyError, Error, StateLostError, duplicate
 from nnsched._memory.values import Ticket
 from nnsched._protocol import to_server
 from nnsched._protocol.client import Content, ExecutionListener, Request, StreamHandle, Success
@@ -16,19 +16,30 @@ from nnsched._timing import Timing
 _SECONDS_OF_SILENCE = 0.25
 
 
+class RemoteStream(StreamHandle):
+    """A server hears of it with its first request. Until it has moved, any other server can do so as well."""
+
+    def __init__(self, carry: Mapping[str, str], initial: Mapping[str, Content]) -> None:
+        self.carry, self.initial = carry, initial
+        self.ticket: Ticket | None = None  # under which a server keeps its values
+        self.under_way = 0  # its executions which that server has not ended
+        self.may_have_moved = False
+
+    def check_not_lost(self) -> None:
+        """For a server that does not have it."""
+        if self.may_have_moved:
+            raise StateLostError("a state was lost with the server that held it; call its reset() to start again")
+
+
 class _Sent:
     """Errors stay here, since they may hold the caller's own as their causes."""
 
     stopped_by: Error | None = None
     error: Error | None = None
 
-    def __init__(self, request: Request, producers: list["_Sent"]) -> None:
+    def __init__(self, request: Request, producers: list["_Sent"], stream: RemoteStream | None) -> None:
         self.submitted, self.deadline, self.producers = request.submitted, request.deadline, producers
-        self.stream = request.stream if isinstance(request.stream, _Stream) else None
-
-
-class _Stream(StreamHandle, Ticket):
-    under_way = 0  # its executions that the server has not ended
+        self.stream = stream
 
 
 class RemoteExecutions:
@@ -38,6 +49,8 @@ class RemoteExecutions:
         self._streams = itertools.count(-1, -1)
 
     def submit(self, model: int, request: Request) -> None:
+        stream = request.stream if isinstance(request.stream, RemoteStream) else None
+        ticket = self._ticket_of(stream, model) if stream else None
         message = to_server.Submit(
             model=model,
             execution=request.execution,
@@ -53,23 +66,27 @@ class RemoteExecutions:
             targets=dict(request.targets) if request.targets else None,
             replaces=request.replaces,
             label=request.label,
-            stream=request.stream.number if isinstance(request.stream, _Stream) else None,
+            stream=ticket,
             is_deadline_fixed=request.is_deadline_fixed,
         )
         self._link.send(message)
-        sent = self._sent[request.execution] = _Sent(request, [self._sent[number] for number in request.producers])
-        if sent.stream:
-            sent.stream.under_way += 1
+        self._sent[request.execution] = _Sent(request, [self._sent[number] for number in request.producers], stream)
+        if stream:
+            stream.under_way += 1
 
-    def open_stream(self, carry: Mapping[str, str], initial: Mapping[str, Content]) -> StreamHandle:
-        self._link.send(to_server.OpenStream(ticket := next(self._streams), dict(carry), self._loans.lend_all(initial)))
-        return _Stream(self._loans, ticket)
+    def _ticket_of(self, stream: RemoteStream, model: int) -> int:
+        if stream.ticket is None or stream.ticket.lender is not self._loans:
+            stream.check_not_lost()
+            initial, number = self._loans.lend_all(stream.initial), next(self._streams)
+            self._link.send(to_server.OpenStream(number, model, dict(stream.carry), initial))
+            stream.ticket, stream.under_way = Ticket(self._loans, number), 0
+        return stream.ticket.number
 
-    def settle(self, stream: StreamHandle, execution: int, *, is_accepted: bool) -> None:
+    def settle(self, stream: RemoteStream, execution: int, *, is_accepted: bool) -> None:
         """If no request waits for it, it can go with the next one."""
-        assert isinstance(stream, _Stream)
-        send = self._link.send if stream.under_way else self._link.post
-        send(to_server.Settle(stream.number, execution, is_accepted))
+        if stream.ticket and stream.ticket.lender is self._loans:
+            send = self._link.send if stream.under_way else self._link.post
+            send(to_server.Settle(stream.ticket.number, execution, is_accepted))
 
     def fence_signalled(self, execution: int, inputs: Mapping[str, Content]) -> None:
         try:
@@ -111,6 +128,7 @@ class RemoteExecutions:
         sent = self._sent.pop(execution)
         if sent.stream:
             sent.stream.under_way -= 1
+            sent.stream.may_have_moved |= isinstance(outcome, Success)
         sent.error = duplicate(outcome) if isinstance(outcome, Error) else None
         sent.producers, sent.stream = [], None
         self._listener.execution_ended(execution, outcome)

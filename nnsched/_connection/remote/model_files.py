@@ -10,34 +10,38 @@ import numpy as np
 from nnsched._errors import InvalidModelError, InvalidRequestError, ResourceExhaustedError, refusal
 from nnsched._memory import values
 from nnsched._os.descriptors import Descriptor, Memfd, write_whole
+from nnsched._os.held import HeldFile
 from nnsched._protocol.client import ModelData
 from nnsched._protocol.to_server import MOST_FILES
 
 
 class OpenFiles:
-    """Building it and `add` may block."""
+    """They stay the same files, whatever becomes of their paths. Every call may block.
+
+    A small file is kept as bytes, which spares a descriptor.
+    """
 
     def __init__(self, model: ModelData, samples: list[Mapping[str, Any]]) -> None:
-        self._name, self._external = model.name, dict[str, Descriptor]()
+        self._name, self._external = model.name, dict[str, HeldFile]()
         self._folder: str | None = None
         if isinstance(model.content, str):
             self._name, self._model = model.where, self._open(model.content, f"{model.where}: cannot read it")
             self._folder = os.path.dirname(os.path.join(os.getcwd(), model.content))
         else:
-            self._model = self._in_memory(model.content)
+            self._model = HeldFile(self._in_memory(model.content))
         try:
             packed = values.pack([{name: _plain(each) for name, each in sample.items()} for sample in samples])
         except (TypeError, ValueError, BufferError, OverflowError, RuntimeError) as error:
             raise InvalidRequestError(f"a sample of {model.name} cannot be read as arrays: {error}") from None
-        self._samples = self._in_memory(packed)
+        self._samples = HeldFile(self._in_memory(packed))
 
     @property
     def external(self) -> list[str] | None:
         return None if self._folder is None else list(self._external)
 
-    @property
     def descriptors(self) -> list[Descriptor]:
-        return [self._model, self._samples, *self._external.values()]
+        contents = (file.content for file in (self._model, self._samples, *self._external.values()))
+        return [each if isinstance(each, Descriptor) else self._in_memory(each) for each in contents]
 
     def add(self, locations: Iterable[str]) -> None:
         if len(wanted := self._external.keys() | locations) > MOST_FILES:
@@ -53,15 +57,16 @@ class OpenFiles:
             subject = f"{self._name}: cannot read the external file {location!r} in {self._folder}"
             self._external[location] = self._open(os.path.join(self._folder, path), subject)
 
-    def _open(self, path: str, subject: str) -> Descriptor:
+    def _open(self, path: str, subject: str) -> HeldFile:
         try:
             file = Descriptor(os.open(path, os.O_RDONLY | os.O_NONBLOCK))  # a pipe would wait for a writer
+            mode = os.fstat(file.fileno()).st_mode
+            if stat.S_ISREG(mode):
+                return HeldFile(file)
         except (OSError, ValueError) as error:
             raise refusal(subject, error, InvalidModelError) from None
-        if not stat.S_ISREG(mode := os.fstat(file.fileno()).st_mode):
-            kind = "a folder, or directory" if stat.S_ISDIR(mode) else "not a regular file"
-            raise InvalidModelError(f"{subject}: it is {kind}")
-        return file
+        kind = "a folder, or directory" if stat.S_ISDIR(mode) else "not a regular file"
+        raise InvalidModelError(f"{subject}: it is {kind}")
 
     def _in_memory(self, data: Any) -> Descriptor:
         try:
