@@ -8,28 +8,18 @@ if _sys.platform != "linux":
         f"nnsched runs only on Linux, whose memfd, pidfd and eventfd it is built on; this is {_sys.platform}"
     )
 
-from nnsched._errors import (
-    ClosedError,
-    DeadlineMissedError,
-    DependencyError,
-    DeviceLostError,
-    Error,
-    ExecutionCancelledError,
-    ExecutionError,
-    InvalidModelError,
-    InvalidRequestError,
-    OutputTooSmallError,
-    ResourceExhaustedError,
-    StateLostError,
-    SupersededError,
-    UnsupportedError,
-    WrongLoopError,
-)
-from nnsched._memory.pool import MemoryPool
-from nnsched._options import Level, Preference, Priority
 
-# nnsched's own children have no use for these, and would take half as long again to start.
-if "nnsched._children.main" not in _sys.orig_argv:
+def _is_imported_by_a_program() -> bool:
+    """Rather than on the way to a module of its own: by the script `nnsched`, or by `python -m`, as in its children."""
+    frame = _sys._getframe(2)  # noqa: SLF001
+    while frame.f_back and frame.f_code.co_filename.startswith("<frozen importlib"):
+        frame = frame.f_back
+    return frame.f_globals.get("__name__") != "runpy" and not frame.f_code.co_filename.endswith("/bin/nnsched")
+
+
+# These take a quarter of a second. A program spends that now, as its first use of a name is often on an event loop.
+# `nnsched exec` and the children need few of them or none, and get each when they ask for it.
+if _is_imported_by_a_program():
     from nnsched._api.blocking import BlockingRuntime
     from nnsched._api.buffer import DeviceBuffer
     from nnsched._api.defaults import defaults
@@ -41,20 +31,26 @@ if "nnsched._children.main" not in _sys.orig_argv:
     from nnsched._api.runtime import Runtime
     from nnsched._api.source import validate
     from nnsched._api.state import State
+    from nnsched._errors import (
+        ClosedError,
+        DeadlineMissedError,
+        DependencyError,
+        DeviceLostError,
+        Error,
+        ExecutionCancelledError,
+        ExecutionError,
+        InvalidModelError,
+        InvalidRequestError,
+        OutputTooSmallError,
+        ResourceExhaustedError,
+        StateLostError,
+        SupersededError,
+        UnsupportedError,
+        WrongLoopError,
+    )
+    from nnsched._memory.pool import MemoryPool
+    from nnsched._options import Level, Preference, Priority
 
-
-def _import_late(name: str) -> object:
-    """A module that imports a large library; or in a child, what a driver's module uses all the same."""
-    if name in ("dask", "ort"):
-        return _import(f"nnsched.{name}")
-    modules = "blocking", "buffer", "defaults", "device", "execution", "fence", "model", "result", "runtime", "source"
-    for module in *modules, "state":
-        if name in __all__ and (found := getattr(_import(f"nnsched._api.{module}"), name, None)):
-            return found
-    raise AttributeError(f"module 'nnsched' has no attribute {name!r}")
-
-
-globals()["__getattr__"] = _import_late
 
 __all__ = [
     "BlockingRuntime",
@@ -88,3 +84,19 @@ __all__ = [
     "defaults",
     "validate",
 ]
+
+
+def _import_late(name: str) -> object:
+    """A module that imports a large library, or a name that was left out above. The cheapest modules come first."""
+    if name in ("dask", "ort"):
+        return _import(f"nnsched.{name}")
+    if name in __all__:
+        api = "blocking", "buffer", "defaults", "device", "execution", "fence", "model", "result", "runtime", "source"
+        for module in "_options", "_errors", "_memory.pool", *(f"_api.{each}" for each in (*api, "state")):
+            if found := getattr(_import(f"nnsched.{module}"), name, None):
+                return globals().setdefault(name, found)
+    raise AttributeError(f"module 'nnsched' has no attribute {name!r}")
+
+
+# Not by `def`, or a type checker would accept any misspelt name.
+globals().update(__getattr__=_import_late, __dir__=lambda: sorted({*globals(), *__all__}))
