@@ -12,8 +12,6 @@ import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 
-import numpy as np
-
 # By the version of control groups: the files that may hold a limit, with where it stands in each. Past `memory.high` a
 # group is slowed to a crawl. Only `memory.stat` tells a container of a limit above its own group.
 _MEMORY_LIMITS = {
@@ -32,6 +30,13 @@ def usable_cores() -> int:
     return max(1, min([physical_cores(allowed_cores()), *quotas()]))
 
 
+def setting(path: Path) -> str:
+    """What a file of /proc or /sys says, or nothing if it cannot be read."""
+    with contextlib.suppress(OSError):
+        return os.fsdecode(path.read_bytes()).strip()
+    return ""
+
+
 def physical_cores(logical: Iterable[int], root: Path = Path("/")) -> int:
     """Two threads of one core share its arithmetic units, so an engine gains nothing from the second."""
     cores = set()
@@ -48,7 +53,7 @@ def quotas(root: Path = Path("/")) -> Iterator[int]:
 
     Rounded down, because a group that overspends is frozen, urgent work and all, until its next period.
     """
-    for version, folder in _control_groups(root, "cpu"):
+    for version, folder in control_groups(root, "cpu"):
         names = ["cpu.max"] if version == "cgroup2" else ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
         with contextlib.suppress(OSError, ValueError):
             quota, period = " ".join((folder / name).read_text() for name in names).split()
@@ -56,7 +61,8 @@ def quotas(root: Path = Path("/")) -> Iterator[int]:
                 yield int(quota) // int(period)
 
 
-def _control_groups(root: Path, controller: str) -> Iterator[tuple[str, Path]]:
+def control_groups(root: Path, controller: str) -> Iterator[tuple[str, Path]]:
+    """The folders of this process's group and of those above it, each with the type of its file system."""
     try:
         memberships, mounts = (
             os.fsdecode((root / "proc/self" / name).read_bytes()) for name in ("cgroup", "mountinfo")
@@ -84,7 +90,7 @@ def _unescaped(path: str) -> str:
 def usable_memory(root: Path = Path("/")) -> int:
     """In bytes: the machine's, or the lowest limit of this process's control group and those above it."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for version, folder in _control_groups(root, "memory"):
+    for version, folder in control_groups(root, "memory"):
         for name, pattern in _MEMORY_LIMITS[version].items():
             with contextlib.suppress(OSError):
                 limits += map(int, re.findall(pattern, (folder / name).read_text(), re.MULTILINE))
@@ -96,6 +102,8 @@ def processor() -> list[str]:
     telling = r"(?m)^(?:model name|flags|Features|isa|cache size|CPU (?:implementer|part|variant))\s*:.*$"
     with contextlib.suppress(OSError):
         return [platform.machine(), *sorted(set(re.findall(telling, Path("/proc/cpuinfo").read_text())))]
+    import numpy as np  # only now, as `nnsched exec` uses this module, and has to start quickly
+
     return [platform.machine(), platform.node(), str(np.show_config("dicts")["SIMD Extensions"])]
 
 

@@ -1,4 +1,4 @@
-"""What /proc tells of other processes. One that has gone and one that a sandbox hides look the same."""
+"""What the kernel tells of other processes. One that has gone and one that a sandbox hides look the same."""
 
 import contextlib
 import os
@@ -20,6 +20,7 @@ class Entry(NamedTuple):
     has_ended: bool
     own: float
     reaped: float
+    has_terminal: bool = False
 
 
 def pids() -> set[int]:
@@ -39,6 +40,7 @@ def entry(pid: int) -> Entry | None:
             has_ended=fields[3] in b"ZX" and int(fields[20]) <= 1,  # the first thread may end before the others
             own=(int(fields[14]) + int(fields[15])) / _TICKS_A_SECOND,
             reaped=(int(fields[16]) + int(fields[17])) / _TICKS_A_SECOND,
+            has_terminal=int(fields[7]) != 0,
         )
     return None
 
@@ -48,6 +50,13 @@ def ancestors(pid: int) -> Iterator[int]:
     while (found := entry(pid)) and found.parent:
         pid = found.parent
         yield pid
+
+
+def session(pid: int) -> int | None:
+    """The pid of its leader."""
+    with contextlib.suppress(OSError):
+        return os.getsid(pid)
+    return None
 
 
 def owner(pid: int) -> int | None:

@@ -36,6 +36,15 @@ def peer_of(end: socket.socket) -> Peer:
     return Peer(pid, user, frozenset(groups))
 
 
+def listening_process(path: Path) -> int | None:
+    """None if there is none, or it is in another namespace."""
+    with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as end:
+        end.setblocking(False)
+        end.connect(os.fspath(path))
+        return peer_of(end).pid or None
+    return None
+
+
 def named_path(given: object) -> Path | None:
     """The socket that the user has named, here or in the environment."""
     if given is None and not (given := path_in_environment()):
