@@ -2,11 +2,17 @@
 
 import sys
 
-from nnsched._cli.commands import app
-from nnsched._errors import Error
-
 
 def main() -> None:
+    # Every command under `exec` would wait for what the others import: numpy, anyio and typer.
+    if sys.argv[1:2] == ["exec"]:
+        from nnsched._cli.execute import execute
+
+        execute(sys.argv[2:])
+
+    from nnsched._cli.commands import app
+    from nnsched._errors import Error
+
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         app(prog_name="nnsched")

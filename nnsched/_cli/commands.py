@@ -12,8 +12,7 @@ import typer
 import nnsched
 from nnsched import _cache
 from nnsched._api.blocking import BlockingRuntime
-from nnsched._cli import arrays
-from nnsched._cli.execute import execute
+from nnsched._cli import arrays, execute
 from nnsched._cli.load import load
 from nnsched._cli.serve import serve
 from nnsched._cli.status import status
@@ -137,7 +136,17 @@ def run(
 app.command()(load)
 app.command()(serve)
 app.command()(status)
-app.command("exec", context_settings={"allow_interspersed_args": False})(execute)
+
+
+@app.command(
+    "exec",
+    help=execute.SUMMARY,
+    add_help_option=False,
+    context_settings={"allow_extra_args": True, "allow_interspersed_args": False, "ignore_unknown_options": True},
+)
+def _execute(context: typer.Context) -> None:
+    """For the list of commands. `main` usually takes a shorter way there."""
+    execute.execute(context.args)
 
 
 @app.command()
