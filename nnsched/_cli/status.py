@@ -1,9 +1,10 @@
 """The command that shows what the server is doing."""
 
 import contextlib
+import datetime
 import json
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any
 
 import typer
@@ -16,10 +17,12 @@ from nnsched._text import format_table, printable, printable_lines
 
 _COUNTS = "active", "completed", "missed", "failed"
 _COLUMNS = "program, model", "pid", "share", "MB", *_COUNTS, "p99 ms", "users", "priority", "mechanism"
+_LATE_COLUMNS = "time", "program", "pid", "model", "priority", "timeout ms", "phase", "queued ms", "behind"
 
 
 def status(
     socket: Socket = None,
+    late: Annotated[bool, typer.Option("--late", help="Show recent misses, and who was ahead of each.")] = False,
     watch: Annotated[bool, typer.Option("--watch", help="Renew it every second, until Ctrl-C.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON; with --watch, a line each second.")] = False,
 ) -> None:
@@ -29,10 +32,18 @@ def status(
         with contextlib.suppress(KeyboardInterrupt):
             while True:
                 found = status_of_server(runtime)
-                if live and live.console.is_terminal:
-                    live.update(Text(_table(found), no_wrap=True), refresh=True)
+                misses = found.pop("late")
+                if as_json:
+                    text = json.dumps({"late": misses} if late else found, indent=None if watch else 2)
+                elif late:
+                    fitting = live.console.height - 2 if live and live.console.is_terminal else len(misses)
+                    text = _late_table(misses[-max(1, fitting) :])
                 else:
-                    print(json.dumps(found, indent=None if watch else 2) if as_json else _table(found), flush=True)
+                    text = _table(found)
+                if live and live.console.is_terminal:
+                    live.update(Text(text, no_wrap=True), refresh=True)
+                else:
+                    print(text, flush=True)
                 if not watch:
                     return
                 time.sleep(1)
@@ -41,7 +52,7 @@ def status(
 def _table(found: Mapping[str, Any]) -> str:
     rows: list[tuple[str, ...]] = [_COLUMNS]
     for program in found["programs"]:
-        rank = program.get("priority") or "", program.get("mechanism") or ""
+        rank = program["priority"] or "", program["mechanism"] or ""
         rows.append((program["name"], _pid(program), *_figures(program, program["memory"]), "", "", *rank))
         for model in program["models"]:
             p99 = f"{model['latency']['p99'] * 1000:.1f}" if model["completed"] else "-"
@@ -60,12 +71,23 @@ def _pid(program: Mapping[str, Any]) -> str:
 
 def _notes(program: Mapping[str, Any]) -> Iterator[str]:
     who = f"{program['name']} ({program['pid']})"
-    if program.get("shortfall"):
+    if program["shortfall"]:
         yield f"{who}: {program['shortfall']}"
-    for session in program.get("plain_sessions", ()):
+    for session in program["plain_sessions"]:
         yield f"{who} runs {session['model']} itself: {session['reason']}"
 
 
 def _figures(of: Mapping[str, Any], memory: int) -> list[str]:
     counts = (str(of[key]) for key in _COUNTS)
     return [f"{of['share']:.0%}", f"{memory / 1e6:.1f}", *counts]
+
+
+def _late_table(misses: Sequence[Mapping[str, Any]]) -> str:
+    rows: list[tuple[str, ...]] = [_LATE_COLUMNS]
+    for miss in misses:
+        moment = datetime.datetime.fromtimestamp(miss["time"]).isoformat(" ", "milliseconds")
+        who = miss["program"], _pid(miss), miss["model"], miss["priority"]
+        timeout = "-" if miss["timeout"] is None else f"{miss['timeout'] * 1000:.1f}"
+        behind = ", ".join(f"{name} ({seconds * 1000:.1f} ms)" for name, seconds in miss["behind"].items())
+        rows.append((moment, *who, timeout, miss["phase"], f"{miss['queued'] * 1000:.1f}", behind))
+    return format_table(rows) if misses else "No request has missed its deadline."

@@ -16,7 +16,7 @@ _Level = Literal["info", "warning"]
 class Log:
     def __init__(self, logger: Any, *, at_once: bool = False) -> None:
         """`logger` is a structlog logger, a standard one, or None for the default. With `at_once`, nothing waits."""
-        self._logger, self._at_once = _structured(logger), at_once
+        self.logger, self._at_once = _structured(logger), at_once
         self._waiting: collections.deque[tuple[_Level, str, dict[str, object]]] = collections.deque()
 
     def write(self, level: _Level, event: str, **fields: object) -> None:
@@ -33,7 +33,7 @@ class Log:
         while self._waiting:
             level, event, fields = self._waiting.popleft()
             try:
-                getattr(self._logger, level)(event, **fields)
+                getattr(self.logger, level)(event, **fields)
             except Exception as error:
                 report_fault(f"the logger has failed on {event}", error)
 

@@ -10,6 +10,7 @@ from typing import Any, get_args
 from nnsched import _errors
 from nnsched._arrays.percentiles import percentiles
 from nnsched._observing.log import Log
+from nnsched._observing.misses import describe_miss
 from nnsched._observing.time_use import TimeUse
 from nnsched._protocol.client import RequestInfo
 from nnsched._scheduling import events
@@ -83,10 +84,14 @@ class _Work:
 
 
 class Observer:
-    """Models go by their numbers. One that was never added is on trial, and is left out."""
+    """Models go by their numbers. One that was never added is on trial, and is left out.
+
+    A server sets `on_miss`, which gets the logger of the request's program, and what any program may know of the miss.
+    """
 
     def __init__(self, log: Log) -> None:
         self.log = log
+        self.on_miss: Callable[[Any, dict[str, Any]], None] | None = None
         self._watchers: list[tuple[Callable[[Span], None], ObservedProgram]] = []
         self._models: dict[int | None, _Requests] = {}
         self._devices: collections.defaultdict[str, collections.defaultdict[str, float]] = collections.defaultdict(
@@ -129,6 +134,8 @@ class Observer:
             if error.behind:
                 fields["behind"] = {name: round(seconds, 6) for name, seconds in error.behind.items()}
             (requests.program.log or self.log).note("info", "deadline_missed", **fields)
+            if self.on_miss and requests.program.log:
+                self.on_miss(requests.program.log.logger, describe_miss(requests.name, request, error, timing))
         elif (outcome := _OUTCOMES.get(type(error), "failed")) == "failed":
             fields = _who(requests.name, request) | {"error": type(error).__name__, "reason": str(error)}
             (requests.program.log or self.log).note("warning", "request_failed", **fields)

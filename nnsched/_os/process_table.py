@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 _TICKS_A_SECOND = os.sysconf("SC_CLK_TCK")
@@ -45,9 +45,9 @@ def entry(pid: int) -> Entry | None:
     return None
 
 
-def ancestors(pid: int) -> Iterator[int]:
+def ancestors(pid: int, look_up: Callable[[int], Entry | None]) -> Iterator[int]:
     """The nearest first."""
-    while (found := entry(pid)) and found.parent:
+    while (found := look_up(pid)) and found.parent:
         pid = found.parent
         yield pid
 

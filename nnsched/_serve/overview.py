@@ -1,6 +1,7 @@
 """What `nnsched status` is told about a server and its programs."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -9,6 +10,8 @@ from typing import Any
 import msgspec
 
 from nnsched._connection.core import Core
+from nnsched._observing.misses import RecentMisses
+from nnsched._observing.rationed import Rationed
 from nnsched._os import machine, process_table
 from nnsched._serve.notices import Notice, Noticed, Notices
 from nnsched._serve.program import Program
@@ -20,20 +23,31 @@ class Overview:
     def __init__(self, path: Path, core: Core) -> None:
         self._path, self._core, self._cores = path, core, machine.usable_cores()
         self.notices = Notices(path)
+        self._misses, self._answers = RecentMisses(), Rationed[dict[str, Any]]()
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         """For as long as the server listens."""
+        self._core.observer.on_miss = self._note_miss
         with self.notices.keeping():
             yield
 
     def status(self, programs: Iterable[Program]) -> dict[str, Any]:
+        return self._answers.get(lambda: self._status(programs))
+
+    def _note_miss(self, program: Program, miss: dict[str, Any]) -> None:
+        pid, user, _ = program.peer
+        # By process, so that connecting again gains it no room. Those of other namespaces all have the pid 0.
+        self._misses.add((user, pid or program.name), {"program": program.name, "pid": pid} | miss)
+
+    def _status(self, programs: Iterable[Program]) -> dict[str, Any]:
         return {
             "socket": os.fsencode(self._path).decode(errors="replace"),
             "pid": os.getpid(),
             "cores": self._cores,
             "resident": self._core.resident_bytes(),
             "programs": self._listed([_hosted_work(each) for each in programs]),
+            "late": self._misses.oldest_first(),
         }
 
     def _listed(self, connections: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -44,8 +58,10 @@ class Overview:
         for pid, process in noticed.items():
             entries.append(_entry([each for each in connections if each["pid"] == pid], process))
         by_pid = {entry["pid"]: entry for entry in entries}
+        look_up = functools.cache(process_table.entry)  # as most have their ancestors in common
         for entry, hosted in [(entry, entry["share"]) for entry in entries]:
-            above = [pid for pid in process_table.ancestors(entry["pid"]) if pid in commands] if commands else []
+            ancestors = process_table.ancestors(entry["pid"], look_up) if commands else ()
+            above = [pid for pid in ancestors if pid in commands]
             for pid in above:
                 by_pid[pid]["share"] += hosted
             entry["within"] = above[0] if above else None
