@@ -4,10 +4,9 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-import anyio
 import msgspec
 
 from nnsched import _wire
@@ -18,7 +17,7 @@ from nnsched._compiling.preparation import Preparation
 from nnsched._compiling.reading import Reading
 from nnsched._compiling.retries import Attempt, PlanFailedError, Retries, Trust
 from nnsched._compiling.sharing import Sharing
-from nnsched._compiling.source import Source
+from nnsched._compiling.source import Source, first_intact
 from nnsched._compiling.trial import Trials
 from nnsched._dispatch.fallback import Fallback, Fallbacks
 from nnsched._dispatch.plan import PreparedPlan
@@ -39,8 +38,7 @@ from nnsched._protocol import to_helper
 from nnsched._protocol.client import AskPlacement, CompileOptions, ModelData
 from nnsched._supervision.device import DeviceFailedError, DeviceWorkers
 from nnsched._supervision.helper import Helpers
-
-_MOST_AT_ONCE = 8  # each takes descriptors and a worker while it lasts
+from nnsched._supervision.ownership import Ownership
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -52,6 +50,8 @@ class Order:
 
     name: str
     source: Source
+    other_sources: Collection[Source]  # those of the programs that share the model, as of now
+    ownership: Ownership
     devices: list[DeviceWorkers]
     are_devices_named: bool  # by the caller, rather than merely found
     options: CompileOptions
@@ -88,7 +88,6 @@ class Compiler:
         self._are_devices_listed = are_devices_listed
         self._cache, self._helpers, self._sharing = cache, helpers, sharing
         self._trials, self._observer = trials, observer
-        self._turns = anyio.Semaphore(_MOST_AT_ONCE)
 
     async def compile(
         self,
@@ -98,13 +97,17 @@ class Compiler:
         devices: list[DeviceWorkers],
         placement: AskPlacement | None,
         deadline: float,
+        ownership: Ownership,
+        other_sources: Collection[Source],
     ) -> tuple[Compiled, Fallbacks, Reconsider | None]:
         """The last is there if requests are to be the evidence for some device."""
-        async with self._turns:
+        async with ownership.owner.compiles:
             source = await in_thread(Source, model, self._cache)
             first = Order(
                 name=model.name,
                 source=source,
+                other_sources=other_sources,
+                ownership=ownership,
                 devices=devices,
                 are_devices_named=self._are_devices_listed or options.devices is not None,
                 options=options,
@@ -121,9 +124,10 @@ class Compiler:
         fallbacks = Fallbacks(build, self._observer.log, has_choice=has_choice)
         return compiled, fallbacks, reconsider if compiled.choice.awaits_evidence else None
 
-    async def identify(self, model: ModelData) -> bytes:
-        """The digest that it would be compiled under, if it came with all its files."""
-        return await in_thread(lambda: Source(model, self._cache).identity(), abandon_on_cancel=True)
+    async def identify(self, model: ModelData) -> tuple[Source, bytes]:
+        """With the digest that it would be compiled under, if it came with all its files."""
+        source = await in_thread(Source, model, self._cache)
+        return source, await in_thread(source.identity, abandon_on_cancel=True)
 
     async def _build_fallback(self, order: Order, setup: Setup, like: Plan | None, bars: Bars) -> Fallback:
         setup = retries.avoiding(setup, like, bars) if like else retries.at_home(setup)
@@ -138,6 +142,10 @@ class Compiler:
         return Reconsidered(compiled.plans, compiled.report, compiled.choice.awaits_evidence)
 
     async def _build(self, order: Order, setup: Setup | None) -> Compiled:
+        if order.digest and order.other_sources:
+            sources = [order.source, *order.other_sources]
+            source = await in_thread(first_intact, sources, order.digest, abandon_on_cancel=True)
+            order = dataclasses.replace(order, source=source)
         retrying = Retries(setup)
         while True:
             try:
@@ -150,7 +158,9 @@ class Compiler:
         failures: list[DeviceFailedError] = []
         async with contextlib.AsyncExitStack() as helping:
             # A fallback has requests waiting for it.
-            turn = self._helpers.turn(order.source.where, order.devices, is_urgent=order.digest is not None)
+            turn = self._helpers.turn(
+                order.source.where, order.devices, order.ownership, is_urgent=order.digest is not None
+            )
             reading = Reading(order.source, order.digest, lambda: helping.enter_async_context(turn))
             await reading.begin()
             setup = attempt.setup or order.setup or await self._set_up(order, reading.summary)
@@ -273,7 +283,13 @@ class Compiler:
         self, order: Order, plan: Plan, file: HeldFile, *, period: float = 1.0, on_trial: bool = False
     ) -> Preparation:
         prepared = self._sharing.prepared(
-            order.name, plan, order.options, on_trial=on_trial, bars=order.bars, period=period
+            order.name,
+            plan,
+            order.options,
+            ownership=order.ownership,
+            on_trial=on_trial,
+            bars=order.bars,
+            period=period,
         )
         options = msgspec.structs.replace(order.options.prepare, deadline=order.deadline)
         return Preparation(prepared, file=file, options=options)
@@ -281,11 +297,11 @@ class Compiler:
 
 def _usable(order: Order, format: Format) -> list[DeviceWorkers]:
     """Devices that are offline are left out, unless they were asked for, or no home engine would then be left."""
-    online = [device for device in order.devices if device.failure is None]
+    online = [device for device in order.devices if not device.failure_for(order.ownership.programs)]
     homes = [device for device in order.devices if is_home(device.config, device.description, format)]
     if order.options.devices is not None or not online:
         return order.devices
-    needed = homes if all(device.failure for device in homes) else []
+    needed = [] if any(device in online for device in homes) else homes
     return [device for device in order.devices if device in online or device in needed]
 
 

@@ -20,6 +20,7 @@ from nnsched._protocol.client import CompileOptions
 from nnsched._scheduling.plan import Budget, ScheduledPlan, StepNeeds
 from nnsched._supervision.device import DeviceWorkers
 from nnsched._supervision.memory import MemoryGauge
+from nnsched._supervision.ownership import Ownership
 from nnsched._supervision.step_set import StepSet
 
 _MOST_MEMORY_FOR_A_TWIN = 1 / 4  # of the machine's
@@ -56,6 +57,7 @@ class Sharing:
         plan: Plan,
         options: CompileOptions,
         *,
+        ownership: Ownership,
         on_trial: bool = False,
         bars: Bars = frozenset(),
         period: float = 1.0,
@@ -67,6 +69,7 @@ class Sharing:
             width = max(self._width(step, options) for step in plan.steps if step.device == device)
             step_sets[device] = StepSet(
                 self._devices[device],
+                ownership,
                 plan=number,
                 priority=options.prepare.priority,
                 most_workers=len(Priority) * width if self._devices[device].is_pausable and not on_trial else 1,
@@ -92,7 +95,8 @@ class Sharing:
         replace = msgspec.structs.replace
         steps = [replace(step, threads=min(step.threads, threads.get(step.device, 1))) for step in wide.plan.steps]
         options = dataclasses.replace(options, prepare=replace(options.prepare, preference=Preference.THROUGHPUT))
-        twin = self.prepared(wide.name, replace(wide.plan, steps=steps), options, bars=wide.bars, is_twin=True)
+        plan, ownership = replace(wide.plan, steps=steps), next(iter(wide.step_sets.values())).ownership
+        twin = self.prepared(wide.name, plan, options, ownership=ownership, bars=wide.bars, is_twin=True)
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(twin.retire)
             wide.acquire()  # so that it keeps its files

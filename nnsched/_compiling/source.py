@@ -8,12 +8,14 @@ import hashlib
 import os
 import stat
 import time
+from collections.abc import Sequence
 
+import anyio
 import msgspec
 
 from nnsched._cache import Cache
 from nnsched._errors import FilesWantedError, InvalidModelError, ResourceExhaustedError, refusal
-from nnsched._os.descriptors import Descriptor, Memfd, make_times_telling, pin, reading, sha256, write_whole
+from nnsched._os.descriptors import Descriptor, Memfd, make_times_telling, pin, reading, write_whole
 from nnsched._os.held import SMALL
 from nnsched._planning import tokens
 from nnsched._protocol import to_helper
@@ -155,6 +157,25 @@ class Source:
         except OSError as error:
             raise ResourceExhaustedError(f"cannot copy {self.where}: {error}") from None
         return copy
+
+
+def first_intact(sources: Sequence[Source], digest: bytes) -> Source:
+    """One whose files still hold that model; or else the first, which will say what is wrong. It blocks."""
+    for source in sources:
+        with contextlib.suppress(InvalidModelError):
+            if source.identity() == digest:
+                return source
+    return sources[0]
+
+
+def sha256(fd: int) -> bytes:
+    """In a thread of the event loop's. That ends with its compile, however large the file is."""
+    digest = hashlib.sha256()
+    with reading(fd) as file:
+        while chunk := file.read(1 << 20):
+            anyio.from_thread.check_cancelled()
+            digest.update(chunk)
+    return digest.digest()
 
 
 def _combined(*parts: object) -> bytes:

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from nnsched._connection.core import Core
-from nnsched._connection.models import Opened
+from nnsched._connection.models import Opened, User
 from nnsched._dispatch.device_memory import Resident
 from nnsched._dispatch.execution import Caller
 from nnsched._dispatch.stream import Stream
@@ -36,6 +36,8 @@ from nnsched._protocol.client import (
     Role,
     StreamHandle,
 )
+from nnsched._supervision.lane import Lane
+from nnsched._supervision.ownership import Owner
 from nnsched._timing import Timing
 
 
@@ -44,7 +46,7 @@ class LocalConnection:
 
     def __init__(self, core: Core, *, program: int = 0, allocator: Allocator | None = None) -> None:
         self.allocator = allocator or core.allocator
-        self._core, self._program = core, program
+        self._core, self._program, self._owner = core, program, Owner()
         self._observed = ObservedProgram()
         self._models: dict[int, tuple[Opened, Caller]] = {}
 
@@ -64,9 +66,11 @@ class LocalConnection:
         self._core.programs.pop(self.allocator, None)
         for number in reversed(list(self._models)):
             self.close_model(number, reason)
+        for device in self._core.devices.values():
+            device.close_lanes_of(self._owner)
 
     def devices(self) -> dict[str, DeviceInfo]:
-        return {name: device.info() for name, device in self._core.devices.items()}
+        return {name: device.info(self._owner) for name, device in self._core.devices.items()}
 
     async def compile(
         self,
@@ -78,12 +82,12 @@ class LocalConnection:
     ) -> ModelInfo:
         """With a `variant`, which stands for the placement, it may share a model with other programs."""
         core = self._core
-        devices = core.choose(options.devices)
+        devices, user = core.choose(options.devices), User(self._owner, self._listener.plan_changed)
         with core.until_closed():
-            opened = await core.models.compile(
-                model, options, devices=devices, placement=placement, deadline=deadline, variant=variant
+            opened, number = await core.models.compile(
+                model, options, user=user, devices=devices, placement=placement, deadline=deadline, variant=variant
             )
-        number, plan = core.models.use(opened, self._listener.plan_changed), opened.plan
+        plan = opened.plan
         self._models[number] = opened, Caller(number, model.name, self._program, self.allocator, self._listener)
         core.observer.add_model(number, model.name, self._observed, time.monotonic())
         try:
@@ -167,12 +171,18 @@ class LocalConnection:
         return None
 
     async def upload(self, home: Home, capacity: ValueInfo, value: Value | Inline) -> DeviceValue | None:
-        device = self._core.devices.get(home[0])  # the buffer may be older than this server
-        if device and (lane := device.lane(home[1])) and (worker := lane.worker.running):
+        if (lane := self._own_lane(home)) and (worker := lane.worker.running):
             with contextlib.suppress(DeviceLostError):
                 if await (resident := Resident(worker, capacity)).upload(value.read(), self._core.dispatcher):
                     return resident
         return None
+
+    def _own_lane(self, home: Home) -> Lane | None:
+        """The buffer may be older than this server, and the number of its lane may have gone to another program."""
+        device = self._core.devices.get(home[0])
+        lane = device.lane(home[1]) if device else None
+        owners = {None, self._owner, *(opened.ownership.owner for opened, _ in self._models.values())}
+        return lane if lane and lane.owner in owners else None
 
     async def download(self, value: DeviceValue) -> Value:
         assert isinstance(value, Resident)

@@ -3,12 +3,14 @@
 import dataclasses
 import itertools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import anyio
 
 from nnsched._compiling.compiler import Compiler
 from nnsched._compiling.samples import outline
 from nnsched._compiling.sharing import Sharing
+from nnsched._compiling.source import Source
 from nnsched._dispatch.backlog import Backlogs
 from nnsched._dispatch.dispatcher import Dispatcher
 from nnsched._dispatch.model import OpenModel
@@ -18,22 +20,32 @@ from nnsched._planning import tokens
 from nnsched._planning.plan import Plan
 from nnsched._planning.report import PlanReport
 from nnsched._protocol.client import AskPlacement, CompileOptions, ModelData
-from nnsched._supervision.device import DeviceWorkers
+from nnsched._supervision.device import DeviceWorkers, admit_program
 from nnsched._supervision.memory import MemoryGauge
+from nnsched._supervision.ownership import Owner, Ownership
 
 OnChange = Callable[[int, PlanReport], None]
 _Key = tuple[bytes, bytes]  # digests of the model, and of how it was compiled
 
 
+class User(NamedTuple):
+    """`on_change` is to hear of changes to the model's plan."""
+
+    program: Owner
+    on_change: OnChange
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Opened:
-    """`users` has the number that it goes by for each, with what is to hear of changes to its plan."""
+    """`users` is by the number that it goes by for each. `sources` has the files that all but the first came with."""
 
     model: OpenModel
     plan: Plan
     cautions: list[str]
     digest: bytes
-    users: dict[int, OnChange]
+    ownership: Ownership
+    users: dict[int, User]
+    sources: dict[int, Source]
 
 
 class OpenModels:
@@ -58,34 +70,43 @@ class OpenModels:
         model: ModelData,
         options: CompileOptions,
         *,
+        user: User,
         devices: list[DeviceWorkers],
         placement: AskPlacement | None,
         deadline: float,
         variant: object = None,
-    ) -> Opened:
-        """With a `variant`, which stands for the placement, it may be one that is open. `use` it at once."""
-        key = None
+    ) -> tuple[Opened, int]:
+        """Also gives its number. With a `variant`, which stands for the placement, it may be one that is open."""
+        key, number = None, next(self._numbers)
         if variant is not None:
             settings = dataclasses.replace(options, samples=list(map(outline, options.samples)))
-            key = await self._compiler.identify(model), tokens.digest(settings, variant)
+            source, digest = await self._compiler.identify(model)
+            key = digest, tokens.digest(settings, variant)
             while key in self._compiling:
                 await self._compiling[key].wait()
-            if same := next((each for each, its in self._open.items() if its == key), None):
-                return same
+            for same in (each for each, its in self._open.items() if its == key):
+                if admit_program(user.program, same.ownership, devices):
+                    same.users[number], same.sources[number] = user, source
+                    return same, number
             self._compiling[key] = anyio.Event()
+        ownership, users, sources = Ownership(user.program), {number: user}, dict[int, Source]()
         try:
             compiled, fallbacks, reconsider = await self._compiler.compile(
-                model, options, devices=devices, placement=placement, deadline=deadline
+                model,
+                options,
+                devices=devices,
+                placement=placement,
+                deadline=deadline,
+                ownership=ownership,
+                other_sources=sources.values(),
             )
         finally:
             if key:
                 self._compiling.pop(key).set()
 
-        users: dict[int, OnChange] = {}
-
         def tell_users(report: PlanReport) -> None:
-            for number, on_change in users.items():
-                on_change(number, report)
+            for its_number, each in users.items():
+                each.on_change(its_number, report)
 
         opening = OpenModel(
             compiled.plans,
@@ -99,17 +120,17 @@ class OpenModels:
             tasks=self._tasks,
             on_change=tell_users,
         )
-        opened = Opened(opening, compiled.choice.plans[0], compiled.cautions, compiled.digest, users)
+        opened = Opened(
+            opening, compiled.choice.plans[0], compiled.cautions, compiled.digest, ownership, users, sources
+        )
         self._open[opened] = key and (compiled.digest, key[1])  # the file may have changed since it was identified
-        return opened
-
-    def use(self, opened: Opened, on_change: OnChange) -> int:
-        opened.users[number := next(self._numbers)] = on_change
-        return number
+        return opened, number
 
     def release(self, opened: Opened, number: int) -> None:
         del opened.users[number]
+        opened.sources.pop(number, None)
         if opened.users:
+            opened.ownership.programs = {user.program for user in opened.users.values()}
             opened.model.drop_spare_memory()  # which may be that user's
         elif opened in self._open:
             del self._open[opened]

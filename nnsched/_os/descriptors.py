@@ -4,7 +4,6 @@ import _thread
 import contextlib
 import errno
 import fcntl
-import hashlib
 import os
 import stat
 import weakref
@@ -75,13 +74,8 @@ def reading(fd: int) -> BufferedReader:
     return open(reopen(fd, os.O_RDONLY), "rb")
 
 
-def sha256(fd: int) -> bytes:
-    with reading(fd) as file:
-        return hashlib.file_digest(file, "sha256").digest()
-
-
 def crc32(fd: int) -> int:
-    """Three times as fast as `sha256`, and enough to find damage."""
+    """Three times as fast as SHA-256, and enough to find damage."""
     value = 0
     with reading(fd) as file:
         while chunk := file.read(1 << 20):

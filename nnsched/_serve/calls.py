@@ -22,9 +22,9 @@ from nnsched._protocol.loans import numeric_dtype
 from nnsched._serve.checks import check_not_lost, check_text, dtype_of, require
 from nnsched._serve.executions import ProgramExecutions
 from nnsched._serve.limits import Limits
+from nnsched._supervision.ownership import helpers_at_once
 from nnsched.driver import PrepareOptions
 
-_COMPILES_AT_ONCE = 4  # so that other programs' get a turn
 _MOST_CALLS = 4096
 
 
@@ -39,7 +39,8 @@ class ProgramCalls:
         self._link, self._connection, self._executions = link, connection, executions
         self._tasks, self._limits = tasks, limits
         self._scopes: dict[int, LateScope] = {}
-        self._turns, self._compiles = anyio.Semaphore(_COMPILES_AT_ONCE), 0
+        # So few that none waits for a helper. Another program may wait for one that has begun, to share its model.
+        self._turns, self._compiles = anyio.Semaphore(helpers_at_once()), 0
 
     def start(self, call: to_server.Call) -> None:
         require(call.number not in self._scopes and len(self._scopes) < _MOST_CALLS, "it has too many calls under way")

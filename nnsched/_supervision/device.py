@@ -1,10 +1,11 @@
 """One device as the event loop sees it: which of its workers is to hold which steps, and whether it is well.
 
-On the CPU a process is cheap, so each model gets its own. Elsewhere it is dear, and models share.
+On the CPU a process is cheap, so each model gets its own. Elsewhere it is dear, and models share. Only
+models of one owner ever share a worker, unless the device allows no more than one.
 """
 
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence, Set
 from typing import Protocol
 
 import msgspec
@@ -17,17 +18,19 @@ from nnsched._planning.setup import DeviceConfig
 from nnsched._protocol import questions
 from nnsched._protocol.client import DeviceInfo
 from nnsched._supervision.lane import Lane, WorkerListener
+from nnsched._supervision.ownership import Owner, Ownership
 from nnsched._supervision.process import Process
 from nnsched._supervision.spawner import Spawner
 from nnsched._supervision.worker import Worker
 from nnsched.driver import Description
 
-# Each worker takes four of the caller's descriptors. Past so many models on one device, they share workers.
+# Each worker takes four of the caller's descriptors. Past so many of an owner's models on one device, they share.
 MOST_OWN_WORKERS = 32
-# With those for second jobs, trials and compiles.
+# Of one owner, with those for second jobs, trials and compiles.
 _MOST_WORKERS = 64
-_LANES_BY_PRIORITY = 2, 0, 1
-_TRIAL_LANE = -1
+# Off the CPU, an owner has at most one lane in each of these slots. Lanes for trials have negative numbers.
+_SLOTS_BY_PRIORITY = 2, 0, 1
+_TRIAL_SLOT = -1
 _SECONDS_A_DEAR_WORKER_STAYS = 3  # long enough for the next of several compiles to find it
 
 
@@ -44,6 +47,8 @@ class DeviceFailedError(Error):
 
 class Tenant(Protocol):
     """Steps that have been prepared on the device, and are to stay so."""
+
+    ownership: Ownership
 
     @property
     def workers(self) -> list[Worker]: ...
@@ -69,11 +74,13 @@ class DeviceWorkers:
         self.name, self.config, self.files, self.description = config.name, config, list(files), description
         self.listener, self.loop, self.spawner, self.tasks = listener, loop, spawner, tasks
         self.failure: Error | None = None  # why it is offline
+        self._offline_for: set[Owner] | None = None  # the programs whose models have given up on it; None for all
         self.is_cpu = description.type == "cpu"
         # A GPU takes its processes in turns, which serves urgent work far better than its streams' priorities do.
         # Other hardware may serve only one process, and stopping that would not stop its work.
         self.is_pausable = description.type in ("cpu", "gpu") and not description.exclusive
         self.is_asked_in_a_worker = description.type == "gpu" or description.exclusive
+        self._has_one_worker = description.exclusive and not self.is_cpu
         self._ending: Process | None = None  # the last that had an exclusive device open
         self._lanes: dict[int, Lane] = {}
         self._seconds_unused: dict[Lane, int] = {}
@@ -82,32 +89,37 @@ class DeviceWorkers:
 
     @property
     def workers(self) -> list[Worker]:
-        lanes = (lane for lane in list(self._lanes.values()) if lane.number != _TRIAL_LANE)
+        lanes = (lane for lane in list(self._lanes.values()) if lane.number >= 0)
         return [worker for lane in lanes if (worker := lane.worker.running)]
 
-    def info(self) -> DeviceInfo:
-        is_restarting = not all(tenant.workers for tenant in list(self._tenants))
+    def failure_for(self, programs: Set[Owner]) -> Error | None:
+        """It may be only their models that keep workers from starting, so other programs try for themselves."""
+        is_theirs = self._offline_for is None or not self._offline_for.isdisjoint(programs)
+        return self.failure if is_theirs else None
+
+    def info(self, program: Owner) -> DeviceInfo:
+        is_restarting = not all(each.workers for each in list(self._tenants) if program in each.ownership.programs)
         # To a program that picks a model for each format, an .ort file is one more ONNX model.
         formats = tuple(each for each in self.description.formats if each != "ort")
         description = msgspec.structs.replace(self.description, formats=formats)
         return DeviceInfo(
             driver=self.config.driver,
-            status="offline" if self.failure else "restarting" if is_restarting else "available",
+            status="offline" if self.failure_for({program}) else "restarting" if is_restarting else "available",
             pids=tuple(worker.process.pid for worker in self.workers),
             **msgspec.structs.asdict(description),
         )
 
     def close(self, error: Error) -> None:
-        self.failure = error
+        self.failure, self._offline_for = error, None
 
     def has_worked(self, lost: Worker) -> bool:
         """Whether any job has succeeded, in this worker or another."""
         self._has_worked |= any(worker.has_worked for worker in (lost, *self.workers))
         return self._has_worked
 
-    async def consult(self, files: Sequence[HasDescriptor]) -> questions.Answer:
+    async def consult(self, files: Sequence[HasDescriptor], ownership: Ownership) -> questions.Answer:
         """Where trials run, so that a driver that crashes over a model takes no other with it, if it can be helped."""
-        lane = self.first_lane(user := object(), Priority.MEDIUM, on_trial=True)
+        lane = self.first_lane(user := object(), ownership, Priority.MEDIUM, on_trial=True)
 
         async def ask() -> questions.Answer:
             process = (await lane.ready(can_wait=True)).process
@@ -126,42 +138,65 @@ class DeviceWorkers:
 
     # Lanes.
 
-    def first_lane(self, user: object, priority: Priority, *, on_trial: bool) -> Lane:
+    def first_lane(self, user: object, ownership: Ownership, priority: Priority, *, on_trial: bool) -> Lane:
         """For steps that no worker holds yet."""
         if not self.is_cpu:
-            number = _LANES_BY_PRIORITY[priority] if self.is_pausable else 0
-            return self._join(user, _TRIAL_LANE if on_trial and not self.description.exclusive else number)
-        homes = [lane for lane in self._lanes.values() if lane.is_home]
+            slot = _SLOTS_BY_PRIORITY[priority] if self.is_pausable else 0
+            lane = self._lane_in(_TRIAL_SLOT if on_trial and not self._has_one_worker else slot, ownership)
+            return _join(lane, user, ownership)
+        homes = [lane for lane in self._lanes_of(ownership) if lane.is_home]
         if on_trial or len(homes) < MOST_OWN_WORKERS:
-            lane = self.further_lane(user, priority, ())
+            lane = self.further_lane(user, ownership, priority, taken=())
             lane.is_home |= not on_trial
             return lane
-        return self._join(user, min(homes, key=lambda lane: (len(lane.users), lane.number)).number)
+        return _join(min(homes, key=lambda lane: (len(lane.users), lane.number)), user, ownership)
 
-    def further_lane(self, user: object, priority: Priority, taken: Collection[Lane]) -> Lane:
+    def further_lane(self, user: object, ownership: Ownership, priority: Priority, *, taken: Collection[Lane]) -> Lane:
         """One that is not `taken`. On a GPU there is one for each priority."""
         if not self.is_cpu:
-            numbers = _LANES_BY_PRIORITY[priority], *_LANES_BY_PRIORITY
-            return self._join(user, next(number for number in numbers if self._lanes.get(number) not in taken))
-        if len(self._lanes) < _MOST_WORKERS:
-            return self._join(user, next(number for number in itertools.count() if number not in self._lanes))
-        others = (lane for lane in self._lanes.values() if lane not in taken)
-        return self._join(user, min(others, key=lambda lane: len(lane.users)).number)
+            slots, filled = (_SLOTS_BY_PRIORITY[priority], *_SLOTS_BY_PRIORITY), set(map(_slot_of, taken))
+            lane = self._lane_in(next(slot for slot in slots if slot not in filled), ownership)
+        elif len(own := self._lanes_of(ownership)) < _MOST_WORKERS:
+            lane = self._new_lane(itertools.count(), ownership)
+        else:
+            lane = min((lane for lane in own if lane not in taken), key=lambda lane: len(lane.users))
+        return _join(lane, user, ownership)
 
     def lane(self, number: int) -> Lane | None:
         return self._lanes.get(number)
 
     def leave(self, user: object, lane: Lane) -> None:
-        lane.users.discard(user)
+        lane.users.pop(user, None)
         worker = lane.worker.running
         if not lane.users and (self.is_cpu or (lane.is_busy and not (worker and worker.buffers))):
             self._close(lane)
 
-    def _join(self, user: object, number: int) -> Lane:
-        if number not in self._lanes:
-            self._lanes[number] = Lane(number, self, after=self._ending)
-        self._lanes[number].users.add(user)
-        return self._lanes[number]
+    def lanes_holding(self, ownership: Ownership) -> list[Lane]:
+        """Those that have an owner."""
+        return [lane for lane in self._lanes.values() if lane.owner and ownership in lane.users.values()]
+
+    def close_lanes_of(self, program: Owner) -> None:
+        """It has left, so nothing will find those that were kept for its next compile."""
+        for lane in list(self._lanes.values()):
+            if lane.owner is program and not lane.users:
+                self._close(lane)
+
+    def _owner_in(self, ownership: Ownership) -> Owner | None:
+        return None if self._has_one_worker else ownership.owner
+
+    def _lanes_of(self, ownership: Ownership) -> list[Lane]:
+        return [lane for lane in self._lanes.values() if lane.owner is self._owner_in(ownership)]
+
+    def _lane_in(self, slot: int, ownership: Ownership) -> Lane:
+        for lane in self._lanes_of(ownership):
+            if _slot_of(lane) == slot:
+                return lane
+        return self._new_lane(itertools.count(slot, -1 if slot == _TRIAL_SLOT else len(_SLOTS_BY_PRIORITY)), ownership)
+
+    def _new_lane(self, numbers: Iterable[int], ownership: Ownership) -> Lane:
+        number = next(number for number in numbers if number not in self._lanes)
+        lane = self._lanes[number] = Lane(number, self, owner=self._owner_in(ownership), after=self._ending)
+        return lane
 
     def _close(self, lane: Lane) -> None:
         if self._lanes.get(lane.number) is lane:
@@ -184,7 +219,9 @@ class DeviceWorkers:
         """The device is offline while some model has given up on it, and it has no worker that holds any."""
         before, self.failure = self.failure, None
         if not any(tenant.workers for tenant in self._tenants):
-            self.failure = next((each.failure for each in self._tenants if each.failure and not each.is_damaged), None)
+            failed = [each for each in self._tenants if each.failure and not each.is_damaged]
+            self.failure = failed[0].failure if failed else None
+            self._offline_for = {program for each in failed for program in each.ownership.programs} or None
         if self.failure and not before:
             self.listener.device_offline(self.name, self.failure)
         elif before and not self.failure:
@@ -202,3 +239,25 @@ class DeviceWorkers:
                 self._seconds_unused[lane] = before.get(lane, 0) + 1
                 if self._seconds_unused[lane] >= _SECONDS_A_DEAR_WORKER_STAYS:
                     self._close(lane)
+
+
+def admit_program(program: Owner, ownership: Ownership, devices: Iterable[DeviceWorkers]) -> bool:
+    """Lets it share a model, unless that would put it in a worker with some other model of another program."""
+    if not ownership.is_shared and program is not ownership.owner:
+        lanes = [lane for device in devices for lane in device.lanes_holding(ownership)]
+        if any(each is not ownership for lane in lanes for each in lane.users.values()):
+            return False
+        ownership.owner, ownership.is_shared = Owner(), True
+        for lane in lanes:
+            lane.owner = ownership.owner
+    ownership.programs.add(program)
+    return True
+
+
+def _join(lane: Lane, user: object, ownership: Ownership) -> Lane:
+    lane.users[user] = ownership
+    return lane
+
+
+def _slot_of(lane: Lane) -> int:
+    return _TRIAL_SLOT if lane.number < 0 else lane.number % len(_SLOTS_BY_PRIORITY)

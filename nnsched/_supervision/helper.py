@@ -9,16 +9,14 @@ import anyio
 
 from nnsched._errors import DeviceLostError, Error
 from nnsched._loop import LateScope, Tasks
-from nnsched._os import machine
 from nnsched._os.descriptors import HasDescriptor
 from nnsched._protocol import messages, questions, to_helper
 from nnsched._supervision.device import DeviceFailedError, DeviceWorkers
 from nnsched._supervision.on_demand import OnDemand
+from nnsched._supervision.ownership import Ownership
 from nnsched._supervision.process import Errands, Expected, Process
 from nnsched._supervision.spawner import Spawner
 
-# How many may work side by side. Each has a whole model in its memory.
-_FEWEST, _MOST = 2, 4
 _SECONDS_IT_STAYS = 2  # starting one takes longer than most models do
 
 
@@ -29,6 +27,7 @@ class HelperLostError(Error):
 class Helper:
     _process: Process
     _where: str
+    _ownership: Ownership
 
     def __init__(self, spawner: Spawner, errands: Errands, tasks: Tasks) -> None:
         self.seconds_idle = 0
@@ -40,10 +39,10 @@ class Helper:
         self._asking: str | None = None  # the device whose driver it is in
         self._is_dismissed = False
 
-    async def begin(self, where: str, devices: Iterable[DeviceWorkers]) -> None:
+    async def begin(self, where: str, devices: Iterable[DeviceWorkers], ownership: Ownership) -> None:
         """Errors get `where` in front."""
         self._process, self._where, self._asking = await self._source.get(), where, None
-        self._devices = {device.name: device for device in devices}
+        self._devices, self._ownership = {device.name: device for device in devices}, ownership
         for device in self._devices.values():
             if device.name not in self._configured and not device.is_asked_in_a_worker:
                 self._process.call(device.config, device.files)
@@ -97,7 +96,7 @@ class Helper:
         process.set_patience(math.inf)  # it is the worker that might hang
         with scope.open():
             try:
-                answer: messages.Message = await device.consult(files)
+                answer: messages.Message = await device.consult(files, self._ownership)
             except Error as error:
                 answer = messages.Failure.of(error, DeviceLostError)
             process.set_patience()
@@ -108,15 +107,16 @@ class Helpers:
     def __init__(self, *, spawner: Spawner, errands: Errands, tasks: Tasks) -> None:
         self._spawner, self._errands, self._tasks = spawner, errands, tasks
         self._idle: list[Helper] = []
-        self._turns = anyio.Semaphore(min(max(_FEWEST, machine.usable_cores()), _MOST))
 
     @contextlib.asynccontextmanager
-    async def turn(self, where: str, devices: Iterable[DeviceWorkers], *, is_urgent: bool) -> AsyncIterator[Helper]:
-        """For work on one model. If that `is_urgent`, it waits for no other."""
-        async with contextlib.nullcontext() if is_urgent else self._turns:
+    async def turn(
+        self, where: str, devices: Iterable[DeviceWorkers], ownership: Ownership, *, is_urgent: bool
+    ) -> AsyncIterator[Helper]:
+        """For work on one model. If that `is_urgent`, it waits for no compile."""
+        async with ownership.owner.urgent_helpers if is_urgent else ownership.owner.helpers:
             helper = self._idle.pop() if self._idle else Helper(self._spawner, self._errands, self._tasks)
             try:
-                await helper.begin(where, devices)
+                await helper.begin(where, devices, ownership)
                 yield helper
             finally:
                 helper.end()

@@ -9,6 +9,7 @@ from nnsched._planning.setup import DeviceConfig
 from nnsched._protocol import to_worker
 from nnsched._scheduling.events import WorkersChanged
 from nnsched._supervision.on_demand import OnDemand
+from nnsched._supervision.ownership import Owner, Ownership
 from nnsched._supervision.process import Errands, Process
 from nnsched._supervision.spawner import Spawner
 from nnsched._supervision.worker import Worker
@@ -27,9 +28,7 @@ class WorkerListener(Errands, Protocol):
     def job_replied(self, reply: to_worker.JobReply) -> None: ...
 
 
-class LaneOwner(Protocol):
-    """The device."""
-
+class LaneDevice(Protocol):
     config: DeviceConfig
     files: list[HasDescriptor]
     description: Description
@@ -40,12 +39,12 @@ class LaneOwner(Protocol):
 
 
 class Lane:
-    """`users` are those who have steps in its worker, or are about to."""
+    """`users` are those who have steps in its worker, or are about to. With no `owner`, it is for all programs."""
 
-    def __init__(self, number: int, device: LaneOwner, *, after: Process | None = None) -> None:
+    def __init__(self, number: int, device: LaneDevice, *, owner: Owner | None, after: Process | None) -> None:
         """Its worker starts only `after` that process has gone."""
-        self.number, self._device = number, device
-        self.users: set[object] = set()
+        self.number, self.owner, self._device = number, owner, device
+        self.users: dict[object, Ownership] = {}
         self.is_home = False  # to some model, rather than there for a second job, a trial or a compile
         self.worker = OnDemand(self._start, device.tasks)
         self._process = after

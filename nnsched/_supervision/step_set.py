@@ -20,6 +20,7 @@ from nnsched._supervision.backoff import RestartBackoff
 from nnsched._supervision.device import DeviceFailedError, DeviceWorkers
 from nnsched._supervision.lane import Lane
 from nnsched._supervision.memory import MemoryGauge
+from nnsched._supervision.ownership import Ownership
 from nnsched._supervision.worker import Worker
 
 # For how many seconds without a job a further worker stays: while the others have none either, and while they have.
@@ -35,10 +36,17 @@ class StepSet:
     files: Sequence[HeldFile] = ()
 
     def __init__(
-        self, device: DeviceWorkers, *, plan: int, priority: Priority, most_workers: int, on_trial: bool
+        self,
+        device: DeviceWorkers,
+        ownership: Ownership,
+        *,
+        plan: int,
+        priority: Priority,
+        most_workers: int,
+        on_trial: bool,
     ) -> None:
-        self.number, self.device = next(self._numbers), device
-        self.home = device.first_lane(self, priority, on_trial=on_trial)
+        self.number, self.device, self.ownership = next(self._numbers), device, ownership
+        self.home = device.first_lane(self, ownership, priority, on_trial=on_trial)
         self.failure: Error | None = None  # why no worker is to be expected soon
         self._plan, self._priority, self._most_workers = plan, priority, most_workers
         self._held: dict[Lane, Worker] = {}
@@ -62,8 +70,9 @@ class StepSet:
 
     async def save(self, request: to_worker.Prepare, held: Sequence[HeldFile], empty: Sequence[Descriptor]) -> None:
         """Compile into cache files. On the CPU that gets a worker of its own, which takes the leftovers with it."""
-        user = object()
-        lane = self.device.further_lane(user, self._priority, ()) if self.device.is_cpu else self.home
+        user, lane = object(), self.home
+        if self.device.is_cpu:
+            lane = self.device.further_lane(user, self.ownership, self._priority, taken=())
         try:
             await self._prepare_first(lane, request, [*_descriptors(held), *empty], can_wait=True)
         finally:
@@ -92,7 +101,8 @@ class StepSet:
         if len(self.workers) < len(self._keepers):  # one is on its way
             self._wanted.set()
         elif self._keepers and self._can_grow():  # with none, it has been closed
-            self._start_keeping(self.device.further_lane(self, priority, self._keepers), can_wait=can_wait)
+            lane = self.device.further_lane(self, self.ownership, priority, taken=self._keepers)
+            self._start_keeping(lane, can_wait=can_wait)
 
     def close(self) -> None:
         self.device.remove_tenant(self)
@@ -117,8 +127,8 @@ class StepSet:
     async def _prepare_first(
         self, lane: Lane, request: to_worker.Prepare, files: Sequence[Descriptor], *, can_wait: bool
     ) -> Worker:
-        if self.device.failure:
-            raise DeviceFailedError(duplicate(self.device.failure), self.device.name, list(request.steps))
+        if failure := self.device.failure_for(self.ownership.programs):
+            raise DeviceFailedError(duplicate(failure), self.device.name, list(request.steps))
         try:
             return await self._prepare(lane, request, files, can_wait=can_wait)
         except DeviceFailedError:
