@@ -19,7 +19,7 @@ from nnsched._os.pages import CopyOnWrite
 from nnsched._wire import dtype_name, dtype_named
 
 PACKED = "packed"
-_INLINE_BYTES = 4096
+INLINE_BYTES = 4096
 _QUICKLY_COPIED = 1 << 20  # bytes. Up to here, copying costs less than mapping.
 
 
@@ -153,7 +153,7 @@ def locate(array: NDArray[Any]) -> Value | None:
 
 def copy_in(array: NDArray[Any], dtype: np.dtype[Any], allocator: Allocates) -> Value | Inline:
     """Copy, reorder and convert in one pass."""
-    if array.nbytes <= _INLINE_BYTES:
+    if array.size * dtype.itemsize <= INLINE_BYTES:
         return Inline(np.asarray(array, dtype).tobytes(), dtype_name(dtype), array.shape)
     block = allocator.allocate(array.size * dtype.itemsize)
     np.copyto(np.ndarray(array.shape, dtype, block.segment, block.offset), array, casting="unsafe")
@@ -162,7 +162,11 @@ def copy_in(array: NDArray[Any], dtype: np.dtype[Any], allocator: Allocates) -> 
 
 def out_of_line(value: Inline, allocator: Allocates) -> Value | Inline:
     """In shared memory, if it is too large to go with every request."""
-    return value if value.dtype == PACKED else copy_in(value.read(), dtype_named(value.dtype), allocator)
+    if len(value.data) <= INLINE_BYTES:
+        return value
+    if value.dtype == PACKED:
+        return pack_in(value.read(), allocator)
+    return copy_in(value.read(), dtype_named(value.dtype), allocator)
 
 
 def empty(shape: Shape, dtype: np.dtype[Any], allocator: Allocates) -> Value:

@@ -16,6 +16,7 @@ from nnsched._os.descriptors import Descriptor, HasDescriptor
 from nnsched._protocol.channel import CLOSE_ON_EXEC, DESCRIPTOR_SPACE, NO_SIGNAL, READ_SIZE, Framer, frame
 
 _MOST_WAITING = 512  # descriptors
+_FLOOD, _LARGE = 16, 1 << 16  # messages in one read; bytes of one message
 
 
 class AsyncEnd:
@@ -35,8 +36,9 @@ class AsyncEnd:
         self._receive_bytes = self._receive_with_descriptors if takes_descriptors else end.recv
         self._descriptors: list[Descriptor] = []
         self._socket = end
-        self._framer, self._read_size = Framer(message_type, largest), read_size
+        self.framer, self._read_size = Framer(message_type, largest), read_size
         self.unsent_bytes = 0
+        self.is_flooded = False  # its last read brought many messages, or a part of a large one
         self._backlog: collections.deque[tuple[bytes | memoryview, Sequence[HasDescriptor]]] = collections.deque()
         self._stalled = anyio.Event()
         self.unread = False  # the child went without reading the last message
@@ -47,42 +49,56 @@ class AsyncEnd:
         if len(self._backlog) == 1 and not self._flush():
             self._stalled.set()
 
-    async def read(self, deliver: Callable[[Any], None]) -> None:
-        """Returns when the child has gone."""
+    @property
+    def is_amid_a_large_message(self) -> bool:
+        return self.framer.buffered > _LARGE
+
+    async def read(self, deliver: Callable[[Any], None], until: Callable[[], bool] | None = None) -> bool:
+        """Until the other side has gone, or `until` holds after a read. Gives whether more may come."""
         loop = asyncio._get_running_loop()
         if loop is None or anyio.get_cancelled_exc_class() is not asyncio.CancelledError:
             while self.receive(deliver):
-                await anyio.wait_readable(self._socket)
-            return
+                if until and until():
+                    return True
+                await self.wait_readable()
+            return False
 
         # A standing callback saves two system calls and a turn of the loop for each message.
         def on_readable() -> None:
             try:
-                if not ended.done() and not self.receive(deliver):
-                    ended.set_result(None)
+                if ended.done():
+                    return
+                if not self.receive(deliver):
+                    ended.set_result(False)
+                elif until and until():
+                    ended.set_result(True)
             except Exception as error:
                 ended.set_exception(error)
 
-        ended = loop.create_future()
+        ended: asyncio.Future[bool] = loop.create_future()
         loop.add_reader(fd := self._socket.fileno(), on_readable)
         try:
-            await ended
+            return await ended
         finally:
             loop.remove_reader(fd)
 
-    def receive(self, deliver: Callable[[Any], None]) -> bool:
+    async def wait_readable(self) -> None:
+        await anyio.wait_readable(self._socket)
+
+    def receive(self, deliver: Callable[[Any], None], size: int | None = None) -> bool:
         """Whether more may come."""
         try:
-            data = self._receive_bytes(self._read_size)
+            data = self._receive_bytes(size or self._read_size)
         except BlockingIOError:
             return True
         except ConnectionError:  # the kernel's word for a peer that closed with data still to read
             self.unread = True
             return False
         try:
-            received = self._framer.feed(data)
+            received = self.framer.feed(data)
         except msgspec.DecodeError:  # an engine has written to the wrong descriptor
             return False
+        self.is_flooded = len(data) == self._read_size and (len(received) > _FLOOD or self.is_amid_a_large_message)
         for message in received:
             deliver(message)
         return bool(data)

@@ -29,8 +29,13 @@ class Framer:
     """Turns bytes, however they were split, back into messages."""
 
     def __init__(self, message_type: Any, largest: int = 1 << 32) -> None:
-        self._decode, self._largest = _wire.decoder(message_type).decode, largest
+        self._decode, self.largest = _wire.decoder(message_type).decode, largest
         self._buffer = bytearray()
+
+    @property
+    def buffered(self) -> int:
+        """The bytes that it has of the next message."""
+        return len(self._buffer)
 
     def feed(self, data: bytes) -> list[Any]:
         buffer = self._buffer
@@ -41,8 +46,8 @@ class Framer:
         while len(buffer) >= _LENGTH.size and len(buffer) >= (end := _LENGTH.size + _LENGTH.unpack_from(buffer)[0]):
             messages.append(self._decode(buffer[_LENGTH.size : end]))
             del buffer[:end]
-        if len(buffer) >= _LENGTH.size and (size := _LENGTH.unpack_from(buffer)[0]) > self._largest:
-            raise ValueError(f"a message has {size} bytes; expected at most {self._largest}")
+        if len(buffer) >= _LENGTH.size and (size := _LENGTH.unpack_from(buffer)[0]) > self.largest:
+            raise ValueError(f"a message has {size} bytes; expected at most {self.largest}")
         return messages
 
 

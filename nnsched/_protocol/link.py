@@ -17,6 +17,8 @@ from nnsched._protocol.loans import Loans
 # What is in no hurry waits so many seconds for a message to go with.
 _SECONDS_TO_GATHER = 0.05
 _MOST_READS = 64  # which empty a socket
+# In one packet, which is dealt with in one turn of the other side's event loop.
+_MOST_MESSAGES, _MOST_TICKETS = 16, 1024
 
 Received = TypeVar("Received")
 
@@ -34,16 +36,12 @@ class Link:
     def __init__(
         self, end: socket.socket, message_type: Any, deliver: Callable[[Any], None], loop: Loop, **limits: int
     ) -> None:
-        self._end = AsyncEnd(end, Packet[message_type], takes_descriptors=True, **limits)
+        self.end = AsyncEnd(end, Packet[message_type], takes_descriptors=True, **limits)
         self._deliver, self._loop = deliver, loop
         self.loans = Loans(self._share, self._hurry)
         self._posted: list[object] = []
         self._is_hurried = self._is_delivering = self._is_closed = False
         self._hurried = anyio.Event()
-
-    @property
-    def unsent_bytes(self) -> int:
-        return self._end.unsent_bytes
 
     def send(self, message: object, files: Sequence[HasDescriptor] = ()) -> None:
         self._posted.append(message)
@@ -52,40 +50,45 @@ class Link:
     def post(self, message: object) -> None:
         """With the next that is sent, or soon."""
         self._posted.append(message)
-        self._hurry()
+        if len(self._posted) < _MOST_MESSAGES:
+            self._hurry()
+        else:
+            self.flush()
 
     def flush(self, files: Sequence[HasDescriptor] = ()) -> None:
         returned, unshared = self.loans.returned, self.loans.unshared
         packet: Packet[object] = Packet(self._posted)
         self._posted = []
-        while returned:
+        while returned and len(packet.returned) < _MOST_TICKETS:
             packet.returned.append(returned.popleft())
         while unshared:
             packet.unshared.append(unshared.popleft())
         if (packet.messages or packet.returned or packet.unshared) and not self._is_closed:
-            self._end.send(packet, files)
+            self.end.send(packet, files)
+        while returned and not self._is_closed:
+            self.end.send(Packet([], [returned.popleft() for _ in range(min(len(returned), _MOST_TICKETS))]))
 
     def take_files(self, count: int) -> list[Descriptor]:
         """Of the message that is being delivered."""
-        if len(files := self._end.take_descriptors(count)) != count:
+        if len(files := self.end.take_descriptors(count)) != count:
             raise OSError("descriptors were lost on the way; there may be too many open files")
         return files
 
-    async def read(self) -> None:
-        """Returns when the other side has gone."""
-        await self._end.read(self._take)
+    async def read(self, until: Callable[[], bool] | None = None) -> bool:
+        """As `AsyncEnd.read`."""
+        return await self.end.read(self.take, until)
 
     def catch_up(self) -> None:
         """Deliver what has arrived, now."""
         for _ in range(_MOST_READS):
-            if self._is_closed or self._is_delivering or not self._end.is_readable():
+            if self._is_closed or self._is_delivering or not self.end.is_readable():
                 return
-            if not self._end.receive(self._take):
+            if not self.end.receive(self.take):
                 return
 
     async def write(self) -> None:
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(self._end.write)
+            tasks.start_soon(self.end.write)
             while True:
                 await self._hurried.wait()
                 await anyio.sleep(_SECONDS_TO_GATHER)
@@ -94,19 +97,22 @@ class Link:
 
     def close(self) -> None:
         self._is_closed = self._is_hurried = True
-        self._end.close()
+        self.end.close()
         self.loans.close()
 
     def _share(self, segment: Segment) -> None:
         if not self._is_closed:
-            self._end.send(Packet([], shared=segment.id), [segment])
+            self.end.send(Packet([], shared=segment.id), [segment])
 
     def _hurry(self) -> None:
         if not self._is_hurried:
             self._is_hurried = True
             self._loop.call_soon(lambda: self._hurried.set())
 
-    def _take(self, packet: Packet[Any]) -> None:
+    def take(self, packet: Packet[Any]) -> None:
+        """One that `end` has received."""
+        if len(packet.messages) > _MOST_MESSAGES or len(packet.returned) > _MOST_TICKETS:
+            raise ValueError(f"a packet has over {_MOST_MESSAGES} messages, or over {_MOST_TICKETS} tickets")
         for ticket in packet.returned:
             self.loans.lent.pop(ticket, None)
         for number in packet.unshared:

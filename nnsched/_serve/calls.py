@@ -3,7 +3,8 @@
 import dataclasses
 import math
 import os
-from collections.abc import Coroutine, Sequence
+import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import anyio
@@ -25,7 +26,8 @@ from nnsched._serve.limits import Limits
 from nnsched._supervision.ownership import helpers_at_once
 from nnsched.driver import PrepareOptions
 
-_MOST_CALLS = 4096
+_MOST_CALLS, _TRANSFERS_AT_ONCE = 4096, 4
+MOST_FILES_HELD = 4096  # for its models, and for its compiles that are under way
 
 
 class _PinsWantedError(Exception):
@@ -41,6 +43,8 @@ class ProgramCalls:
         self._scopes: dict[int, LateScope] = {}
         # So few that none waits for a helper. Another program may wait for one that has begun, to share its model.
         self._turns, self._compiles = anyio.Semaphore(helpers_at_once()), 0
+        self._transfers = anyio.Semaphore(_TRANSFERS_AT_ONCE)  # each takes a thread, and a copy of its value
+        self._files: weakref.WeakSet[Descriptor] = weakref.WeakSet()
 
     def start(self, call: to_server.Call) -> None:
         require(call.number not in self._scopes and len(self._scopes) < _MOST_CALLS, "it has too many calls under way")
@@ -49,6 +53,11 @@ class ProgramCalls:
         if isinstance(what := call.what, to_server.Compile):
             require(len(what.external or ()) <= to_server.MOST_FILES, "a model has too many files")
             brought = self._link.take_files(2 + len(what.external or ()))
+            if len(self._files) + len(brought) > MOST_FILES_HELD:
+                error = ResourceExhaustedError(f"the server holds {MOST_FILES_HELD} files of models for a program")
+                self._link.send(to_server.Reply(call.number, to_server.Refused(to_server.Fault.of(error))))
+                return
+            self._files.update(brought)
         elif not isinstance(what, to_server.PlaceBuffer):
             brought = self._link.loans.borrow(what.value)
         scope = self._scopes[call.number] = LateScope()
@@ -72,17 +81,18 @@ class ProgramCalls:
         for scope in self._scopes.values():
             scope.cancel()
 
-    def _work(self, what: Any, brought: Any) -> Coroutine[Any, Any, to_server.Outcome]:
+    async def _work(self, what: to_server.Work, brought: Any) -> to_server.Outcome:
         if self._executions.refusal:
             raise ClosedError(self._executions.refusal, transient=True)
-        match what:
-            case to_server.Compile():
-                return self._compile_in_turn(what, brought)
-            case to_server.PlaceBuffer():
-                return self._place(what)
-            case to_server.Upload():
-                return self._upload(what, brought)
-        return self._download(brought)
+        if isinstance(what, to_server.Compile):
+            return await self._compile_in_turn(what, brought)
+        async with self._transfers:
+            match what:
+                case to_server.PlaceBuffer():
+                    return await self._place(what)
+                case to_server.Upload():
+                    return await self._upload(what, brought)
+            return await self._download(brought)
 
     async def _compile_in_turn(self, message: to_server.Compile, files: list[Descriptor]) -> to_server.Outcome:
         if len(self._executions.models) + self._compiles >= self._limits.models:
@@ -140,12 +150,17 @@ class ProgramCalls:
         if any(model not in self._executions.models for model, _, _ in message.roles):
             raise ClosedError("the model of a role is closed")
         capacity = ValueInfo("", numeric_dtype(message.dtype), message.capacity)
-        return to_server.Placed(await self._connection.place_buffer(message.roles, capacity))
+        claim = self._executions.device_memory.claim(capacity)  # as the device is asked for so much, for a moment
+        return to_server.Placed(await self._connection.place_buffer(message.roles, capacity) if claim else None)
 
     async def _upload(self, message: to_server.Upload, value: Any) -> to_server.Outcome:
         capacity = ValueInfo("", numeric_dtype(dtype_of(value)), message.capacity)
-        uploaded = await self._connection.upload(message.home, capacity, value)
-        return to_server.Moved(self._link.loans.lend(uploaded) if uploaded else None)
+        require(math.prod(value.shape) <= math.prod(message.capacity), "a value is larger than its buffer")
+        claim = self._executions.device_memory.claim(capacity)
+        if claim and (uploaded := await self._connection.upload(message.home, capacity, value)):
+            claim.keep_with(uploaded)
+            return to_server.Moved(self._link.loans.lend(uploaded))
+        return to_server.Moved(None)
 
     async def _download(self, value: Any) -> to_server.Outcome:
         check_not_lost(value, "the device buffer")

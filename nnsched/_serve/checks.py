@@ -12,7 +12,7 @@ from nnsched._connection import Content, DeviceValue, ModelInfo, RequestInfo, Ta
 from nnsched._dispatch.device_memory import Resident
 from nnsched._errors import InvalidRequestError
 from nnsched._graph import Shape, ValueInfo
-from nnsched._memory.values import PACKED, Inline, Value
+from nnsched._memory.values import INLINE_BYTES, PACKED, Inline, Value
 from nnsched._protocol.loans import is_within, numeric_dtype
 
 _FARTHEST = 1e8  # seconds
@@ -46,6 +46,7 @@ def check_not_lost(value: DeviceValue, subject: str) -> None:
 def dtype_of(value: Value | Inline) -> str:
     if isinstance(value, Value):
         return value.handle.dtype
+    require(len(value.data) <= INLINE_BYTES, "a large input is not in shared memory")
     require(is_within(value.data, value.dtype, value.shape), "an input lacks bytes")
     return value.dtype
 

@@ -5,26 +5,34 @@ import time
 import weakref
 from collections.abc import Mapping
 
-from nnsched._connection import ModelInfo, Request, RequestInfo, StreamHandle, Success
+from nnsched._connection import DeviceValue, ModelInfo, Request, RequestInfo, StreamHandle, Success, Target
 from nnsched._connection.local import LocalConnection
 from nnsched._errors import ClosedError, DeadlineMissedError, Error, ResourceExhaustedError, dependency_error
+from nnsched._graph import ValueInfo
+from nnsched._memory.values import INLINE_BYTES
 from nnsched._protocol import to_server
 from nnsched._protocol.link import Link
 from nnsched._serve.checks import ModelChecks, check_times, require
+from nnsched._serve.device_memory import Claim, DeviceMemory
 from nnsched._serve.limits import Limits
 
 _BITS = 48  # of a program's own numbers. Its number in the server goes above them.
-_MOST_LOANS = 1 << 20
+LARGEST_MESSAGE = 1 << 21  # bytes; with more for each input of its models, as a small one travels in the message
+_ROOM_FOR_AN_INPUT = 2 * INLINE_BYTES
+# A result or a state costs the server about so many bytes, however small its value is.
+_BYTES_A_LOAN, _FEWEST_LOANS, _MOST_LOANS = 1024, 1 << 16, 1 << 20
+_LOANS_ON_THEIR_WAY = 1 << 17  # receipts, even those of refusals
 
 
 @dataclasses.dataclass(slots=True)
 class _Live:
-    """`lacking` has the inputs that its `fences` are still to bring."""
+    """`lacking` has the inputs that its `fences` are still to bring. `claims` is for outputs that stay on a device."""
 
     model: ModelChecks
     fences: int = 0
     lacking: frozenset[str] = frozenset()
     stopped_by: Error | None = None
+    claims: dict[str, Claim] | None = None
 
 
 @dataclasses.dataclass
@@ -45,6 +53,8 @@ class ProgramExecutions:
         self.refusal: str | None = None  # why it takes no more
         self._link, self._loans, self._connection = link, link.loans, connection
         self._base, self._limits = program << _BITS, limits
+        self._most_loans = min(max(limits.memory // _BYTES_A_LOAN, _FEWEST_LOANS), _MOST_LOANS)
+        self.device_memory = DeviceMemory(limits.memory)
         self._live: dict[int, _Live] = {}
         self._ended: weakref.WeakValueDictionary[int, _End] = weakref.WeakValueDictionary()  # their receipts hold them
 
@@ -52,10 +62,13 @@ class ProgramExecutions:
         return len(self._live)
 
     def add_model(self, info: ModelInfo) -> None:
-        self.models[info.number] = ModelChecks(info, self._connection.all_inputs(info.number))
+        model = self.models[info.number] = ModelChecks(info, self._connection.all_inputs(info.number))
+        framer = self._link.end.framer
+        framer.largest = max(framer.largest, LARGEST_MESSAGE + len(model.inputs) * _ROOM_FOR_AN_INPUT)
 
     def open_stream(self, message: to_server.OpenStream) -> None:
-        require(message.ticket < 0 and len(self._loans.lent) < _MOST_LOANS, "a state is misnumbered, or one too many")
+        require(message.ticket < 0, "a state is misnumbered")
+        require(len(self._loans.lent) < self._most_loans + _LOANS_ON_THEIR_WAY, "it holds too many states")
         model, initial = self.models[message.model], self._loans.borrow_all(message.initial)
         model.check_carry(message.carry, initial)
         handle = self._connection.open_stream(message.carry, initial)
@@ -65,7 +78,7 @@ class ProgramExecutions:
         number = message.execution
         info = RequestInfo(message.submitted, message.priority, message.deadline, message.label)
         require(0 <= number < 1 << _BITS and number not in self._live, "an execution is misnumbered")
-        require(len(self._loans.lent) < _MOST_LOANS, "it holds too many results")
+        require(len(self._loans.lent) < self._most_loans + _LOANS_ON_THEIR_WAY, "it gives back no receipts")
         check_times(info, message.after_fence, message.loop_timeout)
         live = self._live[number] = _Live(self.models[message.model], message.fences)
         try:
@@ -114,6 +127,9 @@ class ProgramExecutions:
         receipt = self._loans.keep(end := _End(outcome))
         if isinstance(outcome, Success):
             self._link.send(to_server.Succeeded(number, receipt, self._loans.lend_all(outcome.outputs), outcome.timing))
+            for name, claim in live.claims.items() if live.claims else ():
+                if isinstance(value := outcome.outputs.get(name), DeviceValue):
+                    claim.keep_with(value)
         else:
             if isinstance(outcome, ClosedError) and live.model.info.number in self.models:
                 outcome.transient = True  # the program has not closed the model, so it is the server that ends
@@ -128,6 +144,8 @@ class ProgramExecutions:
             raise ClosedError(self.refusal)
         if len(self._live) > self._limits.requests:
             raise ResourceExhaustedError(f"the server allows a program {self._limits.requests} requests under way")
+        if len(self._loans.lent) > self._most_loans:
+            raise ResourceExhaustedError(f"the server allows a program to hold {self._most_loans} results and states")
         request = Request(
             execution=self._base + message.execution,
             submitted=message.submitted,
@@ -137,7 +155,6 @@ class ProgramExecutions:
             after_fence=message.after_fence,
             loop_timeout=message.loop_timeout,
             fences=message.fences,
-            targets=message.targets,
             replaces=self._base + message.replaces if message.replaces in self._live else None,
             held_up=max(0.0, time.monotonic() - message.submitted),
             label=message.label,
@@ -147,8 +164,8 @@ class ProgramExecutions:
         if message.producers:
             self._wait_for_producers(request, message, model)
         model.check_inputs(inputs)
-        for name, target in (message.targets or {}).items():
-            model.check_target(name, target)
+        if message.targets:
+            request.targets = self._checked_targets(message.targets, live)
         given = [*inputs, *(request.pending or ())]
         if message.stream is not None:
             stream: _Stream = self._loans.lent[message.stream]
@@ -158,6 +175,18 @@ class ProgramExecutions:
         require(len(given) + len(live.lacking) == len(model.inputs), "an input is given twice")
         require(message.fences or not live.lacking, "a request lacks inputs")
         return request
+
+    def _checked_targets(self, targets: Mapping[str, Target], live: _Live) -> dict[str, Target]:
+        checked, live.claims = dict(targets), {}
+        for name, target in targets.items():
+            live.model.check_target(name, target)
+            if target.home is None:
+                continue
+            if claim := self.device_memory.claim(ValueInfo("", live.model.info.outputs[name].dtype, target.shape)):
+                live.claims[name] = claim
+            else:
+                checked[name] = Target(shape=target.shape, is_flat=target.is_flat)
+        return checked
 
     def _wait_for_producers(self, request: Request, message: to_server.Submit, model: ModelChecks) -> None:
         """Some may have ended while the message was on its way."""

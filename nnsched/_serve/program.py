@@ -1,7 +1,6 @@
 """One connected program, from its welcome until all that it held is freed. Whatever goes wrong with it stays here."""
 
 import contextlib
-import dataclasses
 import functools
 import socket
 from collections.abc import Callable
@@ -20,17 +19,13 @@ from nnsched._observing.observer import Span
 from nnsched._os.descriptors import Descriptor
 from nnsched._os.sockets import Peer
 from nnsched._protocol import to_server
-from nnsched._protocol.async_end import AsyncEnd
 from nnsched._protocol.link import Link
 from nnsched._serve.calls import ProgramCalls
-from nnsched._serve.checks import check_text, require
-from nnsched._serve.executions import ProgramExecutions
+from nnsched._serve.checks import check_text
+from nnsched._serve.executions import LARGEST_MESSAGE, ProgramExecutions
 from nnsched._serve.limits import Limits
+from nnsched._serve.reading import BEHIND, READ_SIZE, ProgramReader
 
-# In bytes. A program is read a little at a time, so that a flood from one holds up no other.
-_READ_SIZE, _LARGEST_MESSAGE = 4096, 1 << 26
-# With so many unsent, it gets no more of its log and its trace; and with the second, it is dropped.
-_BEHIND, _TOO_FAR_BEHIND = 1 << 22, 1 << 27
 _SECONDS_TO_PART = 3  # more than an aborted job may run on
 
 
@@ -52,7 +47,7 @@ class Program:
         self._limits, self._status = limits, status
         self.connection = LocalConnection(core, program=number, allocator=Allocator(limits.memory))
         self._link = Link(
-            end, to_server.FromProgram, self._deliver, Loop(), read_size=_READ_SIZE, largest=_LARGEST_MESSAGE
+            end, to_server.FromProgram, self._deliver, Loop(), read_size=READ_SIZE, largest=LARGEST_MESSAGE
         )
         self.executions = ProgramExecutions(self._link, self.connection, program=number, limits=limits)
         self._tracing, self._parting, self._reason = contextlib.ExitStack(), anyio.Event(), CLOSED
@@ -63,8 +58,8 @@ class Program:
         try:
             with contextlib.ExitStack() as closing:
                 ours, theirs = socket.socketpair()
-                self._questions = AsyncEnd(ours, to_server.Question, read_size=32, largest=64)
-                closing.callback(self._questions.close)
+                self._reader = ProgramReader(self._link, ours, self._answer)
+                closing.callback(self._reader.questions.close)
                 self._link.send(
                     to_server.Welcome(self._limits.memory, self._statistics()), [Descriptor(theirs.detach())]
                 )
@@ -100,15 +95,14 @@ class Program:
         async with anyio.create_task_group() as tasks:
 
             async def read() -> None:
-                await self._link.read()
+                await self._reader.read_messages()
                 tasks.cancel_scope.cancel()
 
             self._calls = ProgramCalls(
                 self._link, self.connection, self.executions, tasks=Tasks(tasks), limits=self._limits
             )
-            for work in read, self._link.write, self._questions.write:
+            for work in read, self._link.write, self._reader.answer_questions, self._reader.questions.write:
                 tasks.start_soon(work)
-            tasks.start_soon(self._questions.read, self._answer)
             await self._parting.wait()
             self._calls.abandon_all()
             await self._part()
@@ -123,7 +117,7 @@ class Program:
                 await anyio.sleep(0.005)
         self._link.send(to_server.Farewell(self._reason, may_return=True, last=self._statistics()))
         with anyio.move_on_after(_SECONDS_TO_PART):
-            while self._link.unsent_bytes:
+            while self._link.end.unsent_bytes:
                 await anyio.sleep(0.005)
 
     def _statistics(self) -> to_server.Answer:
@@ -135,7 +129,6 @@ class Program:
         self._tracing.close()
 
     def _deliver(self, message: to_server.FromProgram) -> None:
-        require(self._link.unsent_bytes < _TOO_FAR_BEHIND, "it sends, but does not read")
         if self._parting.is_set():
             return
         match message:
@@ -169,18 +162,15 @@ class Program:
             case to_server.Goodbye():
                 self.dismiss(CLOSED)
 
-    def _answer(self, question: to_server.Question) -> None:
-        require(self._questions.unsent_bytes < _BEHIND, "it asks, but does not read")
-        self._link.catch_up()
-        self._link.flush()
+    def _answer(self, question: to_server.Question) -> to_server.Answer:
         data = self.connection.stats() if question.about == "stats" else {}
         data = self._status(self) if question.about == "status" else data
-        self._questions.send(to_server.Answer(question.number, data, self.connection.devices()))
+        return to_server.Answer(question.number, data, self.connection.devices())
 
     def _log(self, level: Literal["info", "warning"], event: str, /, **fields: object) -> None:
-        if self._link.unsent_bytes < _BEHIND:
+        if self._link.end.unsent_bytes < BEHIND:
             self._link.post(to_server.Logged(level, event, fields))
 
     def _trace(self, span: Span) -> None:
-        if self._link.unsent_bytes < _BEHIND:
-            self._link.post(to_server.Traced(dataclasses.astuple(span)))
+        if self._link.end.unsent_bytes < BEHIND:
+            self._link.post(to_server.Traced((span.group, span.row, span.name, span.start, span.end, span.fields)))

@@ -1,5 +1,6 @@
 """The server: it listens, lets in those who may come, and ends in good order."""
 
+import collections
 import contextlib
 import functools
 import gc
@@ -22,11 +23,13 @@ from nnsched._os import process, sockets
 from nnsched._protocol import to_server
 from nnsched._protocol.channel import NO_SIGNAL, frame
 from nnsched._protocol.link import Packet, read_greeting
+from nnsched._serve.allowance import Allowance
 from nnsched._serve.limits import Limits
 from nnsched._serve.overview import Overview
+from nnsched._serve.places import Places
 from nnsched._serve.program import Program
 
-_MOST_PROGRAMS = 256
+_LINES_AT_ONCE, _LINES_A_SECOND = 1000, 10  # of the log, for each kind of event
 _SECONDS_TO_GREET, _SECONDS_TO_FINISH = 5, 30
 _STOPPING = "the server is shutting down"
 
@@ -43,7 +46,10 @@ class Server:
         self._core = Core(settings, logger=self)
         self._overview = Overview(path, self._core)
         self._programs: dict[Program, None] = {}
-        self._numbers = itertools.count(1)
+        self._numbers, self._places = itertools.count(1), Places()
+        self._lines: dict[str, Allowance] = collections.defaultdict(
+            lambda: Allowance(_LINES_AT_ONCE, per_second=_LINES_A_SECOND)
+        )
         self._accepting, self._finishing = anyio.CancelScope(), anyio.CancelScope()
 
     async def run(self, on_ready: Callable[[], None]) -> None:
@@ -95,37 +101,48 @@ class Server:
 
     async def _serve(self, end: socket.socket) -> None:
         with end:
-            if (peer := await self._admit(end)) is None:
+            end.setblocking(False)
+            peer = sockets.peer_of(end)
+            if reason := self._objection(peer):
+                self._refuse(end, peer, reason)
                 return
-            number = next(self._numbers)
-            program = Program(end, peer, self._core, number=number, limits=self._limits, status=self._status)
-            self._programs[program] = None
-            try:
-                await program.serve()
-            finally:
-                del self._programs[program]
-        if program.fault:
-            self._log.write("warning", "program_dropped", program=program.name, pid=peer.pid, reason=program.fault)
-        del program
+            with self._places.taken_by(peer):
+                if not await self._greet(end, peer):
+                    return
+                await self._serve_program(end, peer)
         if not self._programs:  # so the pause holds up nobody
             gc.collect()
             process.give_back_freed_memory()
 
-    async def _admit(self, end: socket.socket) -> sockets.Peer | None:
-        end.setblocking(False)
+    async def _serve_program(self, end: socket.socket, peer: sockets.Peer) -> None:
+        program = Program(end, peer, self._core, number=next(self._numbers), limits=self._limits, status=self._status)
+        self._programs[program] = None
+        if self._accepting.cancel_called:
+            program.dismiss(_STOPPING)
+        try:
+            await program.serve()
+        finally:
+            del self._programs[program]
+        if program.fault:
+            self._write("warning", "program_dropped", program=program.name, pid=peer.pid, reason=program.fault)
+
+    async def _greet(self, end: socket.socket, peer: sockets.Peer) -> bool:
+        """Whether it is a program, and of this version."""
         with anyio.move_on_after(_SECONDS_TO_GREET), contextlib.suppress(OSError):
-            peer, version = sockets.peer_of(end), await read_greeting(end)
-            if version == NOTICE and self._may_connect(peer):
+            version = await read_greeting(end)
+            if version == NOTICE:
                 await self._overview.notices.receive(end, peer)
-                return None
+                return False
             end.send(GREETING.pack(MARK, to_server.VERSION), NO_SIGNAL)
-            if version != to_server.VERSION:
-                return None
-            if (reason := self._objection(peer)) is None:
-                return peer
-            self._log.write("warning", "program_refused", pid=peer.pid, reason=reason)
-            end.send(frame(Packet([to_server.Farewell(reason, may_return=self._may_connect(peer))])), NO_SIGNAL)
-        return None
+            return version == to_server.VERSION
+        return False
+
+    def _refuse(self, end: socket.socket, peer: sockets.Peer, reason: str) -> None:
+        """Without waiting for its greeting, which would let it keep a descriptor of the server's."""
+        self._write("warning", "program_refused", pid=peer.pid, reason=reason)
+        farewell = to_server.Farewell(reason, may_return=self._may_connect(peer))
+        with contextlib.suppress(OSError):
+            end.send(GREETING.pack(MARK, to_server.VERSION) + frame(Packet([farewell])), NO_SIGNAL)
 
     def _may_connect(self, peer: sockets.Peer) -> bool:
         return peer.user in (0, os.geteuid()) or self._group in peer.groups
@@ -133,13 +150,16 @@ class Server:
     def _objection(self, peer: sockets.Peer) -> str | None:
         if not self._may_connect(peer):
             return f"user {peer.user} is not its owner, nor in a group that it was started for"
-        if len(self._programs) >= _MOST_PROGRAMS:
-            return f"it serves {_MOST_PROGRAMS} programs already"
-        return _STOPPING if self._accepting.cancel_called else None
+        return self._places.objection(peer)
+
+    def _write(self, level: Literal["info", "warning"], event: str, /, **fields: object) -> None:
+        """For events that a program can bring about as often as it likes."""
+        if self._lines[event].spend_if_left(1):
+            self._log.write(level, event, **fields)
 
     def _tell_all(self, level: Literal["info", "warning"], event: str, /, **fields: object) -> None:
         """An event of a device or a plan. Those of requests go only to their own programs."""
-        self._log.write(level, event, **fields)
+        self._write(level, event, **fields)
         for program in self._programs:
             getattr(program, level)(event, **fields)
 

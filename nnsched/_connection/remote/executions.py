@@ -14,6 +14,7 @@ from nnsched._timing import Timing
 
 # The server says whether a deadline was met. If it is silent so long after one, it has been stopped, or hangs.
 _SECONDS_OF_SILENCE = 0.25
+_LONGEST_REASON = 8192  # for the server's log. A fence may fail with any exception of the caller's.
 
 
 class RemoteStream(StreamHandle):
@@ -98,7 +99,7 @@ class RemoteExecutions:
         """The server decides whether it is too late for that, since other executions may wait for this one."""
         if (sent := self._sent.get(execution)) and not sent.stopped_by:
             sent.stopped_by = error
-            self._link.send(to_server.Stop(execution, Failure(type(error).__name__, str(error))))
+            self._link.send(to_server.Stop(execution, Failure(type(error).__name__, str(error)[:_LONGEST_REASON])))
 
     def ended(self, message: to_server.Succeeded | to_server.Failed) -> None:
         outcome: Success | Error
