@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import contextlib
+import json
 import statistics
 import subprocess
 import sys
@@ -23,29 +24,39 @@ from benchmarks.harness import open_loop, p99_ms, remark, report
 from benchmarks.sharing import FPS, frame_for
 
 
-class Embedder:
+class Driven:
+    """A program that answers each line of its input with a line of JSON."""
+
     def __init__(self, process: subprocess.Popen[str]) -> None:
         self.pid, self._process = process.pid, process
 
+    async def ask(self, *words: float) -> Any:
+        print(*words, file=self._process.stdin, flush=True)
+        return json.loads(await asyncio.to_thread(self._process.stdout.readline))
+
     async def rate(self, seconds: float, rows: int = 16) -> float:
-        print(rows, seconds, file=self._process.stdin, flush=True)
-        return float(await asyncio.to_thread(self._process.stdout.readline))
+        return await self.ask(rows, seconds)
 
 
 @contextlib.contextmanager
-def _embedder(*prefix: Any) -> Iterator[Embedder]:
-    command = [*prefix, sys.executable, Path(__file__).with_name("embedder.py"), real_models.minilm()]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
-        yield Embedder(process)
+def driven(*command: Any) -> Iterator[Driven]:
+    """In a session of its own, as programs in separate terminals or services are."""
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, start_new_session=True) as process:
+        yield Driven(process)
 
 
-def _exec(server: Any) -> list[Any]:
-    return [sys.executable, "-m", "nnsched", "exec", "--socket", server.path, "--priority", "low", "--"]
+def _embedder(*prefix: Any) -> contextlib.AbstractContextManager[Driven]:
+    return driven(*prefix, sys.executable, Path(__file__).with_name("embedder.py"), real_models.minilm())
+
+
+def under_exec(server: Any, priority: str = "low") -> list[Any]:
+    return [sys.executable, "-m", "nnsched", "exec", "--socket", server.path, "--priority", priority, "--"]
 
 
 async def camera_program() -> None:
     with servers.server_process() as server, contextlib.ExitStack() as programs:
-        prefixes = {"nnsched": _exec(server), "plain processes": [], "the script at nice 19": ["nice", "-n", "19"]}
+        prefixes = {"nnsched": under_exec(server), "plain processes": [], "the script at nice 19": ["nice", "-n", "19"]}
         embedders = {name: programs.enter_context(_embedder(*prefix)) for name, prefix in prefixes.items()}
         for embedder in embedders.values():
             await embedder.rate(0)
@@ -115,7 +126,7 @@ async def one_copy() -> None:
     with servers.server_process() as server, contextlib.ExitStack() as programs:
         served, embedders = [], []
         for count in 1, 3:
-            embedders += [programs.enter_context(_embedder(*_exec(server))) for _ in range(count)]
+            embedders += [programs.enter_context(_embedder(*under_exec(server))) for _ in range(count)]
             await asyncio.gather(*(each.rate(0, rows=1) for each in embedders))
             await asyncio.sleep(4)  # until the helper has gone
             await asyncio.gather(*(each.rate(1, rows=1) for each in embedders))
@@ -134,8 +145,8 @@ async def one_copy() -> None:
 async def equal_time() -> None:
     with (
         servers.server_process() as server,
-        _embedder(*_exec(server)) as large,
-        _embedder(*_exec(server)) as small,
+        _embedder(*under_exec(server)) as large,
+        _embedder(*under_exec(server)) as small,
     ):
         await asyncio.gather(large.rate(1, 32), small.rate(1, 1))
         alone = await large.rate(5, 32), await small.rate(5, 1)
