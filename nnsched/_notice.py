@@ -28,13 +28,14 @@ def send(path: str | os.PathLike[str], fields: dict[str, object], *, is_named: b
     is the one in NNSCHED_SOCKET: anyone could listen at a default path in /tmp.
     """
     try:
+        data = GREETING.pack(MARK, NOTICE) + _encoded(fields)  # first, as the server waits only so long for it
         with socket.socket(socket.AF_UNIX) as end:
             end.setblocking(False)
             end.connect(os.fspath(path))
             _, user, _ = CREDENTIALS.unpack(end.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, CREDENTIALS.size))
             if user not in (0, os.geteuid()) and not is_named and os.fspath(path) != path_in_environment():
                 return False
-            end.send(GREETING.pack(MARK, NOTICE) + _encoded(fields), socket.MSG_NOSIGNAL)
+            end.send(data, socket.MSG_NOSIGNAL)
     except BlockingIOError:  # it listens, but has too many callers waiting
         return True
     except (OSError, ValueError):

@@ -1,7 +1,7 @@
 """The command that ranks any other, and has the server host its ONNX Runtime sessions.
 
 This process becomes that command, so the terminal, signals and the exit status need no passing on. The command waits
-for all that is imported here, which is why argparse reads the arguments.
+for all that is imported here, so that is little beyond the standard library.
 """
 
 import argparse
@@ -13,12 +13,9 @@ import signal
 import sys
 import time
 from pathlib import Path
-from typing import NoReturn
-
-import msgspec
+from typing import NamedTuple, NoReturn
 
 from nnsched import _notice
-from nnsched._errors import InvalidRequestError
 from nnsched._options import Priority
 from nnsched._os import process_table, sockets, weights
 from nnsched._text import printable
@@ -27,13 +24,13 @@ SUMMARY = "Run any command at a priority, with the server scheduling its ONNX Ru
 _SITE = str(Path(__file__).parents[1] / "_ort/site")
 _YEAR = 365 * 24 * 3600
 # For each library, what stops its idle threads from spinning; and the other variables by which a user may have chosen.
-_SPINNING = [
-    ({"OPENBLAS_THREAD_TIMEOUT": "4"}, ["GOTO_THREAD_TIMEOUT"]),
+_SPINNING: list[tuple[dict[str, str], list[str]]] = [
+    ({"OPENBLAS_THREAD_TIMEOUT": "4"}, []),
     ({"OMP_WAIT_POLICY": "passive", "KMP_BLOCKTIME": "0"}, ["GOMP_SPINCOUNT", "KMP_LIBRARY"]),
 ]
 
 
-class Terms(msgspec.Struct, frozen=True):
+class Terms(NamedTuple):
     """What NNSCHED_EXEC tells the command's sessions, an `exec` inside it, and a server that starts later."""
 
     priority: str
@@ -57,16 +54,18 @@ def execute(arguments: list[str]) -> NoReturn:
     command = given.command[1:] if given.command[:1] == ["--"] else given.command
     if not command or not command[0]:
         parser.error("no command is given")
+    if given.socket == "":
+        parser.error("--socket is empty; expected a path")
+    named = sockets.named_path(given.socket)
     try:
-        named = sockets.named_path(given.socket)
         path = named or sockets.default_path()
-    except (InvalidRequestError, OSError) as error:
-        parser.error(str(error))
+    except OSError as error:
+        parser.error(f"cannot use the runtime folder, so give --socket: {error}")
 
     outer = _outer_terms()
     terms = _ranked(given, outer, name=_name(command), socket=path)
-    notice = msgspec.to_builtins(terms) | {"plain_sessions": []}
-    terms = msgspec.structs.replace(terms, has_server=_notice.send(path, notice, is_named=bool(named)))
+    notice = {**terms._asdict(), "plain_sessions": []}
+    terms = terms._replace(has_server=_notice.send(path, notice, is_named=bool(named)))
     has_been_said = outer and not outer.has_server and outer.socket == terms.socket
     if not terms.has_server and not has_been_said:
         _say(f"no server listens at {path}, so only the kernel ranks {terms.name}; start one with `nnsched serve`")
@@ -94,9 +93,10 @@ def _seconds(text: str) -> float:
 
 
 def _outer_terms() -> Terms | None:
-    with contextlib.suppress(ValueError):
-        terms = msgspec.convert(json.loads(os.environ.get("NNSCHED_EXEC", "")), Terms)
-        return terms if terms.priority in Priority.__members__ else None
+    with contextlib.suppress(TypeError, ValueError):
+        terms = Terms(**json.loads(os.environ.get("NNSCHED_EXEC", "")))
+        if terms.priority in Priority.__members__ and isinstance(terms.niceness, int):
+            return terms
     return None
 
 
@@ -149,7 +149,7 @@ def _environment(terms: Terms, named: Path | None) -> dict[str, str]:
             environment |= settings
     paths = environment["PYTHONPATH"].split(os.pathsep) if environment.get("PYTHONPATH") else []
     environment["PYTHONPATH"] = os.pathsep.join([_SITE, *(each for each in paths if each != _SITE)])
-    environment["NNSCHED_EXEC"] = json.dumps(msgspec.structs.asdict(terms))
+    environment["NNSCHED_EXEC"] = json.dumps(terms._asdict())
     if named:
         environment["NNSCHED_SOCKET"] = str(named)
     return environment

@@ -14,7 +14,6 @@ from typing import NamedTuple
 
 import platformdirs
 
-from nnsched._errors import InvalidRequestError
 from nnsched._notice import CREDENTIALS, path_in_environment
 
 _SO_PEERGROUPS = 59
@@ -50,6 +49,9 @@ def named_path(given: object) -> Path | None:
     if given is None and not (given := path_in_environment()):
         return None
     if not isinstance(given, str | os.PathLike) or not os.fspath(given):
+        # Only now, as it would add half to the time that `nnsched exec` takes.
+        from nnsched._errors import InvalidRequestError
+
         raise InvalidRequestError(f"the socket is {given!r}; expected a path")
     return Path(os.path.abspath(os.path.expanduser(given)))
 

@@ -52,7 +52,14 @@ def test_it_imports_nothing_slow_while_a_program_gets_every_name_at_once(tmp_pat
         imported = {
             line.split()[-1] for line in run(sys.executable, "-Ximporttime", *start, "exec", "true").stderr.splitlines()
         }
-        assert "nnsched._os.weights" in imported and not imported & {"anyio", "asyncio", "numpy", "rich", "typer"}
+        assert "nnsched._os.weights" in imported and not imported & {
+            "anyio",
+            "asyncio",
+            "msgspec",
+            "numpy",
+            "rich",
+            "typer",
+        }
     (tmp_path / "app.py").write_text("import nnsched\nprint(set(nnsched.__all__) - set(vars(nnsched)))")
     assert run(sys.executable, "-m", "app", cwd=tmp_path).stdout == "set()\n"
 
