@@ -211,7 +211,7 @@ class Chaos:
         subject, loop = self.subjects[name], asyncio.get_running_loop()
         inputs, expected = subject.samples[index := pick.randrange(len(subject.samples))], subject.expected[index]
         options: dict[str, Any] = {"timeout": timeout, "priority": pick.choice(list(nnsched.Priority))}
-        if subject.rejected and pick.random() < 0.005:
+        if subject.rejected and timeout is None and pick.random() < 0.01:  # or its time would count as lateness
             with contextlib.suppress(nnsched.ExecutionError):
                 await subject.model.run(subject.rejected, priority=options["priority"])
                 self.faults.append(f"{name}: a bad request was served")
