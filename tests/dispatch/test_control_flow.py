@@ -86,6 +86,7 @@ async def test_the_plan_and_the_timing_show_each_body(simple):
     }
     assert "The runtime runs Loop 0, " in str(model.plan)
     assert all(earlier < number for number, step in enumerate(model.plan.steps) for earlier in step.after)
+    await model.aclose()  # or a server would share it, and not look in the cache
     again = await simple.compile(build("nested"), devices=SPLIT)
     assert all(step.from_cache for step in again.plan.steps)
     assert where(await again.run({"x": [1, 2], "c": False, "n": 3})).count("adder") == 0 + 1 + 2

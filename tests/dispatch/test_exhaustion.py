@@ -82,6 +82,7 @@ async def start(_):
     await (await nnsched.Runtime(["simulated"]).start()).aclose()
 
 async def replace(runtime):
+    _held = await runtime.compile({CHAIN.SerializeToString()!r})  # as a worker with no model may have ended
     os.kill(runtime.devices["simulated"].pids[0], signal.SIGKILL)
     await use(runtime)
 
