@@ -176,6 +176,8 @@ class RemoteConnection:
         return home
 
     async def upload(self, home: Home, capacity: ValueInfo, value: Value | Inline) -> DeviceValue | None:
+        if self.server is None and not self._closed_by:
+            return None
         server = await self._joined()
         request = to_server.Upload(home, capacity.fixed_shape or (), server.link.loans.lend(value))
         uploaded: DeviceValue | None = await server.call(request)
