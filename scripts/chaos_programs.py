@@ -1,7 +1,9 @@
 """The load of chaos_run.py, from several programs on one server. They are killed and stopped, and so are its workers.
+Then each rude program takes a turn beside that load, and then the server is killed or stopped, and started again.
 
-It exits with 1 on a wrong value, a request left hanging, an error that is not nnsched's, a dropped program, or
-memory, descriptors or processes that the server has not given back once all the programs have gone.
+It exits with 1 on a wrong value, a request left hanging, an error that is not nnsched's, a polite program that is
+dropped or held up, a server that grows past its bound, or memory, descriptors or processes that the server has not
+given back once all the programs have gone.
 """
 
 import argparse
@@ -12,19 +14,26 @@ import math
 import multiprocessing
 import os
 import random
+import re
 import signal
 import tempfile
 import time
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import chaos_run
+import chaos_states
 import nnsched
 import processes
+import rude_programs
 import servers
 
 VICTIMS, CALLERS = 3, 4
 MOST_GROWTH = 8 << 20  # bytes, however many programs have come; Python's heap keeps some of what its peak has needed
+PROGRAM_MEMORY = 256 << 20
+MOST_GROWTH_BESIDE_A_RUDE_PROGRAM = 2 * PROGRAM_MEMORY
+LATE_BESIDE_TROUBLE = 5  # seconds; the server ends all of a program's requests at once when that leaves
 SECONDS_TO_SETTLE = 20
 FORK = multiprocessing.get_context("fork")
 
@@ -48,20 +57,41 @@ class Program(chaos_run.Chaos):
     def is_over(self) -> bool:
         return self.is_told_to_end
 
+    async def count(self, model: nnsched.CompiledModel) -> None:
+        """A state moves with each result and with nothing else, or says that it is lost."""
+        state, results = model.state({"count": "next"}), 0
+        while not self.is_over():
+            try:
+                seen = (await model.run({"step": [1]}, state=state))["seen"][0]
+                if seen != results:
+                    self.faults.append(f"a state was {seen - results:+} from the results that its caller had got")
+                results = seen + 1
+            except nnsched.StateLostError:
+                state.reset()
+                results = 0
+            except (nnsched.ClosedError, nnsched.DeviceLostError, nnsched.ResourceExhaustedError):
+                pass
+            await asyncio.sleep(0.01)
+
+
+async def compiled(runtime: nnsched.Runtime, source: Any, **options: Any) -> nnsched.CompiledModel:
+    while True:
+        with contextlib.suppress(nnsched.DeviceLostError):
+            return await runtime.compile(source, **options)
+
 
 def run_program(
-    path: Path, subjects: dict[str, Any], faults: Faults, served: Any, *, seed: str, is_victim: bool
+    path: Path, subjects: dict[str, Any], faults: Faults, served: Any, *, seed: str, most_late: float
 ) -> None:
     async def main() -> None:
         program, loop = Program(nnsched.Runtime.connect(path), subjects, None), asyncio.get_running_loop()
-        program.faults, program.most_late = faults, math.inf if is_victim else chaos_run.LATE
+        program.faults, program.most_late = faults, most_late
         loop.add_signal_handler(signal.SIGTERM, setattr, program, "is_told_to_end", True)
         loop.set_exception_handler(lambda _, context: faults.append(str(context)))
         async with program.runtime as runtime, asyncio.TaskGroup() as tasks:
             for subject in subjects.values():
-                while subject.model is None:
-                    with contextlib.suppress(nnsched.DeviceLostError):
-                        subject.model = await runtime.compile(subject.source, **subject.options)
+                subject.model = await compiled(runtime, subject.source, **subject.options)
+            tasks.create_task(program.count(await compiled(runtime, chaos_states.COUNTER)))
             tasks.create_task(program.recompile(random.Random(seed)))
             for number in range(CALLERS):
                 tasks.create_task(program.call(random.Random(f"{seed} {number}")))
@@ -77,12 +107,13 @@ def run_program(
 class Spell:
     def __init__(self, server: Any, faults: Faults, seed: int) -> None:
         self.done: collections.Counter[str] = collections.Counter()
+        self.rude_pids: set[int] = set()
         self._server, self._faults, self._pick = server, faults, random.Random(seed)
         self._subjects = chaos_run.make_subjects(seed)
 
     def run(self, kills: int) -> None:
-        pick, steady = self._pick, self._start(is_victim=False)
-        victims = [self._start(is_victim=True) for _ in range(VICTIMS)]
+        pick, steady = self._pick, self._start(chaos_run.LATE)
+        victims = [self._start(math.inf) for _ in range(VICTIMS)]
         while not steady.served[0] and steady.is_alive():
             time.sleep(0.1)
         for _ in range(kills):
@@ -97,7 +128,7 @@ class Spell:
             victim.kill()
             self._end(victim, -signal.SIGKILL)
             self.done["programs killed"] += 1
-            victims.append(self._start(is_victim=True))
+            victims.append(self._start(math.inf))
         time.sleep(1)
         for program in steady, *victims:
             program.terminate()
@@ -106,12 +137,61 @@ class Spell:
         if steady.served[0] < chaos_run.LEAST_SERVED * steady.served[1]:
             self._faults.append("too few of the untouched program's requests were served")
 
+    def meet_rude_programs(self, kinds: Iterable[str], seconds: float) -> None:
+        steady, pid = self._start(LATE_BESIDE_TROUBLE), self._server.pid
+        self._expect_progress(steady, "a program did not start")
+        most = processes.private_memory(pid) + MOST_GROWTH_BESIDE_A_RUDE_PROGRAM
+        for kind in kinds:
+            try:
+                with rude_programs.running(kind, self._server.path) as rude:
+                    self.rude_pids.add(rude)
+                    time.sleep(seconds)
+                    self._expect_progress(steady, f"the program that is {kind!r} held up another")
+                    if processes.private_memory(pid) > most:
+                        self._faults.append(f"the program that is {kind!r} grew the server past its bound")
+            except ChildProcessError as error:
+                self._faults.append(str(error))
+            self.done["rude programs"] += 1
+        steady.terminate()
+        self._end(steady, 0)
+
+    def restart(self, count: int, start_server: Callable[[], Any]) -> None:
+        """Some of the servers end while the program is still opening its models on them."""
+        steady = self._start(LATE_BESIDE_TROUBLE)
+        self._expect_progress(steady, "a program did not start")
+        for number in range(count):
+            self.end_server(signal.SIGTERM if number % 2 else signal.SIGKILL)
+            self._server = start_server()
+            self.done["restarts"] += 1
+            time.sleep(self._pick.random())
+            if number == count - 1 or self._pick.random() < 0.5:
+                self._expect_progress(steady, "a program did not rejoin")
+        steady.terminate()
+        self._end(steady, 0)
+
+    def end_server(self, number: signal.Signals) -> None:
+        server = self._server
+        server.send_signal(number)
+        if (status := server.wait()) != (0 if number is signal.SIGTERM else -number):
+            self._faults.append(f"the server ended with {status}")
+        for line in server.log:
+            dropped = re.search(r"program_dropped.* pid=(\d+)", line)
+            if (dropped and int(dropped[1]) not in self.rude_pids) or not line.startswith(("INFO", "WARNING")):
+                self._faults.append(f"the server: {line.strip()}")
+
+    def _expect_progress(self, program: Any, fault: str) -> None:
+        before, until = program.served[0], time.monotonic() + chaos_run.HANGING
+        while program.served[0] < before + 50 and program.is_alive() and time.monotonic() < until:
+            time.sleep(0.05)
+        if program.served[0] < before + 50:
+            self._faults.append(fault)
+
     def _workers(self) -> list[int]:
         with nnsched.BlockingRuntime.connect(self._server.path) as runtime:
             return sorted(pid for device in runtime.devices.values() for pid in device.pids)
 
-    def _start(self, *, is_victim: bool) -> Any:
-        served, options = FORK.RawArray("q", 2), {"seed": str(self._pick.random()), "is_victim": is_victim}
+    def _start(self, most_late: float) -> Any:
+        served, options = FORK.RawArray("q", 2), {"seed": str(self._pick.random()), "most_late": most_late}
         arguments = self._server.path, self._subjects, self._faults, served
         (program := FORK.Process(target=run_program, args=arguments, kwargs=options, daemon=True)).start()
         program.served = served
@@ -119,11 +199,7 @@ class Spell:
 
     def _stop(self, victim: Any, steady: Any) -> None:
         os.kill(victim.pid, signal.SIGSTOP)
-        before, until = steady.served[0], time.monotonic() + chaos_run.HANGING
-        while steady.served[0] < before + 50 and time.monotonic() < until:
-            time.sleep(0.05)
-        if time.monotonic() >= until:
-            self._faults.append("a stopped program held up another")
+        self._expect_progress(steady, "a stopped program held up another")
         self.done["programs stopped"] += 1
         if self._pick.random() < 0.5:
             os.kill(victim.pid, signal.SIGCONT)
@@ -147,29 +223,39 @@ def at_rest(pid: int) -> tuple[int, int, int]:
 
 
 def main(options: argparse.Namespace) -> list[str]:
-    with tempfile.NamedTemporaryFile("r") as file, servers.server_process(()) as server:
-        faults = Faults(Path(file.name))
+    with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as running:
+        folder = Path(name)
+        arguments = "--program-memory", str(PROGRAM_MEMORY), "--cache-dir", folder
+
+        def start_server() -> Any:
+            return running.enter_context(servers.server_process((), folder / "socket", arguments))
+
+        (folder / "faults").touch()
+        server, faults = start_server(), Faults(folder / "faults")
         spell = Spell(server, faults, options.seed)
         spell.run(options.kills // 10)  # which brings its heap near its peak
         spell.done.clear()
         before = at_rest(server.pid)
         spell.run(options.kills)
-        after = at_rest(server.pid)
-        print(f"seed {options.seed}: {dict(spell.done)}")
-        print(f"the server's processes, descriptors and bytes: {before} before, {after} after")
         # In a short spell, the heap has yet to level off.
-        if after[:2] != before[:2] or (options.kills >= 100 and after[2] > before[2] + MOST_GROWTH):
-            faults.append("the server has not given back all that it took")
-        server.terminate()
-        server.wait()
-        for line in server.log:
-            if "program_dropped" in line or not line.startswith(("INFO", "WARNING")):
-                faults.append(f"the server: {line.strip()}")
-        return file.read().splitlines() + [f"the server ended with {server.wait()}"] * bool(server.wait())
+        if options.kills >= 100 and at_rest(server.pid)[2] > before[2] + MOST_GROWTH:
+            faults.append("the server has not given back all the memory that it took")
+        spell.meet_rude_programs(options.rude or rude_programs.KINDS, options.rude_seconds)
+        after = at_rest(server.pid)
+        if after[:2] != before[:2]:
+            faults.append("the server has not given back all the processes and descriptors that it took")
+        spell.restart(options.restarts, start_server)
+        spell.end_server(signal.SIGTERM)
+        print(f"seed {options.seed}: {dict(spell.done)}")
+        print(f"the first server's processes, descriptors and bytes: {before} before, {after} after")
+        return (folder / "faults").read_text().splitlines()
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser("scripts/chaos --programs", description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--kills", type=int, default=200)
+    parser.add_argument("--rude", action="append", choices=rude_programs.KINDS, help="repeat it; default: every kind")
+    parser.add_argument("--rude-seconds", type=float, default=10, help="for each kind of rude program, at least")
+    parser.add_argument("--restarts", type=int, default=20)
     chaos_run.conclude(main(parser.parse_args()))

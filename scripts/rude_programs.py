@@ -4,6 +4,7 @@
         ...
 
 Each of `KINDS` takes the socket's path and an event, and runs until that is set. Those that get values check them.
+Give the server a `--program-memory`, as one of them fills that, and a `--cache-dir` that may be filled too.
 """
 
 import asyncio
@@ -242,7 +243,7 @@ async def compile_without_end(runtime: nnsched.Runtime, stop: Event) -> None:
     async def compile_some() -> None:
         while not stop.is_set():
             with contextlib.suppress(nnsched.DeadlineMissedError):
-                compiled = await runtime.compile(model, cache_token=os.urandom(8), timeout=5)
+                compiled = await runtime.compile(model, cache_token=os.urandom(8), timeout=2)
                 await run_checked(compiled)
                 await compiled.aclose()
 

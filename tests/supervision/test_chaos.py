@@ -16,7 +16,9 @@ def test_a_short_spell_of_chaos():
 
 
 def test_a_short_spell_among_a_servers_programs():
-    assert "'programs killed': 6" in spell("chaos_programs.py", "--kills=6")
+    rude = "--rude=never reads", "--rude=many connections", "--rude=crashing model", "--rude-seconds=0.5"
+    report = spell("chaos_programs.py", "--kills=4", *rude, "--restarts=1")
+    assert all(each in report for each in ("'programs killed': 4", "'rude programs': 3", "'restarts': 1"))
 
 
 def test_a_state_counts_the_results_that_its_callers_got():
