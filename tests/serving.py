@@ -70,7 +70,7 @@ class OwnServer(RemoteConnection):
         self._server = ThreadedServer(core.settings)
 
     async def open(self, listener):
-        self.path = self._server.__enter__().path
+        self.joining.path = self._server.__enter__().path
         self._is_serving = True
         await super().open(listener)
         self._all.add(self)

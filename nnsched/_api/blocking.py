@@ -109,7 +109,8 @@ def connect_once(path: str | os.PathLike[str] | None, *, user: int | None = None
 def server_user(runtime: BlockingRuntime) -> int | None:
     """None for a runtime of the process's own."""
     connection = runtime._runtime._client.connection
-    return connection.user if isinstance(connection, RemoteConnection) else None
+    server = connection.joining.latest if isinstance(connection, RemoteConnection) else None
+    return server.user if server else None
 
 
 def has_closed(runtime: BlockingRuntime) -> bool:

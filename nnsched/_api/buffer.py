@@ -55,7 +55,7 @@ class BufferState:
         self.target = Target(shape=capacity.fixed_shape, home=home)
         self._roles, self._capacity, self._client = roles, capacity, client
         self._content: Content | PendingOutput | None = None
-        self._servers_lost = 0  # when it was last given a content
+        self._servers_lost = 0  # when it was last written
 
     async def read(self) -> NDArray[Any]:
         self._client.loop.check()
@@ -96,7 +96,7 @@ class BufferState:
         if isinstance(self._content, DeviceValue) and self._client.connection.is_lost(self._content):
             raise InvalidRequestError(f"{subject} is unwritten, since the worker that held it was lost; write it again")
         # Wherever it lay, so that a program meets the same on a CPU as on a device with memory of its own.
-        if self._content is not None and self._servers_lost != self._client.servers_lost:
+        if isinstance(self._content, Content) and self._servers_lost != self._client.servers_lost:
             raise InvalidRequestError(f"{subject} is unwritten, since the server was lost; write it again")
         if self._content is None:
             raise InvalidRequestError(
@@ -107,11 +107,10 @@ class BufferState:
     def expect(self, record: ExecutionRecord, name: str) -> None:
         """That execution is to write it."""
         pending = self._content = PendingOutput(record, name)
-        self._servers_lost = self._client.servers_lost
 
         def settle() -> None:
             if self._content is pending:
-                self._content = record.outputs.get(name)
+                self._content, self._servers_lost = record.outputs.get(name), self._client.servers_lost
 
         record.when_ended(settle)
 

@@ -89,17 +89,13 @@ class Client:
         if listener := self._models.get(model):
             listener.plan_changed(plan)
 
-    def server_lost(self, error: Error) -> None:
+    def server_lost(self) -> None:
         self.servers_lost += 1
-        self._end_all(error)
 
     def connection_closed(self, error: Error) -> None:
         self.closed_by = error
         for model in self._models.values():
             model.closed(str(error))
-        self._end_all(error)
-        self._models.clear()
-
-    def _end_all(self, error: Error) -> None:
         for execution in reversed(list(self._executions)):
             self.execution_ended(execution, duplicate(error))
+        self._models.clear()

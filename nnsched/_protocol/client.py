@@ -210,5 +210,5 @@ class Listener(ExecutionListener, Protocol):
 class ClientListener(Listener, Protocol):
     """One whose runtime may be a server's."""
 
-    def server_lost(self, error: Error) -> None:
-        """Whatever has not ended is to end with this. The models stay open."""
+    def server_lost(self) -> None:
+        """Its executions are about to end. The models stay open."""

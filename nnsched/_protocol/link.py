@@ -78,13 +78,14 @@ class Link:
         """As `AsyncEnd.read`."""
         return await self.end.read(self.take, until)
 
-    def catch_up(self) -> None:
-        """Deliver what has arrived, now."""
+    def catch_up(self) -> bool:
+        """Deliver what has arrived, now. Gives false if it has found that the other side has gone."""
         for _ in range(_MOST_READS):
             if self._is_closed or self._is_delivering or not self.end.is_readable():
-                return
+                break
             if not self.end.receive(self.take):
-                return
+                return False
+        return True
 
     async def write(self) -> None:
         async with anyio.create_task_group() as tasks:

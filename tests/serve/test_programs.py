@@ -111,7 +111,7 @@ async def test_priority_holds_across_programs_and_a_miss_names_the_culprit(two, 
 async def test_a_producer_that_ends_while_its_consumer_is_on_the_way(two, fails):
     model = await two[0].compile(NEG)
     producer = model.submit(X, timeout=0 if fails else None)
-    link = two[0]._client.connection.server.link
+    link = two[0]._client.connection.joining.server.link
     while not link.end.is_readable():  # without letting the loop read it
         os.sched_yield()
     consumer = model.submit({"x": producer["y"]})

@@ -251,7 +251,7 @@ async def test_restarts_leave_nothing_and_a_runtime_closes_while_the_server_is_a
         model = await runtime.compile(NEG)
         for turn in range(3):
             await model.run(x)
-            joined.add(runtime._client.connection.server)
+            joined.add(runtime._client.connection.joining.server)
             await servers.lose()
             with pytest.raises(ClosedError):
                 await model.run(x)
@@ -265,3 +265,13 @@ async def test_restarts_leave_nothing_and_a_runtime_closes_while_the_server_is_a
         await waiting
     assert not closed.value.transient
     assert not [task for task in asyncio.all_tasks() if task is runtime._client.connection._loop._task]
+
+
+async def test_a_restart_while_the_programs_loop_is_blocked_fails_no_request(servers, monkeypatch):
+    monkeypatch.setattr("nnsched._connection.remote.connection._SECONDS_A_TICK", 0.001)  # any restart takes longer
+    servers.start()
+    async with servers.connect() as runtime:
+        model = await runtime.compile(RELU)
+        servers.end()
+        servers.start()
+        assert (await model.run(X))["y"].tolist() == RELU_OF_X

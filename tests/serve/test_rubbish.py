@@ -130,7 +130,9 @@ async def test_messages_with_one_part_spoilt(server, bystander, monkeypatch):
     outcomes = []
     for turn in range(int(os.environ.get("NNSCHED_FUZZ_ROUNDS", 300))):
         runtime = await nnsched.Runtime.connect(server.path).start()
-        target.update(end=runtime._client.connection.server.link.end, countdown=numbers.randrange(1, 13) if turn else 0)
+        target.update(
+            end=runtime._client.connection.joining.server.link.end, countdown=numbers.randrange(1, 13) if turn else 0
+        )
         using = asyncio.ensure_future(use_everything(runtime))
         await asyncio.wait([using], timeout=0.1 if turn else None)  # it may well wait for what never comes
         using.cancel()

@@ -1,13 +1,12 @@
-"""A connection to a server, whose calls travel as messages. Tensors stay where they are, in shared memory.
-
-It outlives its server. While there is none, it looks for another now and then, and whenever a caller needs one.
-"""
+"""A connection to a server, whose calls travel as messages. Tensors stay where they are, in shared memory."""
 
 import contextlib
 import dataclasses
 import functools
 import itertools
+import math
 import os
+import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
@@ -15,9 +14,9 @@ from typing import Any
 import anyio
 
 from nnsched._connection.core import CLOSED
-from nnsched._connection.remote.dialling import NoServerError, dial
 from nnsched._connection.remote.executions import RemoteStream
 from nnsched._connection.remote.joined import JoinedServer, News
+from nnsched._connection.remote.joining import Joining
 from nnsched._connection.remote.models import RemoteModels
 from nnsched._connection.remote.statistics import completed_stats
 from nnsched._connection.remote.waiting import WaitingRequests
@@ -29,7 +28,7 @@ from nnsched._memory.values import Inline, Value
 from nnsched._observing.log import Log
 from nnsched._observing.observer import Span
 from nnsched._observing.trace import recording
-from nnsched._os import machine, sockets
+from nnsched._os import machine
 from nnsched._planning.report import PlanReport
 from nnsched._protocol import to_server
 from nnsched._protocol.client import (
@@ -52,47 +51,36 @@ from nnsched._wire import dtype_name
 
 _SECONDS_TO_PART = 5  # a server kills a job that will not stop
 _SECONDS_A_TICK, _TICKS_BETWEEN_TRIMS = 0.25, 8
-_SECONDS_BETWEEN_LOOKS, _SECONDS_AFTER_A_REFUSAL = 0.5, 5.0
 
 
 class RemoteConnection:
     """The program's own memory holds its inputs. Results lie in memory that the server keeps for it alone.
 
-    Unless it `rejoins`, it closes when its server goes. With a `user`, only that user's server will do, or root's.
+    `rejoins` and `user` are those of `Joining`.
     """
 
     def __init__(self, path: object, logger: Any, *, rejoins: bool = True, user: int | None = None) -> None:
-        self._named = sockets.named_path(path)
-        self.path = self._named or sockets.default_path()
+        self.joining = Joining(path, self, rejoins=rejoins, user=user)
         self.allocator = Allocator(machine.usable_memory() // 2)
-        self.server: JoinedServer | None = None  # while it has one
-        self._latest: JoinedServer | None = None  # that, or the one that has gone
-        self._logger, self._rejoins, self._trusted_user = logger, rejoins, user
+        self._logger = logger
         self._watchers: list[Callable[[Span], None]] = []
         self._reopening: set[tuple[JoinedServer, int]] = set()  # the models that requests wait for
-        self._why_away: Error = ClosedError(CLOSED)
-        self._closed_by: Error | None = None
-
-    @property
-    def user(self) -> int | None:
-        """That of its latest server."""
-        return self._latest.user if self._latest else None
+        self._blocked_after = math.inf  # the loop has been, if it has had no tick by then
 
     async def open(self, listener: ClientListener) -> None:
         self._listener, self._loop, self._log = listener, Loop(), Log(self._logger)
-        self._models = RemoteModels(self, keeps_files=self._rejoins)
+        self._models = RemoteModels(self, keeps_files=self.joining.rejoins)
         self._waiting = WaitingRequests(listener, lambda work: self._tasks.start(work))
         self._scope, self._stopped = anyio.CancelScope(), anyio.Event()
-        self._wanted, self._tried = anyio.Event(), anyio.Event()
         self._loop.start_detached(self._serve)
-        await self._joined()
+        await self.joining.found()
 
     async def aclose(self) -> None:
         if self._stopped.is_set():
             return
         self._loop.check()
-        server = self.server
-        self._shut(ClosedError(CLOSED))
+        server = self.joining.server
+        self.joining.close(ClosedError(CLOSED))
         with anyio.CancelScope(shield=True):
             if server:
                 server.link.send(to_server.Goodbye())
@@ -104,68 +92,75 @@ class RemoteConnection:
     def devices(self) -> dict[str, DeviceInfo]:
         if answer := self._ask("devices"):
             return answer.devices
-        known = self._latest.last.devices if self._latest else {}
-        if self._closed_by:
+        known = self.joining.latest.last.devices if self.joining.latest else {}
+        if self.joining.closed_by:
             return known
         return {name: dataclasses.replace(each, status="offline", pids=()) for name, each in known.items()}
 
     async def compile(
         self, model: ModelData, options: CompileOptions, placement: AskPlacement | None, deadline: float
     ) -> ModelInfo:
-        return await self._models.compile(await self._joined(), model, options, placement=placement, deadline=deadline)
+        self._hear_of_a_restart()
+        return await self._models.compile(
+            await self.joining.found(), model, options, placement=placement, deadline=deadline
+        )
 
     def close_model(self, model: int, reason: str) -> None:
         if (theirs := self._models.close(model)) is None:
             self._waiting.end_all(ClosedError(reason), model)
-        elif self.server:
-            self.server.link.send(to_server.CloseModel(theirs, reason))
+        elif self.joining.server:
+            self.joining.server.link.send(to_server.CloseModel(theirs, reason))
 
     def is_open(self, model: int) -> bool:
         return model in self._models.on_server
 
     def submit(self, model: int, request: Request) -> None:
-        if self.server and (theirs := self._models.on_server.get(model)) is not None:
-            self.server.executions.submit(theirs, request)
+        if request.submitted > self._blocked_after and not request.producers:  # which must not end meanwhile
+            self._hear_of_a_restart()
+        if self.joining.server and (theirs := self._models.on_server.get(model)) is not None:
+            self.joining.server.executions.submit(theirs, request)
+            return
+        if self.joining.closed_by:  # just now, which has ended the request
             return
         if isinstance(request.stream, RemoteStream):
             request.stream.check_not_lost()
         self._waiting.add(model, self._models.name_of(model), request)
-        if self.server:
-            self._reopen_soon(self.server, model)
+        if self.joining.server:
+            self._reopen_soon(self.joining.server, model)
         else:
-            self._wanted.set()
+            self.joining.look_now()
 
     def open_stream(self, carry: Mapping[str, str], initial: Mapping[str, Content]) -> StreamHandle:
         return RemoteStream(carry, initial)
 
     def settle(self, stream: StreamHandle, execution: int, *, is_accepted: bool) -> None:
         assert isinstance(stream, RemoteStream)
-        if self.server:
-            self.server.executions.settle(stream, execution, is_accepted=is_accepted)
+        if self.joining.server:
+            self.joining.server.executions.settle(stream, execution, is_accepted=is_accepted)
 
     def fence_signalled(self, execution: int, inputs: Mapping[str, Content]) -> None:
         if execution in self._waiting:
             self._waiting.fence_signalled(execution, inputs)
-        elif self.server:
-            self.server.executions.fence_signalled(execution, inputs)
+        elif self.joining.server:
+            self.joining.server.executions.fence_signalled(execution, inputs)
 
     def stop(self, execution: int, error: Error) -> None:
         if execution in self._waiting:
             self._waiting.end(execution, error)
-        elif self.server:
-            self.server.executions.stop(execution, error)
+        elif self.joining.server:
+            self.joining.server.executions.stop(execution, error)
 
     def catch_up(self) -> None:
         with contextlib.suppress(Error):
             self._ask("devices")
 
     def count_unsent(self, model: int, request: RequestInfo, error: Error) -> None:
-        if self.server and (theirs := self._models.on_server.get(model)) is not None:
+        if self.joining.server and (theirs := self._models.on_server.get(model)) is not None:
             failure = Failure(type(error).__name__, str(error))
-            self.server.link.post(to_server.Unsent(theirs, request, failure, getattr(error, "behind", {})))
+            self.joining.server.link.post(to_server.Unsent(theirs, request, failure, getattr(error, "behind", {})))
 
     async def place_buffer(self, roles: Collection[Role], capacity: ValueInfo) -> Home | None:
-        server = await self._joined()
+        server = await self.joining.found()
         for model, _, _ in roles:
             await self._models.reopen(server, model)
         # The server refuses a number that is none of its own, as for a model that has been closed meanwhile.
@@ -176,15 +171,15 @@ class RemoteConnection:
         return home
 
     async def upload(self, home: Home, capacity: ValueInfo, value: Value | Inline) -> DeviceValue | None:
-        if self.server is None and not self._closed_by:
+        if self.joining.server is None and not self.joining.closed_by:
             return None
-        server = await self._joined()
+        server = await self.joining.found()
         request = to_server.Upload(home, capacity.fixed_shape or (), server.link.loans.lend(value))
         uploaded: DeviceValue | None = await server.call(request)
         return uploaded
 
     async def download(self, value: DeviceValue) -> Value:
-        server = await self._joined()
+        server = await self.joining.found()
         downloaded: Value = await server.call(to_server.Download(server.link.loans.lend(value)))
         return downloaded
 
@@ -192,14 +187,16 @@ class RemoteConnection:
         return False  # the server says so when it is used
 
     def stats(self) -> dict[str, Any]:
-        assert self._latest is not None
-        answer = self._ask("stats") or self._latest.last
+        assert self.joining.latest is not None
+        answer = self._ask("stats") or self.joining.latest.last
         return completed_stats(answer.data, self.allocator, self._models.names().values())
 
     def status(self) -> dict[str, Any]:
         """Of the whole server."""
         if (answer := self._ask("status")) is None:
-            raise duplicate(self._closed_by or ClosedError(f"the server at {self.path} has gone", transient=True))
+            raise duplicate(
+                self.joining.closed_by or ClosedError(f"the server at {self.joining.path} has gone", transient=True)
+            )
         return answer.data
 
     def trace(self, path: str | os.PathLike[str]) -> AbstractContextManager[None]:
@@ -216,34 +213,38 @@ class RemoteConnection:
             self.catch_up()
             self._watchers.remove(watcher)
 
+    def _hear_of_a_restart(self) -> None:
+        """One while the loop was blocked. Or the next request would go to the old server, and fail."""
+        self._note_tick()
+        if self.joining.server:
+            self.joining.server.catch_up()
+
+    def _note_tick(self) -> None:
+        self._blocked_after = time.monotonic() + 2 * _SECONDS_A_TICK
+
     def _tell(self, message: to_server.FromProgram) -> None:
-        if self.server:
-            self.server.link.send(message)
+        if self.joining.server:
+            self.joining.server.link.send(message)
 
     def _ask(self, about: to_server.Topic) -> to_server.Answer | None:
-        if (server := self.server) is None:
+        if (server := self.joining.server) is None:
             return None
         self.allocator.check_process()
         return server.ask(about)
 
     # From the server.
 
-    def welcomed(self, server: JoinedServer, welcome: to_server.Welcome) -> None:
-        if self._closed_by:
-            return
-        is_first, self.server, self._latest = self._latest is None, server, server
-        if self._trusted_user is None:
-            self._trusted_user = server.user
-        if welcome.memory_limit != self.allocator.usage()["limit"]:
-            self._renew_allocator(welcome.memory_limit)
+    def joined(self, server: JoinedServer, memory_limit: int, *, is_first: bool) -> None:
+        self._note_tick()
+        if memory_limit != self.allocator.usage()["limit"]:
+            self._renew_allocator(memory_limit)
         if self._watchers:
             self._tell(to_server.Trace(True))
-        self._end_try()
         if not is_first:
             self._tasks.start(functools.partial(self._reopen_all, server))
             for model in self._waiting.models():
                 self._reopen_soon(server, model)
-            self._log.write("info", "server_rejoined", socket=str(self.path))
+            self._log.write("info", "server_rejoined", socket=str(self.joining.path))
 
     def told(self, news: News) -> None:
         match news:
@@ -256,26 +257,22 @@ class RemoteConnection:
                 for watcher in self._watchers:
                     watcher(Span(*news.span))
 
-    def parted(self, server: JoinedServer, error: Error) -> None:
-        had_joined, is_transient = server is self.server, isinstance(error, ClosedError) and error.transient
-        if self._closed_by or self._latest is None:
-            self._shut(error)
-        elif had_joined and not (self._rejoins and is_transient):
-            final = ClosedError(str(error))
-            final.__cause__ = error.__cause__
-            self._shut(final)
-        elif had_joined:
-            self.server = None
-            self._models.server_lost()
-            # The server's workers may outlive it for a moment, so no memory that they knew of is used again.
-            self._renew_allocator(self.allocator.usage()["limit"])
-            self._waiting.end_all(error)
-            self._listener.server_lost(error)
-            self._log.write("warning", "server_lost", reason=str(error))
-        else:
-            self._why_away = error if isinstance(error, ClosedError) else ClosedError(str(error))
-            self._end_try()
-            self._waiting.end_all(self._why_away)
+    def lost(self, server: JoinedServer, error: Error) -> None:
+        self._models.server_lost()
+        # The server's workers may outlive it for a moment, so no memory that they knew of is used again.
+        self._renew_allocator(self.allocator.usage()["limit"])
+        self._listener.server_lost()
+        self._waiting.end_all(error)
+        server.executions.end_all(error)
+        self._log.write("warning", "server_lost", reason=str(error))
+
+    def not_found(self, error: Error) -> None:
+        self._waiting.end_all(error)
+
+    def closed(self, error: Error) -> None:
+        self._models.close_all()
+        self._listener.connection_closed(error)
+        self._waiting.end_all(error)
 
     def model_reopened(self, model: int, plan: PlanReport) -> None:
         self._listener.plan_changed(model, plan)
@@ -285,20 +282,7 @@ class RemoteConnection:
             except Error as error:
                 self._listener.execution_ended(request.execution, error.with_traceback(None))
 
-    # Finding a server, and keeping one.
-
-    async def _joined(self) -> JoinedServer:
-        """If there is none, after one look for it."""
-        if self.server is None and not self._closed_by:
-            self._wanted.set()
-            await self._tried.wait()
-        if self.server is None:
-            raise duplicate(self._closed_by or self._why_away)
-        return self.server
-
-    def _end_try(self) -> None:
-        self._tried.set()
-        self._wanted, self._tried = anyio.Event(), anyio.Event()
+    # In its own tasks.
 
     async def _serve(self) -> None:
         try:
@@ -306,29 +290,19 @@ class RemoteConnection:
                 async with anyio.create_task_group() as group:
                     self._tasks = Tasks(group)
                     group.start_soon(self._keep_house)
-                    await self._attend_each_server()
+                    await self.joining.run(self._listener, self._loop)
                     group.cancel_scope.cancel()
         except Exception as error:
-            failure = ClosedError(f"the connection to the server at {self.path} has failed: {describe(error)}")
+            failure = ClosedError(f"the connection to the server at {self.joining.path} has failed: {describe(error)}")
             failure.__cause__ = error
-            self._shut(failure)
+            self.joining.close(failure)
         finally:
             try:
-                self._shut(ClosedError(CLOSED))
+                self.joining.close(ClosedError(CLOSED))
                 with anyio.CancelScope(shield=True):
                     await in_thread(self.allocator.close)
             finally:
                 self._stopped.set()
-
-    async def _attend_each_server(self) -> None:
-        while not self._closed_by:
-            dialling = functools.partial(dial, self.path, is_named=self._named is not None, user=self._trusted_user)
-            server = JoinedServer(f"the server at {self.path}", self, self._listener, self._loop)
-            await server.attend(dialling)
-            is_refused = server is not self._latest and not isinstance(self._why_away, NoServerError)
-            if not self._closed_by:
-                with anyio.move_on_after(_SECONDS_AFTER_A_REFUSAL if is_refused else _SECONDS_BETWEEN_LOOKS):
-                    await self._wanted.wait()
 
     async def _reopen_all(self, server: JoinedServer) -> None:
         """One at a time, which leaves room for those that requests wait for."""
@@ -346,30 +320,21 @@ class RemoteConnection:
 
     async def _reopen(self, server: JoinedServer, model: int) -> None:
         try:
-            if server is self.server:
+            if server is self.joining.server:
                 await self._models.reopen(server, model)
         except Error as error:
-            if server is self.server:  # or those who wait are waiting for the next
+            if server is self.joining.server:  # or those who wait are waiting for the next
                 self._waiting.end_all(error, model)
 
     async def _keep_house(self) -> None:
         for tick in itertools.count(1):
             await anyio.sleep(_SECONDS_A_TICK)
-            if self.server:
-                self.server.executions.expire()
+            self._note_tick()
+            if self.joining.server:
+                self.joining.server.executions.expire()
             if tick % _TICKS_BETWEEN_TRIMS == 0 and self.allocator.usage()["spare"]:
                 await in_thread(self.allocator.trim)
 
     def _renew_allocator(self, limit: int) -> None:
         old, self.allocator = self.allocator, Allocator(limit)
         self._tasks.start(functools.partial(in_thread, old.retire))
-
-    def _shut(self, error: Error) -> None:
-        if self._closed_by is None:
-            self._closed_by, server, self.server = error, self.server, None
-            if server:
-                server.end_calls(error)
-            self._models.close_all()
-            self._waiting.end_all(error)
-            self._end_try()
-            self._listener.connection_closed(error)

@@ -125,6 +125,11 @@ class RemoteExecutions:
                     self.settle(sent.stream, number, is_accepted=False)
                 self._end(number, missed)
 
+    def end_all(self, error: Error) -> None:
+        """The latest first, so that none ends for the failure of one that it waits for."""
+        while self._sent:
+            self._end(next(reversed(self._sent)), duplicate(error))
+
     def _end(self, execution: int, outcome: Success | Error) -> None:
         sent = self._sent.pop(execution)
         if sent.stream:

@@ -57,8 +57,8 @@ class JoinedServer:
         try:
             with self._scope:
                 await self._converse(await dial())
-            what = "has gone" if self._questions else f"has not answered in {_SECONDS_TO_CONNECT} s"
-            self._part(ClosedError(f"{self._name} {what}", transient=True))
+            is_silent = self._scope.cancelled_caught
+            self._part(self._absence(f"has not answered in {_SECONDS_TO_CONNECT} s" if is_silent else "has gone"))
         except Error as error:
             self._part(duplicate(error))
         except Exception as error:
@@ -85,8 +85,13 @@ class JoinedServer:
         if answer and about == "stats":
             self.last = answer
         if is_on_loop:
-            self.link.catch_up()
+            self.catch_up()
         return answer
+
+    def catch_up(self) -> None:
+        """Deliver now what has arrived, which may be the news of its end."""
+        if not self.link.catch_up():
+            self._part(self._absence("has gone"))
 
     async def call(self, what: to_server.Work, files: Sequence[HasDescriptor] = ()) -> Any:
         if self._refusal:
@@ -160,6 +165,9 @@ class JoinedServer:
     def _discard(self, outcome: Any) -> None:
         if isinstance(outcome, to_server.Compiled):
             self.link.send(to_server.CloseModel(outcome.info.number, "its compile was given up"))
+
+    def _absence(self, what: str) -> Error:
+        return ClosedError(f"{self._name} {what}", transient=True)
 
     def _part(self, error: Error) -> None:
         if not self._has_parted:
