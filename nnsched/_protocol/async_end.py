@@ -16,7 +16,6 @@ from nnsched._os.descriptors import Descriptor, HasDescriptor
 from nnsched._protocol.channel import CLOSE_ON_EXEC, DESCRIPTOR_SPACE, NO_SIGNAL, READ_SIZE, Framer, frame
 
 _MOST_WAITING = 512  # descriptors
-_FLOOD, _LARGE = 16, 1 << 16  # messages in one read; bytes of one message
 
 
 class AsyncEnd:
@@ -38,7 +37,6 @@ class AsyncEnd:
         self._socket = end
         self.framer, self._read_size = Framer(message_type, largest), read_size
         self.unsent_bytes = 0
-        self.is_flooded = False  # its last read brought many messages, or a part of a large one
         self._backlog: collections.deque[tuple[bytes | memoryview, Sequence[HasDescriptor]]] = collections.deque()
         self._stalled = anyio.Event()
         self.unread = False  # the child went without reading the last message
@@ -48,10 +46,6 @@ class AsyncEnd:
         self.unsent_bytes += len(data)
         if len(self._backlog) == 1 and not self._flush():
             self._stalled.set()
-
-    @property
-    def is_amid_a_large_message(self) -> bool:
-        return self.framer.buffered > _LARGE
 
     async def read(self, deliver: Callable[[Any], None], until: Callable[[], bool] | None = None) -> bool:
         """Until the other side has gone, or `until` holds after a read. Gives whether more may come."""
@@ -98,7 +92,6 @@ class AsyncEnd:
             received = self.framer.feed(data)
         except msgspec.DecodeError:  # an engine has written to the wrong descriptor
             return False
-        self.is_flooded = len(data) == self._read_size and (len(received) > _FLOOD or self.is_amid_a_large_message)
         for message in received:
             deliver(message)
         return bool(data)

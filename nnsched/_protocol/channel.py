@@ -18,6 +18,7 @@ DESCRIPTOR_SPACE = socket.CMSG_SPACE(4 * 253)  # the most that one message can c
 # As plain numbers, because the enumeration is slow.
 _TRUNCATED, CLOSE_ON_EXEC, NO_SIGNAL = map(int, (socket.MSG_CTRUNC, socket.MSG_CMSG_CLOEXEC, socket.MSG_NOSIGNAL))
 _LINGER = 0.0005
+_FLOOD, _LARGE = 16, 1 << 16  # messages in one read; bytes of one message
 
 
 def frame(message: object) -> bytes:
@@ -31,15 +32,16 @@ class Framer:
     def __init__(self, message_type: Any, largest: int = 1 << 32) -> None:
         self._decode, self.largest = _wire.decoder(message_type).decode, largest
         self._buffer = bytearray()
+        self.is_flooded = False  # the last bytes held many messages, or a part of a large one
 
     @property
-    def buffered(self) -> int:
-        """The bytes that it has of the next message."""
-        return len(self._buffer)
+    def is_amid_a_large_message(self) -> bool:
+        return len(self._buffer) > _LARGE
 
     def feed(self, data: bytes) -> list[Any]:
         buffer = self._buffer
         if not buffer and len(data) > _LENGTH.size and _LENGTH.unpack_from(data)[0] == len(data) - _LENGTH.size:
+            self.is_flooded = False
             return [self._decode(data[_LENGTH.size :])]
         buffer += data
         messages = []
@@ -48,6 +50,7 @@ class Framer:
             del buffer[:end]
         if len(buffer) >= _LENGTH.size and (size := _LENGTH.unpack_from(buffer)[0]) > self.largest:
             raise ValueError(f"a message has {size} bytes; expected at most {self.largest}")
+        self.is_flooded = len(messages) > _FLOOD or len(buffer) > _LARGE
         return messages
 
 

@@ -36,20 +36,20 @@ class ProgramReader:
     async def read_messages(self) -> None:
         """Returns when the program has gone."""
         end = self._link.end
-        while await self._link.read(until=lambda: end.is_flooded or end.unsent_bytes > _TOO_FAR_BEHIND):
+        while await self._link.read(until=lambda: end.framer.is_flooded or end.unsent_bytes > _TOO_FAR_BEHIND):
             if not await self._read_in_small_turns():
                 return
 
     async def _read_in_small_turns(self) -> bool:
         """Until there is nothing to read. Gives whether more may come."""
-        end = self._link.end
+        end, framer = self._link.end, self._link.end.framer
         packets: list[Packet[to_server.FromProgram]] = []
-        while end.is_amid_a_large_message or end.is_readable():
+        while framer.is_amid_a_large_message or end.is_readable():
             await _until_it_reads(end)
-            if end.is_amid_a_large_message:
+            if framer.is_amid_a_large_message:
                 await end.wait_readable()
             start = time.thread_time()
-            if not end.receive(packets.append, READ_SIZE if end.is_amid_a_large_message else _READ_SIZE_IN_A_FLOOD):
+            if not end.receive(packets.append, READ_SIZE if framer.is_amid_a_large_message else _READ_SIZE_IN_A_FLOOD):
                 return False
             rest = _charge(self._for_decoding, since=start)
             while packets:
