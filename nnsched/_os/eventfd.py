@@ -46,7 +46,7 @@ class _Watcher:
 
     def reset(self) -> None:
         self._lock = threading.RLock()
-        self._epoll: select.epoll | None = None
+        self._epoll: "select.epoll | None" = None  # noqa: UP037  (gevent removes that name)
         self._callbacks: dict[int, Callable[[], object]] = {}
 
     def start(self) -> None:
