@@ -1,5 +1,6 @@
 """The options by which a caller reaches ONNX Runtime's own settings."""
 
+import json
 import os
 import re
 import zlib
@@ -51,10 +52,26 @@ class OwnSettings:
         return f"{ort.__version__}+{zlib.crc32(repr(looks).encode()):08x}" if looks else str(ort.__version__)
 
     def make(self) -> Any:
+        return self._make(self._options, self._libraries)
+
+    def make_like(self, session: str) -> Any:
+        """Those of a program's own session, in place of the device's."""
+        terms = json.loads(session)
+        driver.check_session_options(terms["options"])  # as they may come from any program
+        if lacking := set(terms["libraries"]).difference(map(os.path.realpath, self._libraries)):
+            raise driver.UnsupportedError(f"the device lacks the custom_ops {min(lacking)!r}")
+        settings = self._make(terms["options"], terms["libraries"])
+        for name, size in terms["sizes_by_name"]:
+            settings.add_free_dimension_override_by_name(name, size)
+        for denotation, size in terms["sizes_by_denotation"]:
+            settings.add_free_dimension_override_by_denotation(denotation, size)
+        return settings
+
+    def _make(self, options: Mapping[str, Any], libraries: Sequence[str]) -> Any:
         settings = ort.SessionOptions()
-        for name, value in self._options.items():
+        for name, value in options.items():
             _set(settings, str(name), value)
-        for path in self._libraries:
+        for path in libraries:
             try:
                 settings.register_custom_ops_library(path)
             except Exception as error:  # its errors share no other base

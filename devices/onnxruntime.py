@@ -203,7 +203,7 @@ class OnnxRuntimeDriver(driver.Driver):
         )
 
     def _settings(self, options: driver.PrepareOptions) -> Any:
-        settings = self._own.make()
+        settings = self._own.make_like(options.session) if options.session else self._own.make()
         settings.intra_op_num_threads = options.threads
         # Threads may spin between the operations of a run, but give their cores back when it ends.
         settings.add_session_config_entry("session.force_spinning_stop", "1")

@@ -59,6 +59,8 @@ class Header(msgspec.Struct, frozen=True, kw_only=True):
     graph_name: str = ""
     graph_description: str = ""
     version: int | None = None
+    files: tuple[str, ...] = ()
+    is_random: bool = False
 
 
 class Operation(msgspec.Struct, frozen=True, gc=False):
@@ -113,12 +115,16 @@ class Control(msgspec.Struct, frozen=True):
 
 
 class LoadOptions(msgspec.Struct, frozen=True, kw_only=True):
-    """What a caller has asked of a model's inputs and outputs. See `Runtime.compile`."""
+    """What a caller has asked of a model's inputs and outputs. See `Runtime.compile`.
+
+    A model that is read `verbatim` goes to ONNX Runtime as it was written.
+    """
 
     signature: str | None = None
     outputs: tuple[str, ...] | None = None
     shapes: dict[str, tuple[int | None, ...]] = {}
     overridable: tuple[str, ...] = ()
+    verbatim: bool = False
 
 
 class Validation(msgspec.Struct, frozen=True):

@@ -12,7 +12,7 @@ import abc
 import functools
 import importlib.metadata
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Literal, Protocol
 
 import msgspec
@@ -47,6 +47,14 @@ __all__ = [
 ]
 
 _GROUP = "nnsched.drivers"
+# The options of a program's session that a worker applies, by the start of their names. They choose optimisations and
+# kernels. Any other might write a file, or outlast the session in its process, as `set_denormal_as_zero` does.
+_OF_ARITHMETIC = (
+    *("graph_optimization_level", "use_deterministic_compute", "mlas.", "session.x64quantprecision"),
+    *("optimization.enable_", "optimization.disable_", "session.disable_aot_function_inlining"),
+    *("session.disable_prepacking", "session.disable_quant_qdq", "session.disable_qdq_", "session.qdq"),
+    *("session.disable_double_qdq_remover", "session.enable_quant_qdq_cleanup", "session.strict_shape_type_inference"),
+)
 
 
 class Performance(msgspec.Struct, frozen=True, kw_only=True):
@@ -108,6 +116,9 @@ class PrepareOptions(msgspec.Struct, frozen=True, kw_only=True):
     """How to compile a step. `threads` is the most that the engine should use.
 
     After `deadline`, on `time.monotonic()`, nobody waits for the step any more, so a driver may give up.
+
+    Only ONNX Runtime's driver is given a `session`: the options of a program's own session, as JSON. The step is then
+    that program's whole model, as it was written.
     """
 
     threads: int = 1
@@ -115,6 +126,7 @@ class PrepareOptions(msgspec.Struct, frozen=True, kw_only=True):
     priority: Priority = Priority.MEDIUM
     reduced_precision: bool = False
     deadline: float = math.inf
+    session: str | None = None
 
 
 class StepModel(msgspec.Struct, frozen=True, kw_only=True):
@@ -332,3 +344,10 @@ def _import_driver(name: str) -> type[Driver]:
             advice = f"; install the extra {name!r} of {entry.dist.name}"
         raise UnsupportedError(f"driver {name!r} cannot load its engine ({error}){advice}") from error
     return driver
+
+
+def check_session_options(names: Iterable[str]) -> None:
+    """Raises `UnsupportedError` unless a worker may apply all these options of a `PrepareOptions.session`."""
+    for name in names:
+        if not name.startswith(_OF_ARITHMETIC):
+            raise UnsupportedError(f"a worker cannot honour the session's option {name!r}")

@@ -11,6 +11,7 @@ from types import EllipsisType
 from typing import Any, Self
 
 import anyio
+import msgspec
 from numpy.typing import DTypeLike, NDArray
 
 from nnsched import _cache
@@ -21,7 +22,7 @@ from nnsched._api.device import Device
 from nnsched._api.model import CompiledModel
 from nnsched._api.requests.submitting import Submitter
 from nnsched._api.settings import checked_settings
-from nnsched._api.source import ModelLike, Placement, ask_placement, model_data, model_name
+from nnsched._api.source import ModelLike, Placement, SessionModel, ask_placement, model_data, model_name
 from nnsched._connection import CompileOptions, DeviceInfo
 from nnsched._connection.core import Core
 from nnsched._connection.interface import Connection
@@ -150,6 +151,7 @@ class Runtime:
         """
         client = self._client
         client.check_open()
+        model, session = model if isinstance(model, SessionModel) else (model, None)
         default_name = model_name(model)
         if placement is not None and not callable(placement):
             raise InvalidRequestError(f"placement is a {type(placement).__name__}; expected a function of an operation")
@@ -159,6 +161,7 @@ class Runtime:
                 priority=arguments.choice("priority", priority, Priority),
                 preference=arguments.choice("preference", preference, Preference),
                 reduced_precision=bool(reduced_precision),
+                session=session,
             ),
             max_batch=arguments.count("max_batch", max_batch),
             samples=arguments.samples(sample),
@@ -166,6 +169,7 @@ class Runtime:
         )
         max_queued, seconds = arguments.count("max_queued", max_queued), arguments.duration("timeout", timeout)
         loading = arguments.load_options(signature, outputs=outputs, shapes=shapes, overridable=overridable)
+        loading = msgspec.structs.replace(loading, verbatim=session is not None)
         ask = None if placement is None else functools.partial(ask_placement, placement)
 
         deadline, name = time.monotonic() + seconds, client.names.take(name, default_name)

@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import anyio
 
@@ -16,6 +16,14 @@ from nnsched._text import printable
 # Or an onnx.ModelProto, which is not imported.
 ModelLike = str | os.PathLike[str] | bytes | bytearray | memoryview | Any
 Placement = Callable[[Operation], str | None]
+
+
+class SessionModel(NamedTuple):
+    """The model of a program's own session, which is to run as it was written. `options` are that session's."""
+
+    model: ModelLike
+    options: str
+
 
 _LONGEST_TURN = 0.002
 

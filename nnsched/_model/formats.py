@@ -5,12 +5,15 @@ import os
 import re
 import stat
 
+import msgspec
+
 from nnsched._errors import InvalidModelError, InvalidRequestError, UnsupportedError, refusal
 from nnsched._graph import Format, LoadOptions
 from nnsched._model import limits
 from nnsched._model.external import ExternalData
 from nnsched._model.file import ModelFile
 from nnsched._model.onnx.reading.load import load as load_onnx
+from nnsched._model.onnx.verbatim import VerbatimView
 from nnsched._model.onnx.view import OnnxView
 from nnsched._model.ort.view import OrtView
 from nnsched._model.view import AtHome, View
@@ -85,7 +88,14 @@ def load(
             raise InvalidRequestError(f"signature is {options.signature!r}, but only TFLite models have signatures")
         if kind == "ort":
             return OrtView(bytes(source), options)
-        return OnnxView(load_onnx(source, file, external, options=options, at_home=at_home))
+        external = external or ExternalData(None)
+        view: View
+        if options.verbatim:
+            view = VerbatimView(source, file, external, options)
+        else:
+            view = OnnxView(load_onnx(source, file, external, options=options, at_home=at_home))
+        view.header = msgspec.structs.replace(view.header, files=tuple(external.seen))
+        return view
     try:
         from nnsched._model.tflite.load import load as load_tflite
         from nnsched._model.tflite.view import TfliteView

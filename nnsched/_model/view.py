@@ -73,6 +73,7 @@ class Cutter(abc.ABC):
 
 class View(abc.ABC):
     format: ClassVar[Format]
+    is_whole = False  # whether it is one operation, whatever is inside
     graph: Graph
     metadata: dict[str, str]
     header = Header()

@@ -122,7 +122,10 @@ class ProgramCalls:
         options = CompileOptions(
             devices=message.devices,
             prepare=PrepareOptions(
-                priority=given.priority, preference=given.preference, reduced_precision=given.reduced_precision
+                priority=given.priority,
+                preference=given.preference,
+                reduced_precision=given.reduced_precision,
+                session=given.session,
             ),
             max_batch=message.max_batch,
             samples=samples,

@@ -34,7 +34,7 @@ def presumable(model: _model.View, setup: Setup) -> str | None:
     if model.format == "tflite" or not (device := setup.favourite()):
         return None
     operations = [operation for position in range(len(model.graph.nodes)) for operation in model.listed(position)]
-    if len(operations) < _FEWEST_TO_PRESUME and model.format == "onnx" and not model.notes:
+    if len(operations) < _FEWEST_TO_PRESUME and not model.is_whole and not model.notes:
         return None
     domains = {operation.domain for operation in operations} - {""}
     # ONNX Runtime loads a model with inputs or outputs of the narrow types, and then cannot run it.

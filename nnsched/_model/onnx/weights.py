@@ -53,11 +53,16 @@ def embed_nested_weights(nodes: list[NodeProto], external: ExternalData) -> None
         tensors = [(subject, attribute.t) for attribute in node.attribute if attribute.type == AttributeProto.TENSOR]
         tensors += [(tensor.name, tensor) for body in bodies(node) for tensor in body.initializer]
         for name, tensor in tensors:
-            chunks = _content(name, tensor, external)[1]
-            if tensor.data_location == TensorProto.EXTERNAL:
-                tensor.raw_data = b"".join(chunks)
-                tensor.ClearField("data_location")
-                tensor.ClearField("external_data")
+            embed(name, tensor, external)
+
+
+def embed(name: str, tensor: TensorProto, external: ExternalData) -> None:
+    """Check a tensor, and read any external data into it."""
+    chunks = _content(name, tensor, external)[1]
+    if tensor.data_location == TensorProto.EXTERNAL:
+        tensor.raw_data = b"".join(chunks)
+        tensor.ClearField("data_location")
+        tensor.ClearField("external_data")
 
 
 def locations(tensors: Iterable[TensorProto]) -> Iterator[str]:
