@@ -10,11 +10,12 @@ if _sys.platform != "linux":
 
 
 def _is_imported_by_a_program() -> bool:
-    """Rather than on the way to a module of its own: by the script `nnsched`, or by `python -m`, as in its children."""
+    """Rather than on the way to a module of its own: by the script `nnsched`, by `python -m`, or by `exec`'s hook."""
     frame = _sys._getframe(2)  # noqa: SLF001
     while frame.f_back and frame.f_code.co_filename.startswith("<frozen importlib"):
         frame = frame.f_back
-    return frame.f_globals.get("__name__") != "runpy" and not frame.f_code.co_filename.endswith("/bin/nnsched")
+    is_own = frame.f_code.co_filename.endswith(("/bin/nnsched", "/_ort/site/sitecustomize.py"))
+    return not is_own and frame.f_globals.get("__name__") != "runpy"
 
 
 # These take a quarter of a second. A program spends that now, as its first use of a name is often on an event loop.

@@ -2,7 +2,7 @@
 
 import onnxruntime  # noqa: F401  (first, since under `nnsched exec` this imports the modules below)
 
+from nnsched._ort.hooks import InferenceSession
 from nnsched._ort.patching import patched
-from nnsched._ort.session import InferenceSession
 
 __all__ = ["InferenceSession", "patched"]

@@ -5,6 +5,7 @@ import contextlib
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, Self
 
 from numpy.typing import DTypeLike, NDArray
@@ -111,6 +112,11 @@ def server_user(runtime: BlockingRuntime) -> int | None:
     connection = runtime._runtime._client.connection
     server = connection.joining.latest if isinstance(connection, RemoteConnection) else None
     return server.user if server else None
+
+
+def server_path(runtime: BlockingRuntime) -> Path | None:
+    connection = runtime._runtime._client.connection
+    return connection.path if isinstance(connection, RemoteConnection) else None
 
 
 def has_closed(runtime: BlockingRuntime) -> bool:

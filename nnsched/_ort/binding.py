@@ -1,107 +1,61 @@
-"""ONNX Runtime's IOBinding, for memory on the CPU."""
+"""ONNX Runtime's native IOBinding, for a hosted session."""
 
-import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
-import onnxruntime
-from numpy.typing import NDArray
+from onnxruntime.capi.onnxruntime_pybind11_state import OrtDevice, SessionIOBinding
 
-from nnsched._ort.errors import UnsupportedError
-
-# By ONNX's numbers.
-_DTYPES = dict(zip([1, 2, 3, 4, 5, 6, 7, 9, 10, 11, 12, 13], "fBbHhiq?edIQ", strict=True))
+from nnsched._errors import Error
+from nnsched._ort import mirrors
 
 
-class IOBinding(onnxruntime.IOBinding):
-    """What is bound is read and written when the session runs, and copied each way."""
+class Binding:
+    """Two real ones: the program's inputs are bound to an `echo`, and its outputs to a `relay`."""
 
-    def __init__(self, session: Any) -> None:
-        self._names = {each.name for each in (*session.get_inputs(), *session.get_overridable_initializers())}
-        self._inputs: dict[str, Any] = {}
-        self._targets: dict[str, NDArray[Any] | None] = {}
-        self._results: list[Any] = []
-        self._owners: dict[str, Any] = {}
+    def __init__(self, echo: Any, relay: Any) -> None:
+        self._echo, self._relay = echo, relay
+        self._inputs, self._outputs = SessionIOBinding(echo), SessionIOBinding(relay)
+        self._names: dict[str, None] = {}
 
-    def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
-        if name not in self._names:
-            raise RuntimeError(f"Failed to find NodeArg with name: {name} in the def list")
-        self._inputs[name] = arr_on_cpu
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._inputs if "input" in name else self._outputs, name)
 
-    def bind_input(
-        self, name: str, device_type: str, device_id: int, element_type: Any, shape: Sequence[int], buffer_ptr: int
-    ) -> None:
-        self.bind_cpu_input(name, _array_at(buffer_ptr, device_type, element_type, shape))
+    def bind_input(self, name: str, *arguments: Any) -> None:
+        self._inputs.bind_input(name, *arguments)
+        self._names[name] = None
 
-    def bind_ortvalue_input(self, name: str, ortvalue: Any) -> None:
-        self.bind_cpu_input(name, ortvalue)
-
-    def bind_output(
-        self,
-        name: str,
-        device_type: str = "cpu",
-        device_id: int = 0,
-        element_type: Any = None,
-        shape: Sequence[int] | None = None,
-        buffer_ptr: int | None = None,
-    ) -> None:
-        _check_on_cpu(device_type)
-        if buffer_ptr is None:
-            self._targets[name] = None
-        elif element_type is None or shape is None:
-            raise ValueError("memory that is bound to an output needs an `element_type` and a `shape`")
-        else:
-            self._targets[name] = _array_at(buffer_ptr, device_type, element_type, shape)
-        self._owners.pop(name, None)
-
-    def bind_ortvalue_output(self, name: str, ortvalue: Any) -> None:
-        self.bind_output(
-            name, ortvalue.device_name(), 0, ortvalue.element_type(), ortvalue.shape(), ortvalue.data_ptr()
-        )
-        self._owners[name] = ortvalue
-
-    def synchronize_inputs(self) -> None:
-        pass
-
-    def synchronize_outputs(self) -> None:
-        pass
-
-    def get_outputs(self) -> list[Any]:
-        named = zip(self._targets, self._results, strict=False)
-        return [self._owners.get(name) or onnxruntime.OrtValue.ortvalue_from_numpy(each) for name, each in named]
-
-    def copy_outputs_to_cpu(self) -> list[Any]:
-        return [each.copy() for each in self._results]
+    def bind_ortvalue_input(self, name: str, value: Any) -> None:
+        self._inputs.bind_ortvalue_input(name, value)
+        self._names[name] = None
 
     def clear_binding_inputs(self) -> None:
-        self._inputs = {}
+        self._inputs.clear_binding_inputs()
+        self._names.clear()
 
-    def clear_binding_outputs(self) -> None:
-        self._targets, self._results, self._owners = {}, [], {}
+    def run(self, compute: Callable[[dict[str, Any]], Mapping[str, Any]]) -> None:
+        """`compute` takes the inputs, and gives all the outputs."""
+        feed = self._read_inputs()
+        try:
+            results = compute(feed)
+        except Error:
+            raise
+        except Exception as error:  # here the engine has one class for all, and leaves out the code and its name
+            raise RuntimeError(f"Error in execution: {str(error).split(' : ', 3)[-1]}") from None
+        try:
+            for name, array in results.items():
+                self._outputs.bind_input(mirrors.source_of(name), array)
+            self._relay.run_with_iobinding(self._outputs, None)
+        finally:
+            self._outputs.clear_binding_inputs()
 
-    def run_with(self, run: Callable[[list[str], dict[str, Any]], list[Any]]) -> None:
-        if not self._targets:
-            raise ValueError("At least one output should be requested.")
-        results = run(list(self._targets), self._inputs)
-        for place, (name, target) in enumerate(self._targets.items()):
-            if target is not None:
-                if (target.dtype, target.shape) != ((result := results[place]).dtype, result.shape):
-                    bound = f"{target.dtype} {target.shape}"
-                    raise ValueError(f"output {name!r} is {result.dtype} {result.shape}, and is bound to {bound}")
-                target[...], results[place] = result, target
-        self._results = results
-
-
-def _check_on_cpu(device_type: str) -> None:
-    if device_type.lower() != "cpu":
-        raise UnsupportedError(f"nnsched binds memory only on the CPU, not on {device_type!r}; use a device buffer")
-
-
-def _array_at(address: int, device_type: str, element_type: Any, shape: Sequence[int]) -> NDArray[Any]:
-    _check_on_cpu(device_type)
-    dtype = np.dtype(_DTYPES[element_type] if isinstance(element_type, int) else element_type)
-    if 0 in shape:  # then it may have no address
-        return np.empty(shape, dtype)
-    interface = {"version": 3, "shape": tuple(map(int, shape)), "typestr": dtype.str, "data": (address, False)}
-    return np.asarray(types.SimpleNamespace(__array_interface__=interface))
+    def _read_inputs(self) -> dict[str, Any]:
+        if not self._names:
+            return {}
+        cpu = OrtDevice(OrtDevice.cpu(), OrtDevice.default_memory(), 0)
+        try:
+            for name in self._names:
+                self._inputs.bind_output(name, cpu)
+            self._echo.run_with_iobinding(self._inputs, None)
+            return dict(zip(self._names, self._inputs.copy_outputs_to_cpu(), strict=True))
+        finally:
+            self._inputs.clear_binding_outputs()

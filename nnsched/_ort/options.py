@@ -1,66 +1,119 @@
-"""What a session's options ask for that nnsched does not do. Those for threads, memory and logs change no result."""
+"""What the options of a session or a run ask for. Whatever is not known here keeps the session plain."""
 
 import functools
+import json
+import os
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import onnxruntime
 
-from nnsched._ort.errors import NeedsTheEngineError
+from nnsched._ort.errors import UnsupportedError
 
-_OTHER_WEIGHTS = "add_initializer", "add_external_initializers", "add_external_initializers_from_files_in_memory"
-_OTHER_PROVIDERS = "add_provider", "add_provider_for_devices"
-_CUSTOM_OPS, _ENTRY, _ADAPTER = "register_custom_ops_library", "add_session_config_entry", "add_active_adapter"
-# By the start of their names.
+# These change no result: they are for threads, memory, logs and the reading of the file.
+_HARMLESS = (
+    *("enable_cpu_mem_arena", "enable_mem_pattern", "enable_mem_reuse", "execution_mode", "execution_order"),
+    *("inter_op_num_threads", "intra_op_num_threads", "use_per_session_threads", "profile_file_prefix"),
+    *("log_severity_level", "log_verbosity_level", "logid", "terminate"),
+)
+# And these entries, by the start of their names.
 _HARMLESS_ENTRIES = (
     *("session.intra_op", "session.inter_op", "session.force_spinning_stop", "session.dynamic_block_base"),
-    *("session.disable_prepacking", "session.use_env_allocators", "session.use_device_allocator_for_initializers"),
-    *("session.load_model_format", "session.use_ort_model_bytes"),
+    *("session.use_env_allocators", "session.use_device_allocator_for_initializers"),
+    *("session.load_model_format", "session.use_ort_model_bytes", "memory.enable_memory_arena_shrinkage"),
 )
-_ENTRY_FOR_WEIGHTS = "session.model_external_initializers_file_folder_path"
-# Options have no getters for these calls, so they are noted as they are made, with a first argument that is text.
-_calls: weakref.WeakKeyDictionary[Any, list[tuple[str, str]]] = weakref.WeakKeyDictionary()
+_DISABLED = "optimization.disable_specified_optimizers"
+
+Call = tuple[str, list[Any]]  # a method's name, and those of its arguments that are text or numbers
+# Options have no getters for their methods, so calls are noted as they are made. What was made earlier is absent.
+_calls: weakref.WeakKeyDictionary[Any, list[Call]] = weakref.WeakKeyDictionary()
 
 
-def _note_calls(owner: type, name: str) -> None:
-    @functools.wraps(original := getattr(owner, name))
+def start_noting_calls() -> None:
+    for kind in onnxruntime.SessionOptions, onnxruntime.RunOptions:
+        for name, member in list(vars(kind).items()):
+            if name == "__init__" or (callable(member) and not name.startswith(("_", "get_", "has_"))):
+                _note_calls(kind, name)
+
+
+def _note_calls(kind: type, name: str) -> None:
+    original = getattr(kind, name)
+
+    @functools.wraps(original)
     def noting(self: Any, *arguments: Any, **options: Any) -> Any:
         result = original(self, *arguments, **options)
-        _calls.setdefault(self, []).append((name, next((each for each in arguments[:1] if isinstance(each, str)), "")))
+        if name == "__init__":
+            _calls[self] = []
+        elif self in _calls:
+            _calls[self].append((name, [_simple(each) for each in (*arguments, *options.values())]))
         return result
 
-    setattr(owner, name, noting)
+    setattr(kind, name, noting)
 
 
-for _name in *_OTHER_WEIGHTS, *_OTHER_PROVIDERS, _CUSTOM_OPS, _ENTRY:
-    _note_calls(onnxruntime.SessionOptions, _name)
-_note_calls(onnxruntime.RunOptions, _ADAPTER)
+def _simple(argument: Any) -> str | int | None:
+    if isinstance(argument, str | bytes):
+        return os.fsdecode(argument)
+    return int(argument) if hasattr(argument, "__index__") else None
 
 
-def check_session_options(options: Any) -> None:
-    for call, argument in _calls.get(options, ()):
-        if call in (*_OTHER_WEIGHTS, *_OTHER_PROVIDERS) or argument == _ENTRY_FOR_WEIGHTS:
-            raise NeedsTheEngineError(f"nnsched cannot honour SessionOptions.{call}({argument and repr(argument)})")
-    for name in "optimized_model_filepath", "enable_profiling":
-        if getattr(options, name):
-            raise NeedsTheEngineError(f"nnsched cannot honour SessionOptions.{name}, as it writes no such file")
+def note_copy(original: Any, copy: Any) -> None:
+    """`get_session_options` gives a copy, which a program may use for its next session."""
+    if original in _calls:
+        _calls[copy] = list(_calls[original])
 
 
-def has_custom_ops(options: Any) -> bool:
-    return any(call == _CUSTOM_OPS for call, _ in _calls.get(options, ()))
+def terms_of(options: Any, disabled_optimizers: Iterable[str]) -> str:
+    """All that could change a session's results, as ONNX Runtime's driver reads it."""
+    from nnsched import driver
+
+    terms: dict[str, Any] = {"options": {}, "libraries": libraries_of(options)}
+    terms |= {"sizes_by_name": [], "sizes_by_denotation": []}
+    for name, value in _changed_attributes(options).items():
+        terms["options"][name] = getattr(value, "name", value)  # of a member of an enumeration
+    for name, arguments in _calls_on(options):
+        if name == "add_session_config_entry":
+            if not arguments[0].startswith(_HARMLESS_ENTRIES):
+                terms["options"][arguments[0]] = arguments[1]
+        elif name.startswith("add_free_dimension_override_by_"):
+            terms[f"sizes_by_{name.rpartition('_')[2]}"].append(arguments)
+        elif name != "register_custom_ops_library":
+            raise UnsupportedError(f"a worker cannot honour SessionOptions.{name}")
+    if disabled := sorted(disabled_optimizers):
+        terms["options"][_DISABLED] = ";".join(filter(None, [terms["options"].get(_DISABLED), *disabled]))
+    try:
+        driver.check_session_options(terms["options"])
+    except driver.UnsupportedError as error:
+        raise UnsupportedError(str(error)) from None
+    return json.dumps(terms, sort_keys=True)
 
 
-def ignored(options: Any, keywords: Mapping[str, Any]) -> Iterator[str]:
-    """Those that may change how results are rounded."""
-    if options.graph_optimization_level != onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL:
-        yield "graph_optimization_level"
-    if keywords.get("disabled_optimizers"):
-        yield "disabled_optimizers"
-    entries = (argument for call, argument in _calls.get(options, ()) if call == _ENTRY)
-    yield from (name for name in entries if not name.startswith(_HARMLESS_ENTRIES))
+def libraries_of(options: Any) -> list[str]:
+    calls = _calls_on(options)
+    return [os.path.realpath(arguments[0]) for name, arguments in calls if name == "register_custom_ops_library"]
 
 
 def check_run_options(options: Any) -> None:
-    if options in _calls:
-        raise NeedsTheEngineError(f"nnsched cannot honour RunOptions.{_ADAPTER}")
+    for name in _changed_attributes(options):
+        raise UnsupportedError(f"a worker cannot honour RunOptions.{name}")
+    for name, arguments in _calls_on(options):
+        if name != "add_run_config_entry" or not arguments[0].startswith(_HARMLESS_ENTRIES):
+            raise UnsupportedError(f"a worker cannot honour RunOptions.{name}")
+
+
+def _calls_on(options: Any) -> list[Call]:
+    if options not in _calls:
+        raise UnsupportedError(f"its {type(options).__name__} were made before nnsched.ort was imported")
+    return _calls[options]
+
+
+def _changed_attributes(options: Any) -> dict[str, Any]:
+    kind = onnxruntime.RunOptions if isinstance(options, onnxruntime.RunOptions) else onnxruntime.SessionOptions
+    return {name: getattr(options, name) for name, usual in _usual(kind).items() if getattr(options, name) != usual}
+
+
+@functools.cache
+def _usual(kind: type) -> dict[str, Any]:
+    names = [name for name, member in vars(kind).items() if isinstance(member, property) and name not in _HARMLESS]
+    return {name: getattr(kind(), name) for name in names}

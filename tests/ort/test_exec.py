@@ -1,11 +1,13 @@
 """Programs that know nothing of nnsched, under `nnsched exec`."""
 
+import contextlib
 import importlib.util
 import json
 import os
 import signal
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import onnx
@@ -16,7 +18,7 @@ import real_models
 from nnsched._api.blocking import status_of_server
 from servers import server_process
 from tests.graphs import RELU
-from tests.ort.test_session import ENDLESS
+from tests.ort.models import ENDLESS
 
 PROGRAMS = Path(__file__).parent / "programs"
 FAMILY = """
@@ -24,7 +26,7 @@ import multiprocessing, subprocess, sys
 from onnxruntime import InferenceSession
 session = InferenceSession("relu.onnx")
 def work():
-    print(type(session).__module__, session.run(None, {"x": [-1, 2]})[0], flush=True)
+    print(session.run(None, {"x": [-1, 2]})[0], "plain" if session._sess._runner._plain else "hosted", flush=True)
 work()
 if __name__ == "__main__":
     for method in "fork", "spawn":
@@ -54,9 +56,7 @@ def test_children_are_scheduled_too_and_its_own_sitecustomize_and_exit_status_st
     ran = subprocess.run(
         [*under_exec(server), "family.py"], cwd=tmp_path, env=environment, capture_output=True, text=True
     )
-    assert (ran.returncode, ran.stdout.splitlines()) == (7, ["nnsched._ort.session [0. 2.]"] * 5 + ["its own"]), (
-        ran.stderr
-    )
+    assert (ran.returncode, ran.stdout.splitlines()) == (7, ["[0. 2.] hosted"] * 5 + ["its own"]), ran.stderr
 
 
 def test_the_timeout_and_signals(server):
@@ -70,14 +70,90 @@ time.sleep(100)"""
         assert program.wait() == -signal.SIGTERM
 
 
-def test_a_missing_server_or_command_is_named(server):
-    for arguments, code, message in (
-        (["/absent/socket", "true"], 1, "no server"),
-        ([server.path, "absent"], 127, "absent"),
-    ):
-        command = [sys.executable, "-m", "nnsched", "exec", "--socket", *arguments]
-        ran = subprocess.run(command, capture_output=True, text=True)
-        assert ran.returncode == code and message in ran.stderr
+@contextlib.contextmanager
+def talking(command, code, **options):
+    """Gives the program, and a way to have it evaluate an expression after that `code`."""
+    loop = "\nimport sys\nfor line in sys.stdin: print(eval(line), flush=True)"
+    pipe = subprocess.PIPE
+    with subprocess.Popen([*command, "-c", code + loop], stdin=pipe, stdout=pipe, text=True, **options) as program:
+
+        def ask(expression):
+            print(expression, file=program.stdin, flush=True)
+            return program.stdout.readline().strip()
+
+        yield program, ask
+
+
+def status_of(server, program):
+    with nnsched.BlockingRuntime.connect(server.path) as runtime:
+        found = [each for each in status_of_server(runtime)["programs"] if each["pid"] == program.pid]
+    return found[0] if found else {"completed": 0, "plain_sessions": []}
+
+
+def plain_sessions_of(server, program, count):
+    while len(found := status_of(server, program)["plain_sessions"]) != count:  # a notice gets no answer
+        assert program.poll() is None
+    return found
+
+
+SESSION = """import numpy, onnxruntime, os
+session = onnxruntime.InferenceSession("relu.onnx")
+def run(): return session.run(None, {"x": numpy.float32([-1, 2])})[0]
+"""
+
+
+def test_no_run_fails_while_the_server_comes_and_goes(tmp_path):
+    onnx.save(RELU, tmp_path / "relu.onnx")
+    absent = types.SimpleNamespace(path=tmp_path / "socket")
+    with talking(under_exec(absent), SESSION, cwd=tmp_path, stderr=subprocess.PIPE) as (program, ask):
+        for _ in "started after the program", "started again":
+            assert ask("run()") == "[0. 2.]"
+            with server_process(path=absent.path) as server:
+                while not status_of(server, program)["completed"]:
+                    assert ask("run()") == "[0. 2.]"
+                plain_sessions_of(server, program, 0)
+                (tmp_path / "relu.onnx").write_bytes(ENDLESS.SerializeToString())
+        assert program.communicate()[1].count("no server") == 1
+
+
+def test_a_child_that_drops_its_files_and_its_user_keeps_the_model(server, tmp_path):
+    if os.geteuid():
+        pytest.skip("only root can change its user")
+    onnx.save(RELU, tmp_path / "relu.onnx")
+    code = f"""{SESSION}
+os.remove("relu.onnx")
+if not os.fork():
+    os.closerange(3, 1000)
+    os.setuid(65534)
+    print(run(), flush=True)
+    os._exit(0)
+os.wait()
+print(run())"""
+    ran = subprocess.run([*under_exec(server), "-c", code], cwd=tmp_path, capture_output=True, text=True)
+    assert ran.stdout == "[0. 2.]\n" * 2, ran.stderr
+
+
+@pytest.mark.parametrize("is_first", [True, False])
+def test_under_gevent_a_session_is_plain_and_status_says_so(server, tmp_path, is_first):
+    pytest.importorskip("gevent")
+    onnx.save(RELU, tmp_path / "relu.onnx")
+    parts = ["import gevent.monkey; gevent.monkey.patch_all(ssl=False)\n", SESSION]
+    with talking(under_exec(server), "".join(parts if is_first else parts[::-1]), cwd=tmp_path) as (program, ask):
+        assert ask("[each.get().tolist() for each in map(gevent.spawn, [run] * 2)]") == "[[0.0, 2.0], [0.0, 2.0]]"
+        (listed,) = plain_sessions_of(server, program, 1)
+        assert listed["model"] == "relu.onnx" and "gevent" in listed["reason"]
+        ask("globals().pop('session') and None")
+        plain_sessions_of(server, program, 0)
+
+
+def test_a_python_without_nnsched_stops_spinning_and_status_says_why(server, tmp_path):
+    onnx.save(RELU, tmp_path / "relu.onnx")
+    code = f"import sys; sys.modules['nnsched'] = None\n{SESSION}"
+    with talking(under_exec(server), code, cwd=tmp_path) as (program, ask):
+        assert ask("run(), session.get_session_options().get_session_config_entry('session.force_spinning_stop')") == (
+            "(array([0., 2.], dtype=float32), '1')"
+        )
+        assert "cannot import nnsched" in plain_sessions_of(server, program, 1)[0]["reason"]
 
 
 def test_with_no_server_sessions_share_a_runtime_of_the_process(tmp_path):
@@ -93,6 +169,8 @@ def test_with_no_server_sessions_share_a_runtime_of_the_process(tmp_path):
         ("piper", [real_models.piper, real_models.piper_settings]),
         ("silero_vad", []),
         ("rapidocr_onnxruntime", []),
+        ("insightface", [real_models.resnet50]),
+        ("optimum", [real_models.minilm, real_models.minilm_tokenizer, real_models.minilm_settings]),
         ("fastembed", [real_models.minilm, real_models.minilm_tokenizer, real_models.minilm_settings]),
     ],
 )
@@ -104,6 +182,5 @@ def test_a_library_gives_the_same_answers(server, library, files):
     command, pipe = [*under_exec(server, "--priority", "low"), *arguments], subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe) as program:
         assert json.loads(program.stdout.readline()) == json.loads(alone) != []
-        with nnsched.BlockingRuntime.connect(server.path) as runtime:
-            (own,) = (each for each in status_of_server(runtime)["programs"] if each["pid"] == program.pid)
-        assert own["completed"]
+        own = status_of(server, program)
+        assert own["completed"] and not own["plain_sessions"]

@@ -1,15 +1,18 @@
-"""Each Python under `nnsched exec` runs this as it starts. It does no more until the program imports ONNX Runtime."""
+"""Each Python under `nnsched exec` runs this as it starts. It does no more until the program imports ONNX Runtime.
+
+That Python may be another than the server's, with no nnsched. So this keeps to the standard library, and to Python 3.8.
+"""
 
 import importlib.util
 import os
 import sys
-from importlib.machinery import ModuleSpec, PathFinder
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 
 
 class _Watcher:
     def find_spec(self, name: str, *_: object) -> "ModuleSpec | None":
-        if name != "onnxruntime":
+        if name != "onnxruntime" or not os.environ.get("NNSCHED_EXEC"):
             return None
         # Some programs look for it before they import it, so this stays.
         spec = PathFinder.find_spec(name)
@@ -26,11 +29,29 @@ class _Watcher:
 
 def _patch() -> None:
     try:
-        from nnsched._ort.patching import patch_for_exec
-    except ImportError as error:
-        print(f"nnsched: the sessions of {sys.executable} are not scheduled: {error}", file=sys.stderr)
+        from nnsched._ort.hooks import patch_for_exec
+    except Exception as error:  # it may lack nnsched, or be too old for it
+        _leave_all_plain(f"{sys.executable} cannot import nnsched: {error}")
     else:
         patch_for_exec()
+
+
+def _leave_all_plain(reason: str) -> None:
+    import contextlib
+    import json
+
+    with contextlib.suppress(Exception):  # in a Python or an engine that is older still, the program runs as it is
+        notice, plain = _load("../../_notice.py"), _load("../plain.py")
+        path = json.loads(os.environ["NNSCHED_EXEC"])["socket"]
+        plain.leave_all_plain(plain.PlainSessions(lambda fields: notice.send(path, fields)), reason)
+
+
+def _load(relative: str) -> ModuleType:
+    """A file of the nnsched that started the program, under no name that the program could meet."""
+    loader = SourceFileLoader("_nnsched", os.path.normpath(os.path.join(os.path.dirname(__file__), relative)))
+    module = ModuleType(loader.name)
+    loader.exec_module(module)
+    return module
 
 
 def _run_the_programs_own() -> None:
