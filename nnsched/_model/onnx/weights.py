@@ -18,6 +18,7 @@ from nnsched.driver import StepModel
 
 # Shape inference and the engines read the values of small tensors: shapes, axes, scales. Those stay in the graph.
 _INLINE_BYTES = 1024
+_INLINE_BYTES_OF_SIZES = 1 << 20  # for a list of int64, such as the sizes of a Split into many parts
 _CONSTANT_TYPES = {"value_float": np.float32, "value_int": np.int64, "value_string": object}
 
 
@@ -74,9 +75,10 @@ def locations(tensors: Iterable[TensorProto]) -> Iterator[str]:
 def store(name: str, tensor: TensorProto, external: ExternalData, file: ModelFile) -> TensorProto:
     stored = TensorProto(name=name, data_type=tensor.data_type, dims=tensor.dims)
     size, chunks = _content(name, tensor, external)
+    is_list_of_sizes = tensor.data_type == TensorProto.INT64 and len(tensor.dims) == 1
     if tensor.data_type == TensorProto.STRING:
         stored.string_data.extend(tensor.string_data)
-    elif size <= _INLINE_BYTES:
+    elif size <= (_INLINE_BYTES_OF_SIZES if is_list_of_sizes else _INLINE_BYTES):
         stored.raw_data = b"".join(chunks)
     else:
         offset, length = file.append(chunks)
