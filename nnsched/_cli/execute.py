@@ -6,6 +6,7 @@ for all that is imported here, so that is little beyond the standard library.
 
 import argparse
 import contextlib
+import errno
 import json
 import math
 import os
@@ -163,6 +164,8 @@ def _become(command: list[str], environment: dict[str, str]) -> NoReturn:
     try:
         os.execvpe(command[0], command, environment)
     except OSError as error:
+        if error.errno == errno.ENOEXEC:  # a script with no `#!`, which shells and `nice` give to sh
+            os.execve("/bin/sh", ["sh", "-c", '"$0" "$@"', *command], environment)
         _say(f"cannot run {command[0]!r}: {error.strerror}")
         sys.exit(127 if isinstance(error, FileNotFoundError) else 126)
 
