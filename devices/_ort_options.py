@@ -58,6 +58,8 @@ class OwnSettings:
         """Those of a program's own session, in place of the device's."""
         terms = json.loads(session)
         driver.check_session_options(terms["options"])  # as they may come from any program
+        if unlike := terms["environment"].items() ^ driver.engine_variables(os.environ).items():
+            raise driver.UnsupportedError(f"{min(unlike)[0]} is not the same for the program and its workers")
         if lacking := set(terms["libraries"]).difference(map(os.path.realpath, self._libraries)):
             raise driver.UnsupportedError(f"the device lacks the custom_ops {min(lacking)!r}")
         settings = self._make(terms["options"], terms["libraries"])

@@ -351,3 +351,9 @@ def check_session_options(names: Iterable[str]) -> None:
     for name in names:
         if not name.startswith(_OF_ARITHMETIC):
             raise UnsupportedError(f"a worker cannot honour the session's option {name!r}")
+
+
+def engine_variables(environment: Mapping[str, str]) -> dict[str, str]:
+    """Those by which ONNX Runtime may choose other kernels."""
+    harmless = "ORT_DISABLE_TELEMETRY", "ORT_WEBGPU_", "ORT_LOG", "ORT_INTRA_OP_", "ORT_INTER_OP_", "ORT_LOAD_CONFIG_"
+    return {name: value for name, value in environment.items() if name[:4] == "ORT_" and not name.startswith(harmless)}

@@ -116,7 +116,7 @@ def server_user(runtime: BlockingRuntime) -> int | None:
 
 def server_path(runtime: BlockingRuntime) -> Path | None:
     connection = runtime._runtime._client.connection
-    return connection.path if isinstance(connection, RemoteConnection) else None
+    return connection.joining.path if isinstance(connection, RemoteConnection) else None
 
 
 def has_closed(runtime: BlockingRuntime) -> bool:

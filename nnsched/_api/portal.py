@@ -15,6 +15,7 @@ from anyio.from_thread import BlockingPortal
 
 from nnsched._errors import ClosedError, Error, ResourceExhaustedError, WrongLoopError
 
+_THREAD = "nnsched"
 _NOT_STARTED = (
     "the runtime has not been started; use `with nnsched.BlockingRuntime() as runtime:`, or `runtime.start()`"
 )
@@ -105,6 +106,10 @@ class Portal:
                 self.start(anyio.lowlevel.checkpoint).result()
 
 
+def is_on_a_runtimes_thread() -> bool:
+    return threading.current_thread().name == _THREAD
+
+
 async def _outcome_of(calls: list[Callable[[], Any]]) -> _Outcome:
     """The one call is taken out of its list, so that nothing holds its arguments while it waits."""
     try:
@@ -129,7 +134,7 @@ def _start_thread(cleanup: contextlib.ExitStack) -> BlockingPortal:
         except OSError as error:
             started.set_exception(ResourceExhaustedError(f"cannot start an event loop: {error}"))
 
-    thread = threading.Thread(target=run, name="nnsched", daemon=True)
+    thread = threading.Thread(target=run, name=_THREAD, daemon=True)
     thread.start()
     portal = started.result()
     cleanup.callback(thread.join)

@@ -21,9 +21,7 @@ from nnsched._ort.setting import Setting
 _ON_THE_CPU = {"CPUExecutionProvider", "AzureExecutionProvider"}  # the second takes no ordinary operation
 
 
-def adopt(
-    session: Any, opened: OpenedModel, setting: Setting, *, disabled_optimizers: set[str], is_seeded: bool
-) -> Runner:
+def adopt(session: Any, opened: OpenedModel, setting: Setting, *, disabled_optimizers: set[str]) -> Runner:
     """Raises `UnsupportedError`, and leaves the session as it is, if a worker would not give the very same."""
     providers, own_options = session.get_providers(), session._sess.session_options
     if (others := set(providers) - _ON_THE_CPU) and setting.is_exact:
@@ -49,7 +47,6 @@ def adopt(
         load=load,
         setting=setting,
         terms=terms,
-        is_seeded=is_seeded,
     )
     hosted = HostedSession(
         session._sess, runner, inputs=[*inputs, *with_default], outputs=outputs, must_be_hosted=setting.must_be_hosted

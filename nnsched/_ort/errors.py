@@ -28,3 +28,16 @@ def as_a_fail(error: _errors.DeadlineMissedError | _errors.DeviceLostError) -> _
 def terminated() -> Exception:
     error: Exception = engine.Fail("[ONNXRuntimeError] : 1 : FAIL : Exiting due to terminate flag being set to true.")
     return error
+
+
+def invalid_argument(text: str) -> Exception:
+    error: Exception = engine.InvalidArgument(f"[ONNXRuntimeError] : 2 : INVALID_ARGUMENT : {text}")
+    return error
+
+
+def is_of_hosting(error: Exception) -> bool:
+    """Rather than the program's own, such as a signal handler raises when its time is up."""
+    is_the_systems = isinstance(error, OSError) and error.errno is not None
+    is_the_engines = type(error).__module__.startswith("onnxruntime") or type(error) is RuntimeError
+    is_ours = isinstance(error, _errors.Error | ImportError | MemoryError | UnicodeError | Warning)
+    return is_ours or is_the_systems or is_the_engines

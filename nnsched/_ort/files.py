@@ -5,6 +5,7 @@ import os
 import shutil
 import tempfile
 import time
+import weakref
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -12,6 +13,8 @@ import numpy as np
 
 from nnsched._ort.errors import UnsupportedError
 from nnsched._os.pages import CopyOnWrite
+
+_copies: weakref.WeakValueDictionary[object, memoryview] = weakref.WeakValueDictionary()
 
 
 class OpenedModel:
@@ -34,7 +37,7 @@ class OpenedModel:
             if looks is None or looks[-1] > self._opened:
                 raise UnsupportedError(f"its file {name!r} has changed since it was opened")
         self._check_unchanged()
-        copies = {name: _copy(self._path.parent / name) for name in self._looks}
+        copies = {name: _shared_copy(self._path.parent / name, looks) for name, looks in self._looks.items()}
         self._check_unchanged()
         self._copies = copies
 
@@ -74,6 +77,13 @@ def _looks(path: Path) -> tuple[int, ...] | None:
         return None
     is_readable = os.access(path, os.R_OK, effective_ids=True)
     return (status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns) if is_readable else None
+
+
+def _shared_copy(path: Path, looks: object) -> memoryview:
+    """A program may make many sessions of one file."""
+    if (copy := _copies.get(looks)) is None:
+        copy = _copies[looks] = _copy(path)
+    return copy
 
 
 def _copy(path: Path) -> memoryview:

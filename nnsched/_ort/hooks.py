@@ -17,14 +17,13 @@ import onnxruntime
 from onnxruntime.capi import _pybind_state as native
 
 from nnsched._errors import InvalidRequestError, describe
-from nnsched._ort import options, plain
+from nnsched._ort import errors, forks, options, plain
 from nnsched._ort.errors import UnsupportedError
 from nnsched._ort.files import OpenedModel
 from nnsched._ort.green import GREEN, has_green_threads
 from nnsched._ort.setting import Setting, in_force
 
-_create, _bind, _seed = onnxruntime.InferenceSession._create_inference_session, native.SessionIOBinding, native.set_seed
-_is_seeded = False
+_create, _bind = onnxruntime.InferenceSession._create_inference_session, native.SessionIOBinding
 # By the id of a session. Its own attributes are left alone, as a subclass may pickle or compare them.
 _settings: dict[int, Setting] = {}
 
@@ -71,11 +70,14 @@ def _create_session(
     try:
         if has_green_threads():
             raise UnsupportedError(GREEN)
-        from nnsched._ort.adopting import adopt
+        with forks.held_back:
+            from nnsched._ort.adopting import adopt
 
-        runner = adopt(session, opened, setting, disabled_optimizers=disabled, is_seeded=_is_seeded)
-    except Exception as error:  # whatever it is, the session that the engine has made is whole
-        if setting.must_be_hosted or isinstance(error, InvalidRequestError):
+        runner = adopt(session, opened, setting, disabled_optimizers=disabled)
+    except InvalidRequestError as error:  # the engine would take a ValueError for a provider's failure, and try again
+        raise errors.invalid_argument(str(error)) from None
+    except Exception as error:
+        if setting.must_be_hosted or not errors.is_of_hosting(error):
             raise
         _leave_plain(session, setting, describe(error))
     else:
@@ -98,14 +100,6 @@ def _bind_session(session: Any) -> Any:
     return _bind(session) if isinstance(session, native.InferenceSession) else session.binding()
 
 
-@functools.wraps(_seed)
-def _set_seed(*arguments: Any, **options: Any) -> None:
-    global _is_seeded
-    _seed(*arguments, **options)
-    _is_seeded = True
-
-
 options.start_noting_calls()
 onnxruntime.InferenceSession._create_inference_session = _create_session
 native.SessionIOBinding = _bind_session
-onnxruntime.set_seed = native.set_seed = _set_seed

@@ -1,8 +1,7 @@
 """Takes the place of ONNX Runtime's native session, behind the engine's own Python class."""
 
-import contextvars
+import contextlib
 import functools
-import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -11,10 +10,12 @@ import onnxruntime
 from onnxruntime.capi import onnxruntime_pybind11_state as engine
 
 from nnsched._ort import mirrors, options
+from nnsched._ort.background import Background
 from nnsched._ort.binding import Binding
 from nnsched._ort.errors import UnsupportedError
 from nnsched._ort.mirrors import Edge
 from nnsched._ort.runner import NotHostedError, Runner
+from nnsched._os import machine
 
 # What these give is taken from the first plain session, and never changes.
 _CONSTANT_METHODS = "is_webgpu_graph_capture_enabled", "get_providers", "get_provider_options", "end_profiling"
@@ -69,6 +70,8 @@ class HostedSession:
             self._runner.plain().run_async(names, feed, callback, user_data, run_options)
             return
         names, feed = list(names), dict(feed)
+        with contextlib.suppress(engine.InvalidArgument):  # which is for the callback, unlike a failure to convert
+            feed = self._converted(feed)
 
         def work() -> None:
             try:
@@ -77,8 +80,7 @@ class HostedSession:
                 results, failure = [], str(error).split(" : ", 3)[-1]
             callback(results, user_data, failure)
 
-        # Not in a pool, which would take no more once the main thread has returned.
-        threading.Thread(target=contextvars.copy_context().run, args=(work,), name="nnsched-run-async").start()
+        self._background.start(work)
 
     def run_with_ort_values(self, feed: Mapping[str, Any], names: Any, run_options: Any) -> Any:
         if not self._has_numeric_outputs:  # only a session can make an OrtValue of anything else
@@ -101,6 +103,11 @@ class HostedSession:
             binding.run(lambda feed: self._all_outputs(feed, run_options))
         else:
             self._runner.plain().run_with_iobinding(binding, run_options)
+
+    @functools.cached_property
+    def _background(self) -> Background:
+        """As many threads as the engine's own pool would have."""
+        return Background(max(1, (self.session_options.intra_op_num_threads or machine.usable_cores()) - 1))
 
     @functools.cached_property
     def _relay(self) -> Any:

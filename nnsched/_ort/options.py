@@ -27,7 +27,8 @@ _DISABLED = "optimization.disable_specified_optimizers"
 
 Call = tuple[str, list[Any]]  # a method's name, and those of its arguments that are text or numbers
 # Options have no getters for their methods, so calls are noted as they are made. What was made earlier is absent.
-_calls: weakref.WeakKeyDictionary[Any, list[Call]] = weakref.WeakKeyDictionary()
+_calls: dict[int, list[Call]] = {}  # by id, as a subclass may have no hash
+is_seeded = False
 
 
 def start_noting_calls() -> None:
@@ -35,6 +36,15 @@ def start_noting_calls() -> None:
         for name, member in list(vars(kind).items()):
             if name == "__init__" or (callable(member) and not name.startswith(("_", "get_", "has_"))):
                 _note_calls(kind, name)
+    set_seed = onnxruntime.set_seed
+
+    @functools.wraps(set_seed)
+    def noting_seed(*arguments: Any, **options: Any) -> None:
+        global is_seeded
+        set_seed(*arguments, **options)
+        is_seeded = True
+
+    onnxruntime.set_seed = onnxruntime.capi._pybind_state.set_seed = noting_seed
 
 
 def _note_calls(kind: type, name: str) -> None:
@@ -44,9 +54,9 @@ def _note_calls(kind: type, name: str) -> None:
     def noting(self: Any, *arguments: Any, **options: Any) -> Any:
         result = original(self, *arguments, **options)
         if name == "__init__":
-            _calls[self] = []
-        elif self in _calls:
-            _calls[self].append((name, [_simple(each) for each in (*arguments, *options.values())]))
+            _begin(self, [])
+        elif id(self) in _calls:
+            _calls[id(self)].append((name, [_simple(each) for each in (*arguments, *options.values())]))
         return result
 
     setattr(kind, name, noting)
@@ -60,8 +70,13 @@ def _simple(argument: Any) -> str | int | None:
 
 def note_copy(original: Any, copy: Any) -> None:
     """`get_session_options` gives a copy, which a program may use for its next session."""
-    if original in _calls:
-        _calls[copy] = list(_calls[original])
+    if id(original) in _calls:
+        _begin(copy, list(_calls[id(original)]))
+
+
+def _begin(options: Any, calls: list[Call]) -> None:
+    _calls[id(options)] = calls
+    weakref.finalize(options, _calls.pop, id(options), None).atexit = False
 
 
 def terms_of(options: Any, disabled_optimizers: Iterable[str]) -> str:
@@ -69,7 +84,7 @@ def terms_of(options: Any, disabled_optimizers: Iterable[str]) -> str:
     from nnsched import driver
 
     terms: dict[str, Any] = {"options": {}, "libraries": libraries_of(options)}
-    terms |= {"sizes_by_name": [], "sizes_by_denotation": []}
+    terms |= {"sizes_by_name": [], "sizes_by_denotation": [], "environment": driver.engine_variables(os.environ)}
     for name, value in _changed_attributes(options).items():
         terms["options"][name] = getattr(value, "name", value)  # of a member of an enumeration
     for name, arguments in _calls_on(options):
@@ -81,7 +96,7 @@ def terms_of(options: Any, disabled_optimizers: Iterable[str]) -> str:
         elif name != "register_custom_ops_library":
             raise UnsupportedError(f"a worker cannot honour SessionOptions.{name}")
     if disabled := sorted(disabled_optimizers):
-        terms["options"][_DISABLED] = ";".join(filter(None, [terms["options"].get(_DISABLED), *disabled]))
+        terms["options"][_DISABLED] = ";".join(disabled)  # in the engine too, the argument replaces the entry
     try:
         driver.check_session_options(terms["options"])
     except driver.UnsupportedError as error:
@@ -103,9 +118,9 @@ def check_run_options(options: Any) -> None:
 
 
 def _calls_on(options: Any) -> list[Call]:
-    if options not in _calls:
+    if id(options) not in _calls:
         raise UnsupportedError(f"its {type(options).__name__} were made before nnsched.ort was imported")
-    return _calls[options]
+    return _calls[id(options)]
 
 
 def _changed_attributes(options: Any) -> dict[str, Any]:

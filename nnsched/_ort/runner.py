@@ -15,8 +15,9 @@ import onnxruntime
 from nnsched import _errors
 from nnsched._api import defaults
 from nnsched._api.blocking import BlockingModel, BlockingRuntime, info_of, run_unless
+from nnsched._api.portal import is_on_a_runtimes_thread
 from nnsched._api.source import SessionModel
-from nnsched._ort import errors, runtimes
+from nnsched._ort import errors, options, runtimes
 from nnsched._ort.files import FileChangedError, OpenedModel
 from nnsched._ort.green import GREEN, has_green_threads
 from nnsched._ort.setting import Setting
@@ -25,6 +26,8 @@ from nnsched._os import process
 _SECONDS_TO_KEEP_PLAIN = 30  # after its last use, in case another run needs it
 _LEAST_WAIT, _MOST_WAIT = 1.0, 600.0  # between tries at being hosted
 _IN_THE_NEXT_RUN, _NEVER = 0.0, math.inf  # as the time of the next try
+_SEEDED = "it has random operations, and the program has called set_seed"
+_inside: set[int] = set()  # the threads that are waiting for a runtime
 
 
 class NotHostedError(Exception):
@@ -43,15 +46,14 @@ class Runner:
         load: Callable[[str | bytes], Any],
         setting: Setting,
         terms: str,
-        is_seeded: bool,
     ) -> None:
         self._name, self._opened, self._load = name, opened, load
-        self._setting, self._terms, self._is_seeded = setting, terms, is_seeded
+        self._setting, self._terms, self._is_random = setting, terms, False
         self._plain, self._plain_used = first, 0.0
         self._model: BlockingModel | None = None
         self._overridden: tuple[str, ...] = ()
         self._absence, self._next_try, self._wait = "", _IN_THE_NEXT_RUN, _LEAST_WAIT
-        self._loading, self._joining = threading.Lock(), threading.Lock()
+        self._loading, self._joining = threading.RLock(), threading.Lock()
         _runners.add(self)
 
     def start(self) -> None:
@@ -63,7 +65,8 @@ class Runner:
         except _errors.InvalidRequestError:  # the caller's options for the compile
             raise
         except Exception as error:
-            if self._setting.must_be_hosted and not isinstance(error, _errors.ClosedError):
+            is_away = isinstance(error, _errors.ClosedError)
+            if not is_away and (self._setting.must_be_hosted or not errors.is_of_hosting(error)):
                 raise
             self._put_off(error)
             self.list_as_plain(self._absence)
@@ -73,6 +76,16 @@ class Runner:
 
         The exceptions are what the caller has asked for: a deadline, an early end, and shelter from a crash.
         """
+        # A signal handler or a finalizer may run a session in the middle of another run, or on the runtime's thread.
+        if (thread := threading.get_ident()) in _inside or is_on_a_runtimes_thread():
+            raise NotHostedError("it was run from a signal handler or a finalizer")
+        try:
+            _inside.add(thread)
+            return self._run(inputs, names, run_options)
+        finally:
+            _inside.discard(thread)
+
+    def _run(self, inputs: Mapping[str, Any], names: Sequence[str], run_options: Any) -> list[Any]:
         in_force = defaults.current.get()
         timeout = None if in_force and in_force.deadline < math.inf else self._setting.timeout
         model = self._model_for(inputs)
@@ -129,6 +142,8 @@ class Runner:
     def _model_for(self, inputs: Mapping[str, Any]) -> BlockingModel:
         if has_green_threads():  # they were brought in after the session was made
             raise NotHostedError(GREEN)
+        if self._is_random and options.is_seeded:  # some operations read the seed at each run
+            self.leave(_SEEDED)
         model = self._model
         if model is None and self._next_try == _IN_THE_NEXT_RUN:  # as in a forked child
             with self._joining:
@@ -163,6 +178,8 @@ class Runner:
                 self._host()
                 self.free_plain()
         except Exception as error:
+            if not errors.is_of_hosting(error):
+                raise
             self._put_off(error)
 
     def _put_off(self, error: Exception) -> None:
@@ -171,16 +188,17 @@ class Runner:
         self._absence, self._next_try = _errors.describe(error), max(self._next_try, time.monotonic() + self._wait)
 
     def _host(self) -> None:
-        runtime, options = runtimes.runtime_for(self._setting), dict(self._setting.compile_options)
-        if not options.keys() & {"devices", "sample", "placement"}:
-            options["devices"] = [_own_engine(runtime)]
+        runtime, given = runtimes.runtime_for(self._setting), dict(self._setting.compile_options)
+        if not given.keys() & {"devices", "sample", "placement"}:
+            given["devices"] = [_own_engine(runtime)]
         if self._overridden:
-            options |= {"name": None, "overridable": [*(options.get("overridable") or ()), *self._overridden]}
+            given |= {"name": None, "overridable": [*(given.get("overridable") or ()), *self._overridden]}
         with self._opened.source() as source:
-            model = runtime.compile(SessionModel(source, self._terms) if self._setting.is_exact else source, **options)
+            model = runtime.compile(SessionModel(source, self._terms) if self._setting.is_exact else source, **given)
         header = info_of(model).header
-        if header.is_random and self._is_seeded:
-            raise errors.UnsupportedError("it has random operations, and the program has called set_seed")
+        self._is_random = header.is_random
+        if self._is_random and options.is_seeded:
+            raise errors.UnsupportedError(_SEEDED)
         self._opened.keep(header.files)
         if self._next_try != _NEVER:
             self._model = model
@@ -188,7 +206,7 @@ class Runner:
     def _start_afresh(self) -> None:
         """In a forked child. Freeing a session there would wait for threads that the child lacks."""
         _inherited.append((self._model, self._plain))
-        self._loading, self._joining = threading.Lock(), threading.Lock()
+        self._loading, self._joining = threading.RLock(), threading.Lock()
         if self._model:
             self._model, self._next_try = None, _IN_THE_NEXT_RUN
 
@@ -216,6 +234,7 @@ _inherited: list[object] = []
 
 
 def _start_all_afresh() -> None:
+    _inside.clear()
     for runner in _runners:
         runner._start_afresh()
 

@@ -1,25 +1,24 @@
 """Finds the runtime for a process's sessions: again after its server has gone, and again in a forked child."""
 
 import os
-import threading
 from pathlib import Path
 
 from nnsched._api import shared_runtime
 from nnsched._api.blocking import BlockingRuntime, connect_once, has_closed, server_path, server_user
 from nnsched._connection.remote.dialling import NoServerError
+from nnsched._ort import forks
 from nnsched._ort.setting import Setting
 from nnsched._os import sockets
 
 _runtime: BlockingRuntime | None = None
 _inherited: list[BlockingRuntime | None] = []  # their threads are gone, so they must not be finalised
-_lock = threading.Lock()
 _user: int | None = None  # of the first server, who alone may be trusted with the program's models again
 
 
 def _start_afresh() -> None:
-    global _runtime, _lock
+    global _runtime
     _inherited.append(_runtime)
-    _runtime, _lock = None, threading.Lock()
+    _runtime = None
 
 
 os.register_at_fork(after_in_child=_start_afresh)
@@ -35,7 +34,7 @@ def runtime_for(setting: Setting) -> BlockingRuntime:
     global _runtime
     if setting.runtime:
         return setting.runtime
-    with _lock:
+    with forks.held_back:  # since starting one imports more
         if _runtime and has_closed(_runtime):
             _runtime.close()
             _runtime = None

@@ -189,6 +189,12 @@ def test_each_option_of_a_session(make, completed, name, tmp_path, monkeypatch):
             assert isinstance(refused.value, engine.Fail)
 
 
+def test_the_argument_for_disabled_optimizers_replaces_the_entry(make):
+    entry("optimization.disable_specified_optimizers", "ConvBNFusion")(options := onnxruntime.SessionOptions())
+    disabled = {"disabled_optimizers": ["NchwcTransformer"]}
+    assert seen(make(FUSIBLE, options, **disabled)) == seen(plain(FUSIBLE, options, **disabled))
+
+
 def test_the_levels_do_round_in_different_ways():
     """Or the test above would show nothing."""
     results = set()

@@ -5,6 +5,7 @@ import copy
 import gc
 import os
 import pickle
+import queue
 import threading
 import weakref
 
@@ -128,11 +129,11 @@ def test_random_operations_are_hosted_unless_they_have_a_seed(make, completed, m
     free, seeded = (
         parse(f"(float[N] x) => (float[N] y) {{ y = RandomUniformLike{a}(x) }}") for a in ("", "<seed = 1.0>")
     )
-    monkeypatch.setattr(hooks, "_is_seeded", False)
-    assert draws(make(free)) and completed() == 2
+    monkeypatch.setattr("nnsched._ort.options.is_seeded", False)
+    assert draws(early := make(free)) and completed() == 2
     assert draws(make(seeded)) == draws(plain(seeded))
     onnxruntime.set_seed(5)
-    assert draws(make(free)) == draws(plain(free)) and completed() == 2
+    assert draws(make(free)) == draws(plain(free)) == draws(early) and completed() == 2
     assert ["have a seed" in caplog.messages[0], "set_seed" in caplog.messages[1]] == [True, True]
 
 
@@ -166,6 +167,53 @@ def test_another_release_of_the_engine_keeps_it_plain(make, monkeypatch):
         make(RELU, kind=nnsched.ort.InferenceSession)
 
 
+def test_a_variable_that_the_workers_lack_keeps_it_plain(make, monkeypatch):
+    make(RELU)
+    monkeypatch.setenv("ORT_DISABLE_FLASH_ATTENTION", "1")
+    with pytest.raises(nnsched.UnsupportedError, match="ORT_DISABLE_FLASH_ATTENTION"):
+        make(RELU, kind=nnsched.ort.InferenceSession)
+
+
+def test_it_may_be_run_on_the_runtimes_thread_and_inside_another_run(make, blocking, monkeypatch):
+    """As a finalizer or a signal handler may do."""
+    session, inner, start = make(GATHER), [], blocking._portal._portal.start_task_soon
+    assert blocking._portal.call(session.run, ["z"], FEED) == [2]
+
+    def interrupted(*arguments):
+        inner.extend(session.run(["z"], FEED))
+        return start(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(blocking._portal._portal, "start_task_soon", interrupted)
+        assert session.run(["z"], FEED) == inner == [2]
+
+
+def test_the_programs_own_exception_is_not_taken_for_a_failure_to_host(make, blocking, monkeypatch):
+    def alarm(*_, **__):
+        raise TimeoutError
+
+    monkeypatch.setattr(blocking, "compile", alarm)
+    with pytest.raises(TimeoutError):
+        make(RELU)
+
+
+def test_run_async_keeps_the_order_of_its_one_thread(make):
+    class Options(onnxruntime.SessionOptions):
+        __hash__ = None
+
+    (options := Options()).intra_op_num_threads = 2
+    session, order = make(RELU, options), queue.SimpleQueue()
+    for number in range(50):
+        session.run_async(None, X, lambda _, data, __: order.put(data), number)
+    assert [order.get() for _ in range(50)] == list(range(50))
+
+
+def test_a_long_list_of_sizes_stays_where_the_engine_can_read_it(make, completed):
+    names = ", ".join(f"p{number}" for number in range(200))
+    model = parse(f"(float[200] x) => (float[1] p7) {{ {names} = Split(x, sizes) }}", sizes=np.ones(200, np.int64))
+    assert (make(model).run(None, {"x": np.arange(200, dtype="f")}), completed()) == ([7], 1)
+
+
 def test_other_options_of_a_compile_hold(blocking, completed):
     model = parse("(float[2] x) => (float[N] y, float[N] z) { y = Neg(x)  z = Abs(x) }")
     with nnsched.ort.patched(blocking, outputs=["z"], shapes={"x": [None]}):
@@ -185,5 +233,5 @@ def test_mistakes_in_patched(blocking):
     for options, message in ({"priorty": 1}, "'priorty' is no option"), ({"runtime": nnsched.Runtime()}, "Blocking"):
         with pytest.raises(nnsched.InvalidRequestError, match=message), nnsched.ort.patched(**options):
             pass
-    with nnsched.ort.patched(blocking, devices=["absent"]), pytest.raises(nnsched.InvalidRequestError, match="absent"):
+    with nnsched.ort.patched(blocking, devices=["absent"]), pytest.raises(engine.InvalidArgument, match="absent"):
         plain(RELU)

@@ -6,7 +6,7 @@ That Python may be another than the server's, with no nnsched. So this keeps to 
 import importlib.util
 import os
 import sys
-from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import ModuleType
 
 
@@ -15,7 +15,8 @@ class _Watcher:
         if name != "onnxruntime" or not os.environ.get("NNSCHED_EXEC"):
             return None
         # Some programs look for it before they import it, so this stays.
-        spec = PathFinder.find_spec(name)
+        others = (each for each in sys.meta_path if each is not self and hasattr(each, "find_spec"))
+        spec = next(filter(None, (each.find_spec(name, None) for each in others)), None)
         if spec and spec.loader:
             load = spec.loader.exec_module
 
