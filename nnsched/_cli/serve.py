@@ -24,6 +24,7 @@ from nnsched._serve.server import Server
 Socket = Annotated[
     Path | None, typer.Option("--socket", help="Default: NNSCHED_SOCKET, or one in the user's runtime folder.")
 ]
+_ADDRESS = "[HOST:]PORT|unix:PATH"
 _DEVICE = 'A driver, or JSON such as {"driver": "onnxruntime", "custom_ops": ["ops.so"]}; repeat it. Default: all.'
 
 
@@ -39,14 +40,15 @@ def serve(
     min_share: Annotated[float, typer.Option(help="The part of the cores that starved work gets.")] = 0.05,
     cache_dir: Annotated[Path | None, typer.Option(help="Default: the user's cache folder.")] = None,
     models: Annotated[Path | None, typer.Option(help="A folder of model files, or a Triton repository.")] = None,
-    http: Annotated[str | None, typer.Option(metavar="[HOST:]PORT", help="Serve those over HTTP.")] = None,
-    grpc: Annotated[str | None, typer.Option(metavar="[HOST:]PORT", help="Serve those over gRPC.")] = None,
+    http: Annotated[str | None, typer.Option(metavar=_ADDRESS, help="Serve those over HTTP.")] = None,
+    grpc: Annotated[str | None, typer.Option(metavar=_ADDRESS, help="Serve those over gRPC.")] = None,
     token_file: Annotated[Path | None, typer.Option(help="Has the bearer token. Default: NNSCHED_TOKEN.")] = None,
     no_token: Annotated[bool, typer.Option("--no-token", help="Listen beyond loopback with no token.")] = False,
     tls_cert: Annotated[Path | None, typer.Option(help="A certificate chain, as PEM.")] = None,
     tls_key: Annotated[Path | None, typer.Option(help="Its key, as PEM.")] = None,
     body_limit: Annotated[str, typer.Option(help="The largest request, once it is unpacked.")] = "64M",
     shared_memory: Annotated[bool, typer.Option("--shared-memory", help="Let clients name files in /dev/shm.")] = False,
+    model_control: Annotated[bool, typer.Option("--model-control", help="Let clients load and unload models.")] = False,
 ) -> None:
     """Schedule the models of all the programs that connect, until SIGTERM or Ctrl-C."""
     devices = list(map(_device, device)) if device else None
@@ -74,9 +76,11 @@ def serve(
             tls=(os.fsencode(tls_cert), os.fsencode(tls_key)) if tls_cert and tls_key else None,
             body_limit=_bytes("--body-limit", body_limit),
             shared_memory=shared_memory,
+            model_control=model_control,
+            group=members,
         )
         for address in filter(None, (options.http, options.grpc)):
-            if not (address.is_loopback or options.token or no_token):
+            if not (address.is_local or options.token or no_token):
                 raise InvalidRequestError(f"other machines can reach {address}; give --token-file, or --no-token")
         front = Front(options)
     logging.basicConfig(level=logging.INFO, format="%(levelname)s %(message)s")

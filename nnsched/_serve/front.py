@@ -7,6 +7,7 @@ import contextlib
 import importlib.util
 import ipaddress
 import os
+import re
 import socket
 import sys
 from collections.abc import AsyncIterator
@@ -22,15 +23,23 @@ READY = b"ready\n"
 
 
 class Address(msgspec.Struct, frozen=True):
-    host: str
-    port: int
+    """With a `path`, a Unix socket's."""
+
+    host: str = ""
+    port: int = 0
+    path: bytes = b""
 
     @classmethod
     def parse(cls, flag: str, text: str) -> "Address":
         """A port with no host is on loopback."""
+        if text.startswith("unix:"):
+            # gRPC's clients also write unix:///PATH.
+            if not (path := re.sub("^unix:(//(?=/))?", "", text)):
+                raise InvalidRequestError(f"{flag} is {text!r}; expected a path after it")
+            return cls(path=os.fsencode(os.path.abspath(os.path.expanduser(path))))
         host, _, port = text.strip().rpartition(":")
         if not (port.isdecimal() and int(port) < 1 << 16) or "/" in host:
-            raise InvalidRequestError(f"{flag} is {text!r}; expected PORT or HOST:PORT")
+            raise InvalidRequestError(f"{flag} is {text!r}; expected PORT, HOST:PORT or unix:PATH")
         try:
             found = socket.getaddrinfo(host.strip("[]") or "127.0.0.1", None, type=socket.SOCK_STREAM)
         except (OSError, UnicodeError) as error:
@@ -38,10 +47,12 @@ class Address(msgspec.Struct, frozen=True):
         return cls(str(min(found)[4][0]), int(port))
 
     @property
-    def is_loopback(self) -> bool:
-        return ipaddress.ip_address(self.host).is_loopback
+    def is_local(self) -> bool:
+        return bool(self.path) or ipaddress.ip_address(self.host).is_loopback
 
     def __str__(self) -> str:
+        if self.path:
+            return f"unix:{self.path.decode(errors='replace')}"
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
@@ -56,6 +67,8 @@ class FrontOptions(msgspec.Struct, frozen=True, kw_only=True):
     tls: tuple[bytes, bytes] | None = None
     body_limit: int = 1 << 26
     shared_memory: bool = False
+    model_control: bool = False
+    group: int | None = None  # whose members may use a Unix socket too
 
 
 class Front:
@@ -75,7 +88,10 @@ class Front:
         await _end(self._process)
 
     async def _start(self) -> Process:
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        # gRPC's library would otherwise log a line for each bad connection.
+        environment = (
+            {"GRPC_VERBOSITY": "NONE"} | os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        )
         command = [sys.executable, "-P", "-m", "nnsched._serve.inference.main"]
         process = await anyio.open_process(command, stderr=None, env=environment, start_new_session=True)
         assert process.stdin and process.stdout

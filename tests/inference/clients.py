@@ -64,5 +64,5 @@ class Client:
         (error,) = await asyncio.gather(call, return_exceptions=True)
         assert isinstance(error, InferenceServerException), error
         codes = {"INVALID_ARGUMENT": 400, "UNAUTHENTICATED": 401, "NOT_FOUND": 404, "RESOURCE_EXHAUSTED": 413}
-        codes |= {"UNAVAILABLE": 503, "DEADLINE_EXCEEDED": 504}
+        codes |= {"PERMISSION_DENIED": 403, "UNAVAILABLE": 503, "DEADLINE_EXCEEDED": 504}
         return int(codes.get(error.status().removeprefix("StatusCode."), error.status())), error.message()

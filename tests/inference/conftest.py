@@ -6,8 +6,10 @@ import pytest
 from servers import inference_server
 from tests.graphs import RELU, parse
 from tests.inference.clients import ALL_TYPES, write_model
-from tests.ort.test_session import ENDLESS
+from tests.inference.direct import Direct
 
+ENDLESS = parse("""(float x) => (float y) { yes = Constant<value = bool {1}>()  y = Loop("", yes, x)
+    <body = b (int64 i, bool c, float v) => (bool d, float w) { d = Identity(c)  w = Neg(v) }> }""")
 ROWS = parse("(float[N, 3] x) => (float[N, 3] y, float[N, 3] z) { y = Relu(x)  z = Neg(x) }")
 SUM = parse(
     """(int64[N, 1] x, int64[N, 1] sum, int64[N, 1] start) => (int64[N, 1] y, int64[N, 1] next) {
@@ -42,6 +44,14 @@ def repository(tmp_path_factory):
 @pytest.fixture(scope="package")
 def server(repository):
     slow = json.dumps({"driver": "simulated", "name": "slow", "ops": ["Relu"], "delay": 0.3})
-    with inference_server(repository, "--body-limit", "4M", devices=["onnxruntime", slow]) as server:
+    with inference_server(repository, "--body-limit", "4M", "--model-control", devices=["onnxruntime", slow]) as server:
         yield server
         assert not any("Traceback" in line for line in server.log), "".join(server.log)
+
+
+@pytest.fixture
+async def direct(runtime, tmp_path):
+    yield (direct := Direct(runtime, tmp_path))
+    for entry in direct.repository.entries.values():
+        for served in entry.versions.values():
+            await served.model.aclose()

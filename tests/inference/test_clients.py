@@ -4,6 +4,7 @@ import asyncio
 import queue
 import re
 
+import grpc
 import httpx
 import numpy as np
 import pytest
@@ -26,7 +27,7 @@ def one(number):
 
 
 async def test_health_and_metadata(client):
-    assert await client("is_server_live") and await client("is_server_ready")
+    assert await client("is_server_live") and not await client("is_server_ready")  # since one model has failed
     assert [await client("is_model_ready", name) for name in ("relu", "broken", "absent")] == [True, False, False]
     assert "binary_tensor_data" in (await client("get_server_metadata"))["extensions"]
     found = await client("get_model_metadata", "rows", "1")
@@ -98,7 +99,7 @@ async def test_classification_and_statistics(client):
         ("rows", {"x": np.ones((1, 4), "f")}, {}, 400, r"expected \[-1, 3\]"),
         ("sum", one(1), {}, 400, "needs the parameter sequence_id"),
         ("sum", one(1), {"sequence_id": 404}, 400, "no sequence 404"),
-        ("endless", ONE, {"timeout": 30_000}, 504, "deadline|takes at least"),
+        ("endless", ONE, {"parameters": {"deadline_us": 30_000}}, 504, "deadline|takes at least"),
     ],
 )
 async def test_refusals(client, model, arrays, options, status, message):
@@ -125,6 +126,20 @@ def test_a_stream_keeps_the_order_and_survives_a_failure(server):
             client.async_stream_infer("sum", inputs_for(tritonclient.grpc, one(number)), sequence_id=9, **flags)
         failure, *values = (answers.get() for _ in range(10))
     assert "no model 'absent'" in str(failure) and values[1:] == [int("123456789"[:end]) for end in range(2, 10)]
+
+
+async def test_a_stream_answers_in_order_though_its_first_request_ends_last(server):
+    async def requests():
+        for number, model in enumerate(["slow", "absent", "relu", "rows", "relu"]):
+            yield {"model_name": model, "inputs": inputs_for(tritonclient.grpc, X), "request_id": str(number)}
+
+    async with tritonclient.grpc.aio.InferenceServerClient(server.grpc) as client:
+        answers = [result and result.get_response().id async for result, _ in client.stream_infer(requests())]
+        assert answers == ["0", None, "2", None, "4"]
+        ending = client.stream_infer(requests(), headers={"triton_grpc_error": "true"})
+        assert (await anext(ending))[0].get_response().id == "0"
+        with pytest.raises(grpc.RpcError, match="NOT_FOUND"):
+            await anext(ending)
 
 
 async def test_a_stream_under_asyncio(server):

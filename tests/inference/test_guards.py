@@ -4,7 +4,6 @@ import gzip
 import json
 import os
 import shutil
-import socket
 import ssl
 import subprocess
 import uuid
@@ -71,7 +70,10 @@ def test_large_json_a_bare_body_and_what_json_cannot_hold(http):
         (body([1, 2], parameters={"binary_data_size": -8}), {}, 400, "a whole number"),
         (body([1, 2], parameters={"shared_memory_region": "r"}), {}, 400, "no region"),
         (body([1, 2])[:-1] + ', "parameters": {"timeout": "soon"}}', {}, 400, "'timeout' is 'soon'"),
-        (body([1, 2])[:-1] + ', "parameters": {"sequence_id": []}}', {}, 400, "sequence_id is []"),
+        (body([1, 2])[:-1] + ', "parameters": {"deadline_us": -1}}', {}, 400, "'deadline_us' is -1"),
+        (body([1, 2])[:-1] + f', "id": "{"a" * 300_000}"}}', {}, 413, "apart from its tensors' data"),
+        (body([1] * 200_000, [200_000]).replace("1, 1]", "1][1]"), {}, 400, "JSON"),
+        (body([1, 2, 3]), {}, 400, "over the 2 elements"),
         (body([1, 2]), {"Inference-Header-Content-Length": "999"}, 400, "the body has"),
         (body([1, 2]), {"Content-Encoding": "gzip"}, 400, "not gzip"),
         (gzip.compress(body([1, 2]).encode())[:-9], {"Content-Encoding": "gzip"}, 400, "ends too soon"),
@@ -96,22 +98,12 @@ def test_nothing_is_uploaded_and_no_name_leaves_the_folder(http, repository):
     assert "--shared-memory" in http.post("/v2/systemsharedmemory/region/r/register", json={"key": "k"}).text
 
 
-def test_connections_past_the_limit_are_refused_at_once(server, http):
-    host, port = server.http.split(":")
-    assert http.get("/v2/health/live").json() == {"live": True}
-    ends = [socket.create_connection((host, port)) for _ in range(1100)]
-    try:
-        assert ends[-1].recv(100).startswith(b"HTTP/1.1 503") and http.get("/v2/health/ready").json() == {"ready": True}
-    finally:
-        for end in ends:
-            end.close()
-
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["--http", "0.0.0.0:0"], "give --token-file, or --no-token"),
-        (["--grpc", "eighty"], "expected PORT or HOST:PORT"),
+        (["--grpc", "eighty"], "expected PORT, HOST:PORT or unix:PATH"),
+        (["--http", "unix:"], "expected a path"),
         (["--http", "0", "--token-file", os.devnull], "has no token"),
         (["--http", "0", "--tls-cert", __file__, "--tls-key", __file__], "have to be PEM"),
         (["--http", "{http}"], "cannot listen at"),
@@ -147,6 +139,10 @@ async def test_a_token_tls_and_shared_memory(tmp_path):
             assert (await client.infer("halves", {"x": BFLOAT16}, **allowed)).as_numpy(
                 "y"
             ).tolist() == BFLOAT16.tolist()
+
+            for method in "load_model", "unload_model":
+                status, text = await client.refusal(client(method, "relu", **allowed))
+                assert status == 403 and "--model-control" in text
 
             shared.write_bytes(X["x"].tobytes() + bytes(16))
             try:

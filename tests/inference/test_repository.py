@@ -1,123 +1,26 @@
-"""Folders of models, their configs, and the life of the front process."""
+"""Loading and unloading, readiness, and the life of the front process."""
 
 import asyncio
 import itertools
 import json
-import math
 import os
 import signal
+import socket
+import stat
 import subprocess
 import sys
+import tempfile
 
+import grpc
+import httpx
 import numpy as np
-import pytest
 
 import nnsched
-from nnsched import Priority
 from nnsched._api.blocking import status_of_server
-from nnsched._serve.inference import config
-from nnsched._serve.inference.exchange import Inference
-from nnsched._serve.inference.sequences import Sequences
-from nnsched._serve.inference.served import Served
-from servers import inference_server, logged
+from servers import inference_server, logged, server_process
 from tests.graphs import NEG, RELU, RELU_OF_X, X, parse
 from tests.inference.clients import Client, write_model
 from tests.model.tflite.building import quantised
-
-
-def read(folder, text, versions=(1,), model=RELU):
-    for version in versions:
-        write_model(folder, model, text, version)
-    return config.read([folder])
-
-
-def request(inputs=None, **parameters):
-    return Inference("m", "", "", parameters, inputs or {}, {}, received=100.0)
-
-
-async def served(runtime, folder, text, model=RELU):
-    configured = read(folder, text, model=model)
-    return Served("m", 1, await runtime.compile(configured.files[1], **configured.options), configured, platform="")
-
-
-@pytest.mark.parametrize(
-    ("policy", "expected"),
-    [("", [10]), ("latest { num_versions: 2 }", [9, 10]), ("all {}", [1, 9, 10]), ("specific { versions: [1] }", [1])],
-)
-def test_versions(tmp_path, policy, expected):
-    assert list(read(tmp_path, f"version_policy {{ {policy} }}", [1, 9, 10]).files) == expected
-
-
-def test_parameters_are_compile_options_and_the_rest_is_named(tmp_path):
-    given = {
-        "devices": "a, b",
-        "shapes": '{"x": [null]}',
-        "reduced_precision": "True",
-        "max_batch": "3",
-        "threads": "2",
-    }
-    entries = "".join(
-        f"parameters {{ key: '{key}' value {{ string_value: '{text}' }} }}\r\n" for key, text in given.items()
-    )
-    found = read(tmp_path, f"\ufeff# a comment\n{entries} model_warmup {{}} input {{ name: 'x' optional: true }}")
-    assert found.options == {"devices": ["a", "b"], "shapes": {"x": [None]}, "reduced_precision": True, "max_batch": 3}
-    assert found.ignored == ["input.optional", "model_warmup", "parameters.threads"]
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("max_batch: 3", 'at 1:1 .*no field named "max_batch"'),
-        ("default_model_filename: '../../other.onnx'", "outside the model's folder"),
-        ("output { name: 'y' label_filename: '/etc/passwd' }", "outside the model's folder"),
-        ("output { name: 'y' label_filename: 'absent.txt' }", "cannot read absent.txt"),
-        ("version_policy { specific { versions: 4 } }", "asks for the versions"),
-    ],
-)
-def test_a_bad_config(tmp_path, text, message):
-    with pytest.raises(nnsched.InvalidModelError, match=message):
-        read(tmp_path, text)
-
-
-async def test_priorities_and_the_queue_policy(runtime, tmp_path):
-    model = await served(
-        runtime,
-        tmp_path,
-        """dynamic_batching { priority_levels: 5
-        default_queue_policy { default_timeout_microseconds: 2000000 }
-        priority_queue_policy { key: 1 value { default_timeout_microseconds: 3000000 allow_timeout_override: true } }
-        priority_queue_policy { key: 5 value { default_timeout_microseconds: 1 timeout_action: DELAY } } }""",
-    )
-    asked = [{}, {"priority": 4, "timeout": 1}, {"priority": 1}, {"priority": 1, "timeout": 10**6}, {"priority": 5}]
-    assert [model.terms(request(**each)) for each in asked] == [
-        *((None, 102), (Priority.MEDIUM, 102), (Priority.HIGH, 103), (Priority.HIGH, 101), (Priority.LOW, math.inf))
-    ]
-
-
-async def test_reshape(runtime, tmp_path):
-    port = "data_type: TYPE_FP32 dims: [1] reshape { shape: [] }"
-    model = await served(
-        runtime, tmp_path, f"max_batch_size: 4 input {{ name: 'x' {port} }} output {{ name: 'y' {port} }}"
-    )
-    inputs, rows = model.inputs_for(request({"x": X["x"][:, None]}))
-    assert (model.output("y", (await model.model.run(inputs))["y"], 0).array.shape, rows) == ((4, 1), 4)
-
-
-async def test_sequences_are_freed_when_idle_and_bounded(runtime, tmp_path, monkeypatch):
-    text = """sequence_batching { max_sequence_idle_microseconds: 5000000
-        state { input_name: 'x' output_name: 'y' dims: 2 } }"""
-    model, sequences = await served(runtime, tmp_path, text), Sequences()
-    monkeypatch.setattr("nnsched._serve.inference.sequences.MOST_SEQUENCES", 1)
-    monkeypatch.setattr("nnsched._serve.inference.sequences.time", type("Clock", (), {"monotonic": lambda: 100}))
-    with sequences.state_for(request(sequence_id=1, sequence_start=True), model) as state:
-        sequences.expire(1000)
-        assert isinstance(state, nnsched.State) and len(sequences) == 1
-    with (
-        pytest.raises(nnsched.ResourceExhaustedError),
-        sequences.state_for(request(sequence_id=2, sequence_start=True), model),
-    ):
-        pass
-    assert [sequences.expire(now) or len(sequences) for now in (104, 106)] == [1, 0]
 
 
 def test_what_is_ignored_is_said_once(server):
@@ -164,6 +67,42 @@ def test_load_runs_a_scenario_against_it(server, tmp_path):
     assert (
         "answers 404" in subprocess.run([*command, f"{server.http}/elsewhere"], capture_output=True, text=True).stderr
     )
+
+
+async def test_unix_sockets_and_health(tmp_path):
+    """Each socket is private, takes the place of a stale one, and goes even if the server is killed."""
+    write_model(tmp_path / "models/relu {1} 100%", RELU)
+    (tmp_path / "models/broken.onnx").write_text("<html>")
+    with tempfile.TemporaryDirectory() as folder:
+        with socket.socket(socket.AF_UNIX) as stale:
+            stale.bind(f"{folder}/http")
+        flags = "--http", f"unix:{folder}/http", "--grpc", f"unix://{folder}/grpc", "--model-control"
+        with server_process(arguments=["--models", tmp_path / "models", *flags]) as server:
+            logged(server, "event='ready'")
+            assert [stat.S_IMODE(os.stat(f"{folder}/{name}").st_mode) for name in ("http", "grpc")] == [0o600] * 2
+            server.grpc = f"unix:{folder}/grpc"
+            client, transport = Client("grpc asyncio", server), httpx.AsyncHTTPTransport(uds=f"{folder}/http")
+            async with (
+                httpx.AsyncClient(transport=transport) as http,
+                grpc.aio.insecure_channel(server.grpc) as channel,
+            ):
+                assert (await client.infer("relu {1} 100%", X)).as_numpy("y").tolist() == RELU_OF_X
+                assert (await http.get("http://any/v2/models/relu%20%7B1%7D%20100%25/ready")).json()["ready"]
+                check = channel.unary_unary("/grpc.health.v1.Health/Check")
+                watch = channel.unary_stream("/grpc.health.v1.Health/Watch")(b"")
+
+                async def readiness():
+                    return (
+                        (await http.get("http://any/v2/health/ready")).status_code,
+                        await check(b""),
+                        await watch.read(),
+                    )
+
+                assert await readiness() == (503, b"\x08\x02", b"\x08\x02")
+                await client("unload_model", "broken")
+                assert await readiness() == (200, b"\x08\x01", b"\x08\x01")
+            await client("close")
+        assert not os.listdir(folder)  # the front has ended, since its log has
 
 
 async def test_the_front_is_replaced_and_sigterm_finishes_its_requests(tmp_path):

@@ -1,11 +1,9 @@
-"""A model's place in the repository, and what its config.pbtxt asks for."""
+"""What a model's config.pbtxt asks for, with the files that it names."""
 
 import contextlib
 import dataclasses
 import inspect
 import json
-import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,32 +13,11 @@ from tritonclient.grpc import model_config_pb2
 import nnsched
 from nnsched import InvalidModelError, Priority
 from nnsched._arrays.examples import read_arrays
+from nnsched._serve.inference import layout, settings
+from nnsched._serve.inference.layout import inside
 
-SUFFIXES = ".onnx", ".ort", ".tflite"
 _OPTIONS = set(inspect.signature(nnsched.Runtime.compile).parameters) - {"self", "model", "name", "placement"}
 _LISTS = "devices", "outputs", "overridable"
-# By their paths. Of the parts of those that end with a dot, only the ones that are listed too.
-_HONOURED = {
-    *("name", "platform", "backend", "version_policy", "max_batch_size", "default_model_filename", "parameters"),
-    *("input.", "input.name", "input.data_type", "input.format", "input.dims", "input.reshape"),
-    *("output.", "output.name", "output.data_type", "output.dims", "output.reshape", "output.label_filename"),
-    *("optimization.", "optimization.priority", "dynamic_batching.", "dynamic_batching.priority_levels"),
-    *(
-        f"dynamic_batching.{each}"
-        for each in ("default_priority_level", "default_queue_policy", "priority_queue_policy")
-    ),
-    *(f"sequence_batching.{each}" for each in ("", "max_sequence_idle_microseconds", "control_input", "state")),
-}
-
-
-def scan(folder: Path) -> dict[str, list[Path]]:
-    """By name, the folder or the file of each model. Names that clients give are only ever looked up in this."""
-    found: dict[str, list[Path]] = {}
-    for path in sorted(folder.iterdir()):
-        is_file = path.suffix.lower() in SUFFIXES and os.path.isfile(path)
-        if (is_file or os.path.isdir(path)) and not path.name.startswith((".", "__")) and path.name.isprintable():
-            found.setdefault(path.stem if is_file else path.name, []).append(path)
-    return found
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,16 +42,18 @@ def read(paths: list[Path]) -> Configured:
             return Configured(config, {1: path}, {}, {}, {}, [])
         if (path / "config.pbtxt").exists():
             text_format.Parse(_text(path, "config.pbtxt"), config)
-        labels = {
-            each.name: _text(path, each.label_filename).splitlines() for each in config.output if each.label_filename
-        }
+        ignored = _ignored(config)
+        files = layout.files(path, config)
+        _check_numbers(config)
+        # Only a newline ends a label. `splitlines` knows of more, and would shift all that follow.
+        labels = {each.name: _text(path, name).split("\n") for each in config.output if (name := each.label_filename)}
         initial = {
-            state.input_name: _inside(path / "initial_state", each.data_file).read_bytes()
+            state.input_name: inside(path / "initial_state", each.data_file).read_bytes()
             for state in config.sequence_batching.state
             for each in state.initial_state[:1]
             if each.data_file
         }
-        return Configured(config, _files(path, config), _options(path, config), labels, initial, _ignored(config))
+        return Configured(config, files, _options(path, config), labels, initial, ignored)
     except text_format.ParseError as error:
         raise InvalidModelError(f"config.pbtxt, at {error}") from None
     except OSError as error:
@@ -87,39 +66,20 @@ def priority_of(level: int, config: Any) -> Priority:
     return Priority.HIGH if level == 1 else Priority.LOW if level >= lowest else Priority.MEDIUM
 
 
-def _inside(folder: Path, name: str) -> Path:
-    if os.path.isabs(name) or os.path.normpath(name).split(os.sep)[0] == os.pardir:
-        raise InvalidModelError(f"config.pbtxt names {name!r}, which is outside the model's folder")
-    return folder / name
+def _check_numbers(config: Any) -> None:
+    if config.max_batch_size < 0:
+        raise InvalidModelError(f"config.pbtxt has a max_batch_size of {config.max_batch_size}; expected 0 or more")
+    batching = config.dynamic_batching
+    highest = max([batching.default_priority_level, *batching.priority_queue_policy])
+    if batching.priority_levels and highest > batching.priority_levels:
+        raise InvalidModelError(f"config.pbtxt names the priority {highest}, but has {batching.priority_levels} levels")
 
 
 def _text(folder: Path, name: str) -> str:
     try:
-        return _inside(folder, name).read_text("utf-8-sig")
+        return inside(folder, name).read_text("utf-8-sig")
     except UnicodeDecodeError:
         raise InvalidModelError(f"{name} is not UTF-8; save it as that") from None
-
-
-def _files(folder: Path, config: Any) -> dict[int, Path]:
-    versions = {int(each.name): each for each in folder.iterdir() if each.name.isdecimal() and each.is_dir()}
-    versions, policy = versions or {1: folder}, config.version_policy
-    if policy.HasField("specific"):
-        if not (wanted := list(policy.specific.versions)) or not versions.keys() >= set(wanted):
-            raise InvalidModelError(f"config.pbtxt asks for the versions {wanted}, and there are {sorted(versions)}")
-    else:
-        wanted = sorted(versions, reverse=True)[: None if policy.HasField("all") else policy.latest.num_versions or 1]
-    return {number: _file_in(versions[number], config.default_model_filename) for number in sorted(wanted)}
-
-
-def _file_in(folder: Path, named: str) -> Path:
-    files = [each for each in sorted(folder.iterdir()) if each.suffix.lower() in SUFFIXES and each.name[0] != "."]
-    files = [_inside(folder, named)] if named else [each for each in files if each.stem == "model"] or files
-    if len(files) != 1:
-        advice = (
-            "name one as default_model_filename" if files else f"expected a file that ends in {', '.join(SUFFIXES)}"
-        )
-        raise InvalidModelError(f"the folder {folder.name} has {len(files)} models; {advice}")
-    return files[0] / "model.onnx" if files[0].is_dir() else files[0]  # which is how Triton keeps external data
 
 
 def _options(folder: Path, config: Any) -> dict[str, Any]:
@@ -135,7 +95,8 @@ def _options(folder: Path, config: Any) -> dict[str, Any]:
         options["priority"] = priority_of(batching.default_priority_level, config)
     if config.output:
         states = config.sequence_batching.state
-        options["outputs"] = [*(each.name for each in config.output), *(each.output_name for each in states)]
+        names = *(each.name for each in config.output), *(each.output_name for each in states)
+        options["outputs"] = list(dict.fromkeys(names))
     for name in _OPTIONS & set(config.parameters):
         options[name] = _option(name, config.parameters[name].string_value.strip(), folder)
     return options
@@ -143,7 +104,7 @@ def _options(folder: Path, config: Any) -> dict[str, Any]:
 
 def _option(name: str, text: str, folder: Path) -> Any:
     if name == "sample":
-        return read_arrays(_inside(folder, text))
+        return read_arrays(inside(folder, text))
     if name == "reduced_precision":
         if text.lower() not in ("true", "false", "1", "0"):
             raise InvalidModelError(f"the parameter {name} is {text!r}; expected true or false")
@@ -155,20 +116,9 @@ def _option(name: str, text: str, folder: Path) -> Any:
 
 
 def _ignored(config: Any) -> list[str]:
-    batching = config.dynamic_batching
-    found = [*_unknown(config, ""), *(f"parameters.{name}" for name in sorted(set(config.parameters) - _OPTIONS))]
-    policies = batching.default_queue_policy, *batching.priority_queue_policy.values()
+    unknown = sorted(set(config.parameters) - _OPTIONS - {"metadata"})  # which is for clients
+    found = [*settings.ignored_in(config), *(f"parameters.{name}" for name in unknown)]
+    policies = config.dynamic_batching.default_queue_policy, *config.dynamic_batching.priority_queue_policy.values()
     if any(each.timeout_action == each.DELAY for each in policies):
         found.append("timeouts whose action is DELAY")
-    if any(each.max_queue_size not in (0, policies[0].max_queue_size) for each in policies):
-        found.append("dynamic_batching.priority_queue_policy.max_queue_size")
-    return [each for each in dict.fromkeys(found) if each != "parameters.metadata"]  # which is for clients
-
-
-def _unknown(message: Any, prefix: str) -> Iterator[str]:
-    for field, value in message.ListFields():
-        if f"{(path := prefix + field.name)}." in _HONOURED:
-            for part in [value] if hasattr(value, "ListFields") else value:
-                yield from _unknown(part, f"{path}.")
-        elif path not in _HONOURED:
-            yield path
+    return found

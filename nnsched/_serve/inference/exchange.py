@@ -4,15 +4,18 @@ import dataclasses
 import enum
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence, Sized
 from typing import Any, TypeVar
 
 from numpy.typing import NDArray
 
-from nnsched import _errors
+from nnsched import Priority, _errors
+from nnsched._arrays import datatypes
 
 Parameters = Mapping[str, Any]
 Kind = TypeVar("Kind")
+MOST_ENVELOPE = 1 << 18  # the bytes of a request that are not its tensors' data, and so are parsed all at once
+_MOST_TENSORS, _LONGEST_ERROR = 1024, 1500  # an error may quote a request, and over gRPC it travels in a header
 
 
 @dataclasses.dataclass(slots=True)
@@ -27,6 +30,16 @@ class Inference:
     outputs: Mapping[str, Parameters]
     received: float
     deadline: float = math.inf
+    swelling: int = 1  # how many bytes its answer takes in memory, for each byte of its tensors
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Terms:
+    """A request is refused if it has not started at the moment `start_by`, and stopped at its `deadline`."""
+
+    priority: Priority | None
+    start_by: float
+    deadline: float
 
 
 @dataclasses.dataclass(slots=True)
@@ -53,6 +66,7 @@ class Status(enum.Enum):
     NOT_FOUND = 404
     RESOURCE_EXHAUSTED = 413
     INTERNAL = 500
+    UNIMPLEMENTED = 501
     UNAVAILABLE = 503
     DEADLINE_EXCEEDED = 504
 
@@ -78,6 +92,31 @@ def status_of(error: _errors.Error, deadline: float = math.inf) -> Status:
         case ValueError() | _errors.ExecutionError() | _errors.UnsupportedError():
             return Status.INVALID_ARGUMENT
     return Status.INTERNAL  # a request that has crashed one server's workers should not go on to the next
+
+
+def text_of(error: _errors.Error) -> str:
+    return str(error)[:_LONGEST_ERROR].encode(errors="backslashreplace").decode()
+
+
+def check_tensors(inputs: Sequence[Any], outputs: Sized) -> None:
+    """Before any is read. Each input has a `name`, a `datatype` and a `shape`."""
+    if max(len(inputs), len(outputs)) > _MOST_TENSORS:
+        raise _errors.InvalidRequestError(f"a request has at most {_MOST_TENSORS} inputs, and as many outputs")
+    names, strings = set(), 0
+    for each in inputs:
+        if each.name in names:
+            raise _errors.InvalidRequestError(f"input {each.name!r} is given twice")
+        names.add(each.name)
+        if each.datatype == "BYTES":
+            strings += datatypes.count_of(each.shape, "BYTES", f"input {each.name!r}")
+    if strings:
+        datatypes.count_of([strings], "BYTES", "the request")
+
+
+def envelope_too_large() -> RefusedError:
+    return RefusedError(
+        Status.RESOURCE_EXHAUSTED, f"apart from its tensors' data, a request has at most {MOST_ENVELOPE} bytes"
+    )
 
 
 def parameter(parameters: Parameters, name: str, default: Kind) -> Kind:

@@ -1,29 +1,27 @@
 """The protocol's routes over HTTP, and who may use them."""
 
-import asyncio
 import contextlib
 import ipaddress
+import logging
 import socket
-import ssl
-import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 import prometheus_client
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from nnsched import Error, InvalidRequestError
 from nnsched._serve.front import Address
-from nnsched._serve.inference import http_bodies
-from nnsched._serve.inference.exchange import RefusedError, Status, status_of
-from nnsched._serve.inference.service import MOST_CONNECTIONS, Service
+from nnsched._serve.inference import http_bodies, http_messages, turns
+from nnsched._serve.inference.clients import Connection
+from nnsched._serve.inference.exchange import MOST_ENVELOPE, RefusedError, Status, status_of, text_of
+from nnsched._serve.inference.listening import Listener, Watched
+from nnsched._serve.inference.service import Service
+from nnsched._serve.inference.transfers import SMALL
 
 _SECONDS_IDLE, _SECONDS_TO_FINISH = 75, 30
-_BUSY = (
-    b"HTTP/1.1 503 Service Unavailable\r\nContent-Length: 32\r\nConnection: close\r\n\r\n"
-    + b'{"error":"too many connections"}'
-)
 
 
 class _Control(msgspec.Struct):
@@ -36,64 +34,49 @@ class _Control(msgspec.Struct):
     byte_size: int = 0
 
 
-class _Refusal(asyncio.Protocol):
-    def connection_made(self, transport: Any) -> None:
-        transport.write(_BUSY)
-        transport.close()
-
-
 @contextlib.asynccontextmanager
-async def serving(service: Service, address: Address) -> AsyncIterator[int]:
-    """Gives the port."""
-    routes, loop, context = _Routes(service, address), asyncio.get_running_loop(), None
-    if service.options.tls:
-        (context := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(*service.options.tls)
+async def serving(service: Service, address: Address) -> AsyncIterator[Address]:
+    """Gives the address, with the port that it got."""
+    # A client hears of its own bad request. In the log, it could fill the disk.
+    (logger := logging.getLogger("aiohttp.server")).addFilter(_is_our_fault)
     runner = web.AppRunner(
-        routes.application(),
+        _Routes(service, address).application(),
+        logger=logger,
         access_log=None,
         handler_cancellation=True,
         auto_decompress=False,
-        keepalive_timeout=_SECONDS_IDLE,
+        read_bufsize=SMALL,
         shutdown_timeout=_SECONDS_TO_FINISH,
     )
     await runner.setup()
-
-    def connection() -> asyncio.Protocol:
-        assert runner.server is not None
-        if len(runner.server.connections) >= MOST_CONNECTIONS:
-            return _Refusal()
-        # aiohttp's own timer starts only after the first request.
-        handler = runner.server()
-        routes.silent[handler] = loop.call_later(_SECONDS_IDLE, hang_up, handler)
-        return handler
-
-    def hang_up(handler: Any) -> None:
-        del routes.silent[handler]
-        handler.force_close()
-
+    server = runner.server
+    assert server is not None
+    listener = Listener(service.options, lambda _: server(), alpn="http/1.1", seconds_idle=_SECONDS_IDLE)
     try:
-        listener = await loop.create_server(
-            connection, address.host, address.port, ssl=context, backlog=MOST_CONNECTIONS
-        )
-        with contextlib.closing(listener):
-            yield listener.sockets[0].getsockname()[1]
+        async with listener.accepting(address) as bound:
+            yield bound
     finally:
         await runner.cleanup()
+        await listener.flush()
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    clients_faults = HttpProcessingError, web.RequestPayloadError, ConnectionError
+    return not (record.exc_info and isinstance(record.exc_info[1], clients_faults))
 
 
 class _Routes:
     def __init__(self, service: Service, address: Address) -> None:
-        self.silent: dict[object, asyncio.TimerHandle] = {}  # the connections that have had no request
         self._service, self._repository = service, service.repository
-        self._bodies = http_bodies.Bodies(service.options.body_limit)
-        self._checks_host = address.is_loopback and service.options.token is None
+        self._checks_host = address.is_local and not address.path and service.options.token is None
         self._own_names = {"", "localhost", address.host, socket.gethostname().lower()}
 
     def application(self) -> web.Application:
         application = web.Application(middlewares=[self._guard])
         get, post = application.router.add_get, application.router.add_post
         get("/v2/models/stats", self._statistics)
-        for model in "/v2/models/{model}", "/v2/models/{model}/versions/{version}":
+        named = "models/{model:[^/]+}"  # aiohttp's own pattern takes no braces
+        for model in f"/v2/{named}", f"/v2/{named}/versions/{{version}}":
             post(f"{model}/infer", self._infer)
             get(model, self._metadata)
             get(f"{model}/ready", self._model_ready)
@@ -103,7 +86,7 @@ class _Routes:
         get("/v2/health/{what:live|ready}", self._health, name="health")
         get("/metrics", self._metrics)
         post("/v2/repository/index", self._index)
-        post("/v2/repository/models/{model}/{action:load|unload}", self._load_or_unload)
+        post(f"/v2/repository/{named}/{{action:load|unload}}", self._load_or_unload)
         for memory in "/v2/{kind:system|cuda}sharedmemory", "/v2/{kind:system|cuda}sharedmemory/region/{region}":
             get(f"{memory}/status", self._regions)
             post(memory + "/{action:register|unregister}", self._change_regions)
@@ -111,19 +94,23 @@ class _Routes:
 
     @web.middleware
     async def _guard(self, request: web.Request, handler: Callable[[web.Request], Awaitable[Any]]) -> Any:
-        if timer := self.silent.pop(request.protocol, None):
-            timer.cancel()
-        try:
-            self._check_not_a_page(request)
-            if request.match_info.route.name != "health":  # an orchestrator's probes have no token
-                self._service.check_token(request.headers.get("Authorization", ""))
-            return await handler(request)
-        except web.HTTPException as error:
-            return _json({"error": f"{error.reason}: {request.method} {request.raw_path:.200}"}, error.status)
-        except Error as error:
-            response = _json({"error": str(error).encode(errors="backslashreplace").decode()}, status_of(error).value)
-            if response.status == Status.UNAUTHENTICATED.value:
-                response.headers["WWW-Authenticate"] = "Bearer"
+        connection = _connection_of(request)
+        turns.client.set(connection.client)
+        with connection:
+            try:
+                self._check_not_a_page(request)
+                if request.match_info.route.name != "health":  # an orchestrator's probes have no token
+                    self._service.check_token(request.headers.get("Authorization", ""))
+                if request.match_info.handler != self._infer:
+                    await turns.for_a_piece()
+                return await handler(request)
+            except web.HTTPException as error:
+                response = _json({"error": f"{error.reason}: {request.method} {request.raw_path:.200}"}, error.status)
+            except Error as error:
+                response = _json({"error": text_of(error)}, status_of(error).value)
+                if response.status == Status.UNAUTHENTICATED.value:
+                    response.headers["WWW-Authenticate"] = "Bearer"
+            await turns.for_a_refusal()
             return response
 
     def _check_not_a_page(self, request: web.Request) -> None:
@@ -139,13 +126,18 @@ class _Routes:
                 message = f"Host is {host!r:.200}; with no token, expected localhost or an address"
                 raise RefusedError(Status.PERMISSION_DENIED, message) from None
 
-    async def _infer(self, request: web.Request) -> web.Response:
-        received = time.monotonic()
+    async def _infer(self, request: web.Request) -> web.StreamResponse:
+        service, connection = self._service, _connection_of(request)
         self._repository.served(request.match_info["model"])  # before its body is read
-        async with self._bodies.of(request) as body:
-            inference = await http_bodies.read_inference(request, body, self._service, received)
-            answer = await self._service.infer(inference)
-        return await http_bodies.response_to(inference, answer, request.headers)
+        with service.answers.stock.claim(connection) as room:
+            with service.bodies.stock.claim(connection) as claim:
+                body = await http_bodies.read(request, service.bodies, claim, service.options.body_limit)
+                inference = await http_messages.read_inference(request, body, service, claim)
+                answer = await service.inferences.run(await service.inferences.admit(inference, room))
+                del body
+                inference.inputs.clear()  # its client may be slow to read
+            parts, headers = await http_messages.written(inference, answer)
+            return await http_bodies.send(request, parts, headers, answers=service.answers, claim=room)
 
     async def _health(self, request: web.Request) -> web.Response:
         is_so = request.match_info["what"] == "live" or self._repository.is_ready
@@ -184,20 +176,33 @@ class _Routes:
         return _json(self._service.shared_memory.status(request.match_info.get("region", "")) if is_system else [])
 
     async def _change_regions(self, request: web.Request) -> web.Response:
-        route, memory = request.match_info, self._service.shared_memory
+        route, memory, connection = request.match_info, self._service.shared_memory, _connection_of(request)
         if route["action"] == "unregister":
             if route["kind"] == "system":
-                memory.unregister(route.get("region", ""))
+                memory.unregister(route.get("region", ""), connection)
         elif route["kind"] == "system":
             given = await self._control(request)
-            memory.register(route.get("region", ""), given.key, given.offset, given.byte_size)
+            memory.register(
+                route.get("region", ""),
+                key=given.key,
+                offset=given.offset,
+                byte_size=given.byte_size,
+                connection=connection,
+            )
         else:
             raise InvalidRequestError("this server takes no CUDA shared memory")
         return _json({})
 
     async def _control(self, request: web.Request) -> _Control:
-        async with self._bodies.of(request) as body:
-            return http_bodies.decoded(body, _Control)
+        with self._service.bodies.stock.claim(_connection_of(request)) as claim:
+            body = await http_bodies.read(request, self._service.bodies, claim, MOST_ENVELOPE)
+            return http_messages.decoded(body, _Control)
+
+
+def _connection_of(request: web.Request) -> Connection:
+    if request.transport is None:
+        raise ConnectionResetError("its client has left")
+    return cast(Watched, request.transport.get_protocol()).connection
 
 
 def _named(request: web.Request) -> tuple[str, str]:

@@ -17,7 +17,7 @@ import uvloop
 import nnsched
 from nnsched._observing.log import Log
 from nnsched._os import process
-from nnsched._serve.front import READY, Address, FrontOptions
+from nnsched._serve.front import READY, FrontOptions
 from nnsched._serve.inference import http, rpc
 from nnsched._serve.inference.repository import Repository
 from nnsched._serve.inference.service import Service
@@ -34,10 +34,10 @@ async def serve(options: FrontOptions) -> None:
                 if address:
                     listening[name] = started.push_async_exit(contextlib.AsyncExitStack())
                     try:
-                        port = await listening[name].enter_async_context(module.serving(service, address))
+                        bound = await listening[name].enter_async_context(module.serving(service, address))
                     except (OSError, RuntimeError) as error:
                         raise nnsched.InvalidRequestError(f"cannot listen at {address}: {error}") from None
-                    log.write("info", "serving", protocol=name, address=str(Address(address.host, port)))
+                    log.write("info", "serving", protocol=name, address=str(bound))
             gc.freeze()
             os.write(sys.stdout.fileno(), READY)
             await _work(service)
@@ -52,10 +52,10 @@ async def _work(service: Service) -> None:
     while not ended.is_set():
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(ended.wait(), 1)
-        service.sequences.expire(time.monotonic())
+        service.pass_time(time.monotonic())
     loop.remove_reader(sys.stdin.fileno())
     loading.cancel()
-    service.repository.is_ready = False
+    service.repository.phase = "stopping"
 
 
 def main() -> None:

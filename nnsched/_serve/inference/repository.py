@@ -4,14 +4,16 @@ import asyncio
 import collections
 import dataclasses
 import itertools
+import sys
 from pathlib import Path
 from typing import Any, Literal
 
 from nnsched import Error, InvalidRequestError, Runtime
+from nnsched._api.model import submitter_of
 from nnsched._errors import describe
 from nnsched._loop import in_thread
 from nnsched._observing.log import Log, report_fault
-from nnsched._serve.inference import config
+from nnsched._serve.inference import config, layout
 from nnsched._serve.inference.exchange import RefusedError, Status
 from nnsched._serve.inference.served import Served
 
@@ -22,7 +24,8 @@ class Entry:
 
     versions: dict[str, Served] = dataclasses.field(default_factory=dict)
     state: Literal["LOADING", "UNAVAILABLE"] = "LOADING"
-    reason: str = ""
+    reason: str = "not loaded"
+    has_failed: bool = False  # its latest load, unless it has been unloaded since
     lock: asyncio.Lock = dataclasses.field(default_factory=asyncio.Lock)
 
 
@@ -30,13 +33,20 @@ class Repository:
     def __init__(self, folder: Path, runtime: Runtime, log: Log) -> None:
         self._folder, self._runtime, self._log = folder, runtime, log
         self.entries = {name: Entry() for name in self.names()}
-        self.is_ready = False
+        self.phase: Literal["starting", "serving", "stopping"] = "starting"
         self._loads: collections.defaultdict[str, itertools.count[int]] = collections.defaultdict(itertools.count)
         self._said: set[tuple[str, str]] = set()
 
+    @property
+    def is_ready(self) -> bool:
+        """As in Triton, not while a model is missing because it has failed."""
+        return self.phase == "serving" and not any(
+            each.has_failed and not each.versions for each in self.entries.values()
+        )
+
     def names(self) -> dict[str, list[Path]]:
         try:
-            return config.scan(self._folder)
+            return layout.scan(self._folder)
         except OSError as error:
             raise RefusedError(Status.INTERNAL, f"cannot read the folder of models: {error.strerror}") from None
 
@@ -54,7 +64,7 @@ class Repository:
 
     async def load_all(self) -> None:
         await asyncio.gather(*map(self.load, list(self.entries)), return_exceptions=True)
-        self.is_ready = True
+        self.phase = "serving"
         self._log.write("info", "ready", models=sum(bool(each.versions) for each in self.entries.values()))
 
     async def load(self, name: str) -> None:
@@ -62,15 +72,15 @@ class Repository:
         if (paths := (await in_thread(self.names)).get(name)) is None:
             raise RefusedError(Status.NOT_FOUND, f"the folder of models has none named {name!r}")
         async with (entry := self.entries.setdefault(name, Entry())).lock:
-            entry.state, entry.reason = "LOADING", ""
+            entry.state = "LOADING"
             try:
                 configured = await in_thread(config.read, paths)
                 versions = [await self._compile(name, number, configured) for number in configured.files]
-                entry.versions = {each.version: each for each in versions}
+                entry.versions, entry.has_failed = {each.version: each for each in versions}, False
             except Exception as error:
                 if not isinstance(error, Error):
                     report_fault(f"nnsched failed on loading {name}", error)
-                entry.reason = describe(error)
+                entry.reason, entry.has_failed = describe(error), True
                 self._log.write("warning", "model_failed", model=name, reason=entry.reason)
                 raise RefusedError(Status.INVALID_ARGUMENT, f"cannot load {name}: {entry.reason}") from None
             finally:
@@ -81,12 +91,13 @@ class Repository:
         if (entry := self.entries.get(name)) is None:
             raise RefusedError(Status.NOT_FOUND, f"there is no model {name!r}")
         async with entry.lock:
-            entry.versions, entry.reason = {}, "unloaded"
+            entry.versions, entry.reason, entry.has_failed = {}, "unloaded", False
 
     async def _compile(self, name: str, version: int, configured: config.Configured) -> Served:
         own, path, ignored = f"{name}/{version}", configured.files[version], list(configured.ignored)
         options: dict[str, Any] = {"name": f"{own} #{count}" if (count := next(self._loads[own])) else own}
-        options |= configured.options
+        # The places that clients share bound the queue, unless the config does.
+        options |= {"max_queued": sys.maxsize} | configured.options
         try:
             model = await self._runtime.compile(path, **options)
         except InvalidRequestError as error:
@@ -94,9 +105,12 @@ class Repository:
                 raise
             model = await self._runtime.compile(path, **options)
             ignored.append(f"batching, since {error}")
-        platform = "tensorflow_lite" if path.suffix.lower() == ".tflite" else "onnxruntime_onnx"
-        served = Served(name, version, model, configured, platform=platform)
-        ignored += [f"the output {each!r}, which the protocol cannot carry" for each in served.left_out]
+        listed = [each.name for each in configured.config.input]
+        if defaulted := [each for each in listed if each in submitter_of(model).info.overridable]:
+            await model.aclose()  # only the file could tell which of them have defaults
+            options["overridable"] = [*options.get("overridable", ()), *defaulted]
+            model = await self._runtime.compile(path, **options)
+        served = Served(name, version, model, configured)
         if news := [each for each in ignored if (name, each) not in self._said]:
             self._said.update((name, each) for each in news)
             self._log.write("warning", "config_ignored", model=name, ignored="; ".join(news))

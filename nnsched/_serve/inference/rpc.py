@@ -1,233 +1,176 @@
-"""The protocol's calls over gRPC."""
+"""The protocol's calls over gRPC, and gRPC's own health service."""
 
 import asyncio
 import contextlib
 import functools
 import math
 import os
-import time
+import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable
-from pathlib import Path
 from typing import Any
 
 import grpc
-import numpy as np
-from numpy.typing import NDArray
+from google.protobuf import wrappers_pb2
 from tritonclient.grpc import service_pb2 as pb
-from tritonclient.grpc import service_pb2_grpc as stubs
 
-from nnsched import Error, InvalidRequestError
-from nnsched._arrays import datatypes
+from nnsched import Error
 from nnsched._serve.front import Address
-from nnsched._serve.inference.exchange import Answer, Inference, Parameters, RefusedError, Status, status_of
-from nnsched._serve.inference.service import MOST_CONNECTIONS, MOST_TENSORS, Service
+from nnsched._serve.inference import rpc_messages, turns
+from nnsched._serve.inference.clients import Connection
+from nnsched._serve.inference.exchange import RefusedError, Status, status_of, text_of
+from nnsched._serve.inference.listening import Listener
+from nnsched._serve.inference.rpc_answers import Answers
+from nnsched._serve.inference.rpc_relay import Relay, Relays
+from nnsched._serve.inference.rpc_stream import Stream
+from nnsched._serve.inference.service import Service
+from nnsched._serve.inference.stock import Claim, Stock
+from nnsched._serve.inference.transfers import SMALL
 
-_MOST_CALLS, _MOST_IN_A_STREAM, _SECONDS_TO_FINISH = 4096, 256, 30
-_LONGEST_ERROR = 1500  # characters, as it travels in a header
-_CONTENTS = {
-    "BOOL": "bool",
-    "INT64": "int64",
-    "UINT64": "uint64",
-    "FP32": "fp32",
-    "FP64": "fp64",
-    "BYTES": "bytes",
-    **{f"{sign}INT{bits}": f"{sign.lower()}int" for sign in ("", "U") for bits in (8, 16, 32)},
-}
-_Call = Callable[["_Calls", Any, Any], Awaitable[Any]]
+_MOST_CALLS, _MOST_IN_STREAMS, _MOST_ON_A_CONNECTION, _SECONDS_TO_FINISH = 4096, 3072, 1024, 30
+_CALLS_UNHEARD = 1 << 15
+_INFERENCE = pb.DESCRIPTOR.services_by_name["GRPCInferenceService"]
+_Call = Callable[[Any, Relay, contextlib.ExitStack], Awaitable[bytes | None]]
 
 
 @contextlib.asynccontextmanager
-async def serving(service: Service, address: Address) -> AsyncIterator[int]:
-    """Gives the port."""
+async def serving(service: Service, address: Address) -> AsyncIterator[Address]:
+    """Gives the address, with the port that it got."""
     options = {
         "grpc.max_receive_message_length": min(service.options.body_limit, (1 << 31) - 1),
-        "grpc.max_allowed_incoming_connections": MOST_CONNECTIONS,
-        "grpc.so_reuseport": 0,  # or a second server on this port would silently take half the calls
+        "grpc.max_concurrent_streams": _MOST_ON_A_CONNECTION,
+        # The relays bound the calls that wait for us. Past these, the library would refuse anyone's at random.
+        "grpc.server.max_pending_requests": _CALLS_UNHEARD,
+        "grpc.server.max_pending_requests_hard_limit": _CALLS_UNHEARD,
+        # So a call takes in only this much before we ask for its message, and then all of that message.
+        "grpc.http2.bdp_probe": 0,
+        "grpc.http2.lookahead_bytes": SMALL,
+        "grpc.per_message_decompression": 0,  # it would unpack all that have come, at once and with no room for them
     }
-    server = grpc.aio.server(options=list(options.items()), maximum_concurrent_rpcs=_MOST_CALLS)
-    stubs.add_GRPCInferenceServiceServicer_to_server(_Calls(service), server)
-    if service.options.tls:
-        certificate, key = (Path(os.fsdecode(each)).read_bytes() for each in service.options.tls)
-        port = server.add_secure_port(str(address), grpc.ssl_server_credentials([(key, certificate)]))
-    else:
-        port = server.add_insecure_port(str(address))
+    server = grpc.aio.server(options=list(options.items()))
+    with tempfile.TemporaryDirectory() as folder:  # the socket lives on without a name, so none is left behind
+        server.add_insecure_port(f"unix:{folder}/socket")
+        own = os.open(f"{folder}/socket", os.O_PATH)
+    relays = Relays(
+        f"/proc/self/fd/{own}", most_unplaced=service.bodies.stock.capacity, most_messages=2 * _MOST_ON_A_CONNECTION
+    )
+    server.add_generic_rpc_handlers([_Routes(service, relays)])
     await server.start()
+    listener = Listener(service.options, functools.partial(Relay, relays), alpn="h2", seconds_idle=math.inf)
     try:
-        yield port
+        async with listener.accepting(address) as bound:
+            yield bound
     finally:
         await server.stop(_SECONDS_TO_FINISH)
+        await listener.flush()
 
 
-def _guarded(call: _Call) -> _Call:
-    @functools.wraps(call)
-    async def guarded(self: "_Calls", request: Any, context: Any) -> Any:
-        try:
-            if self.service.options.token is not None:
-                self.service.check_token(dict(context.invocation_metadata()).get("authorization", ""))
-            return await call(self, request, context)
-        except Error as error:
-            code, text = grpc.StatusCode[status_of(error).name], str(error)[:_LONGEST_ERROR]
-        return await context.abort(code, text)
+class _Routes(grpc.GenericRpcHandler):
+    """Every call is taken as a stream of bytes, so that its message is read only once it is allowed and has room."""
 
-    return guarded
+    def __init__(self, service: Service, relays: Relays) -> None:
+        self._service, self._relays = service, relays
+        self._calls, self._streamed = Stock(_MOST_CALLS), Stock(_MOST_IN_STREAMS)
+        answers, prefix = Answers(service), f"/{_INFERENCE.full_name}/"
+        self._handlers = {
+            prefix + method.name: self._handler(
+                functools.partial(self._simple, getattr(pb, method.input_type.name), getattr(answers, method.name)),
+                needs_token=method.name not in ("ServerLive", "ServerReady"),  # an orchestrator's probes have none
+            )
+            for method in _INFERENCE.methods
+            if hasattr(answers, method.name)
+        }
+        self._handlers[f"{prefix}ModelInfer"] = self._handler(self._infer)
+        self._handlers[f"{prefix}ModelStreamInfer"] = self._handler(self._stream, is_stream=True)
+        check = functools.partial(self._simple, wrappers_pb2.StringValue, answers.health)
+        self._handlers["/grpc.health.v1.Health/Check"] = self._handler(check, needs_token=False)
+        watch = functools.partial(self._watch, answers)
+        self._handlers["/grpc.health.v1.Health/Watch"] = self._handler(watch, needs_token=False, is_stream=True)
+        self._unknown = self._handler(self._unimplemented)
 
+    def service(self, details: Any) -> Any:
+        return self._handlers.get(details.method, self._unknown)
 
-class _Calls(stubs.GRPCInferenceServiceServicer):
-    def __init__(self, service: Service) -> None:
-        self.service = service
-
-    async def ServerLive(self, request: Any, context: Any) -> Any:
-        return pb.ServerLiveResponse(live=True)
-
-    async def ServerReady(self, request: Any, context: Any) -> Any:
-        return pb.ServerReadyResponse(ready=self.service.repository.is_ready)
-
-    @_guarded
-    async def ModelReady(self, request: Any, context: Any) -> Any:
-        try:
-            self.service.repository.served(request.name, request.version)
-        except RefusedError:
-            return pb.ModelReadyResponse(ready=False)
-        return pb.ModelReadyResponse(ready=True)
-
-    @_guarded
-    async def ServerMetadata(self, request: Any, context: Any) -> Any:
-        return self.service.server_metadata()
-
-    @_guarded
-    async def ModelMetadata(self, request: Any, context: Any) -> Any:
-        return self.service.model_metadata(request.name, request.version)
-
-    @_guarded
-    async def ModelConfig(self, request: Any, context: Any) -> Any:
-        return pb.ModelConfigResponse(config=self.service.repository.served(request.name, request.version).config)
-
-    @_guarded
-    async def ModelStatistics(self, request: Any, context: Any) -> Any:
-        return self.service.model_statistics(request.name, request.version)
-
-    @_guarded
-    async def ModelInfer(self, request: Any, context: Any) -> Any:
-        return await self._infer(request, context)
-
-    @_guarded
-    async def ModelStreamInfer(self, requests: Any, context: Any) -> None:
-        """Requests are submitted in order, and answered as they end. One that fails leaves the stream open."""
-        room, writing = asyncio.Semaphore(_MOST_IN_A_STREAM), asyncio.Lock()
-
-        async def answer(request: Any) -> None:
+    def _handler(self, call: _Call, *, needs_token: bool = True, is_stream: bool = False) -> Any:
+        async def guarded(_: object, context: Any) -> bytes | None:
+            if (relay := self._relays.relay_for(context)) is None:
+                raise asyncio.CancelledError
+            connection = relay.connection
+            relay.call_has_begun()
+            turns.client.set(connection.client)
+            has_room = self._calls.has_room(connection, 1)
+            lasting = contextlib.ExitStack()  # until its answer has left, which is after this returns
+            lasting.enter_context(connection)
+            lasting.enter_context(self._calls.claim(connection, int(has_room)))
+            context.add_done_callback(lambda _: lasting.close())
             try:
-                response = pb.ModelStreamInferResponse(infer_response=await self._infer(request, context))
+                if not has_room:
+                    raise RefusedError(Status.UNAVAILABLE, "this client has too many calls under way")
+                if needs_token and self._service.options.token is not None:
+                    self._service.check_token(dict(context.invocation_metadata()).get("authorization", ""))
+                return await call(context, relay, lasting)
             except Error as error:
-                about = {"model_name": request.model_name, "id": request.id}
-                response = pb.ModelStreamInferResponse(error_message=str(error), infer_response=about)
-            response.infer_response.parameters["triton_final_response"].bool_param = True
-            async with writing:
-                await context.write(response)
-            room.release()
+                code, text = grpc.StatusCode[status_of(error).name], text_of(error)
+            except grpc.aio.InternalError:  # its client has left, and the library would log a failure to tell it so
+                raise asyncio.CancelledError from None
+            if has_room:  # or there would be no bound on those that wait here
+                await turns.for_a_refusal()
+            await context.abort(code, text)  # which sends no headers first, so that its client may try another server
+            return None
 
-        async with asyncio.TaskGroup() as tasks:
-            async for request in requests:
-                await room.acquire()
-                tasks.create_task(answer(request))
+        return (grpc.stream_stream_rpc_method_handler if is_stream else grpc.stream_unary_rpc_method_handler)(guarded)
 
-    @_guarded
-    async def RepositoryIndex(self, request: Any, context: Any) -> Any:
-        return await self.service.index(only_ready=request.ready)
+    async def _read(self, context: Any, relay: Relay, body: Claim, kind: Any) -> Any:
+        bodies = self._service.bodies
+        await bodies.make_room(body, min(relay.uploads.largest, self._service.options.body_limit))
+        with bodies.waiting_for_client(body):
+            data = await context.read()
+        if data is grpc.aio.EOF:
+            raise RefusedError(Status.INVALID_ARGUMENT, "the call has no message")
+        return await rpc_messages.parsed(await rpc_messages.placed(data, self._service, relay, body), kind)
 
-    @_guarded
-    async def RepositoryModelLoad(self, request: Any, context: Any) -> Any:
-        await self.service.load(request.model_name, request.parameters)
-        return pb.RepositoryModelLoadResponse()
+    async def _simple(
+        self,
+        kind: Any,
+        answer: Callable[[Any, Connection], Awaitable[Any]],
+        context: Any,
+        relay: Relay,
+        lasting: contextlib.ExitStack,
+    ) -> bytes:
+        with self._service.bodies.stock.claim(relay.connection) as body:
+            request = await self._read(context, relay, body, kind)
+            await turns.for_a_piece()
+            response = await answer(request, relay.connection)
+        return self._sent(response, lasting.enter_context(self._service.answers.stock.claim(relay.connection)), lasting)
 
-    @_guarded
-    async def RepositoryModelUnload(self, request: Any, context: Any) -> Any:
-        await self.service.unload(request.model_name)
-        return pb.RepositoryModelUnloadResponse()
+    async def _infer(self, context: Any, relay: Relay, lasting: contextlib.ExitStack) -> bytes:
+        service, response = self._service, pb.ModelInferResponse()
+        room = lasting.enter_context(service.answers.stock.claim(relay.connection))
+        with service.bodies.stock.claim(relay.connection) as body:
+            message = await self._read(context, relay, body, pb.ModelInferRequest)
+            request = await rpc_messages.inference_of(message, service, body, context.time_remaining())
+            del message
+            answer = await service.inferences.run(await service.inferences.admit(request, room))
+        rpc_messages.fill(response, request, answer)
+        return self._sent(response, room, lasting)
 
-    @_guarded
-    async def SystemSharedMemoryStatus(self, request: Any, context: Any) -> Any:
-        regions = self.service.shared_memory.status(request.name)
-        return pb.SystemSharedMemoryStatusResponse(regions={each["name"]: each for each in regions})
+    def _sent(self, response: Any, room: Claim, lasting: contextlib.ExitStack) -> bytes:
+        data: bytes = response.SerializeToString()
+        self._service.answers.hold(room, rpc_messages.COPIES_OF_AN_ANSWER * len(data))
+        lasting.enter_context(self._service.answers.waiting_for_client(room))
+        return data
 
-    @_guarded
-    async def SystemSharedMemoryRegister(self, request: Any, context: Any) -> Any:
-        self.service.shared_memory.register(request.name, request.key, request.offset, request.byte_size)
-        return pb.SystemSharedMemoryRegisterResponse()
+    async def _stream(self, context: Any, relay: Relay, lasting: contextlib.ExitStack) -> None:
+        await Stream(self._service, context, relay, self._streamed).serve()
 
-    @_guarded
-    async def SystemSharedMemoryUnregister(self, request: Any, context: Any) -> Any:
-        self.service.shared_memory.unregister(request.name)
-        return pb.SystemSharedMemoryUnregisterResponse()
+    async def _watch(self, answers: Answers, context: Any, relay: Relay, lasting: contextlib.ExitStack) -> None:
+        told = None
+        while True:
+            is_last = self._service.repository.phase == "stopping"
+            if (health := await answers.health(None, relay.connection)) != told:
+                await context.write((told := health).SerializeToString())
+            if is_last:
+                return
+            await asyncio.sleep(1)
 
-    @_guarded
-    async def CudaSharedMemoryStatus(self, request: Any, context: Any) -> Any:
-        return pb.CudaSharedMemoryStatusResponse()
-
-    @_guarded
-    async def CudaSharedMemoryRegister(self, request: Any, context: Any) -> Any:
-        raise RefusedError(Status.INVALID_ARGUMENT, "this server takes no CUDA shared memory")
-
-    @_guarded
-    async def CudaSharedMemoryUnregister(self, request: Any, context: Any) -> Any:
-        return pb.CudaSharedMemoryUnregisterResponse()
-
-    async def _infer(self, request: Any, context: Any) -> Any:
-        now, left = time.monotonic(), context.time_remaining()
-        inference = Inference(
-            model=request.model_name,
-            version=request.model_version,
-            id=request.id,
-            parameters=_parameters(request),
-            inputs=self._inputs(request),
-            outputs={each.name: _parameters(each) for each in request.outputs},
-            received=now,
-            deadline=math.inf if left is None else now + left,
-        )
-        return _response(inference, await self.service.infer(inference))
-
-    def _inputs(self, request: Any) -> dict[str, NDArray[Any]]:
-        if max(len(request.inputs), len(request.outputs)) > MOST_TENSORS:
-            raise InvalidRequestError(f"a request has at most {MOST_TENSORS} inputs, and as many outputs")
-        inputs, raw = {}, iter(request.raw_input_contents)
-        for each in request.inputs:
-            subject, shape = f"input {each.name!r}", list(each.shape)
-            if each.name in inputs:
-                raise InvalidRequestError(f"{subject} is given twice")
-            if "shared_memory_region" in each.parameters:
-                inputs[each.name] = self.service.shared_input(_parameters(each), each.datatype, shape, subject)
-            elif not each.HasField("contents") and (data := next(raw, None)) is not None:
-                inputs[each.name] = datatypes.from_raw(data, each.datatype, shape, subject)
-            else:
-                inputs[each.name] = _from_contents(each, shape, subject)
-        if next(raw, None) is not None:
-            raise InvalidRequestError("raw_input_contents has more entries than there are inputs without contents")
-        return inputs
-
-
-def _parameters(message: Any) -> Parameters:
-    chosen = ((name, each, each.WhichOneof("parameter_choice")) for name, each in message.parameters.items())
-    return {name: getattr(each, field) for name, each, field in chosen if field}
-
-
-def _from_contents(tensor: Any, shape: list[int], subject: str) -> NDArray[Any]:
-    dtype = datatypes.dtype_for(tensor.datatype, subject)
-    datatypes.count_of(shape, tensor.datatype, subject)
-    if tensor.datatype not in _CONTENTS:
-        raise InvalidRequestError(f"{subject} is {tensor.datatype}, which can come only in raw_input_contents")
-    values = getattr(tensor.contents, f"{_CONTENTS[tensor.datatype]}_contents")
-    try:
-        flat = datatypes.from_strings(values, subject) if dtype.kind == "O" else np.fromiter(values, dtype, len(values))
-    except OverflowError as error:
-        raise InvalidRequestError(f"{subject} has data that is not {tensor.datatype}: {error}") from None
-    return datatypes.shaped(flat, shape, subject)
-
-
-def _response(request: Inference, answer: Answer) -> Any:
-    response = pb.ModelInferResponse(model_name=request.model, model_version=answer.version, id=request.id)
-    for name, value in answer.timing.items():
-        response.parameters[name].int64_param = value
-    for output in answer.outputs:
-        response.outputs.add(name=output.name, datatype=output.datatype, shape=output.array.shape)
-        response.raw_output_contents.append(b"" if output.is_in_shared_memory else datatypes.to_raw(output.array))
-    return response
+    async def _unimplemented(self, context: Any, relay: Relay, lasting: contextlib.ExitStack) -> None:
+        raise RefusedError(Status.UNIMPLEMENTED, "this server has no such method")

@@ -2,13 +2,16 @@
 
 import os
 import stat
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from nnsched import InvalidRequestError, ResourceExhaustedError
 from nnsched._os.descriptors import Descriptor
+from nnsched._serve.inference.clients import Connection
 from nnsched._serve.inference.exchange import Parameters, parameter
+from nnsched._serve.inference.stock import Claim, Stock
 
-_MOST_REGIONS, _LONGEST_NAME = 256, 255
+_MOST_REGIONS, _LONGEST_NAME = 768, 255
 
 
 class Region(NamedTuple):
@@ -16,20 +19,22 @@ class Region(NamedTuple):
     offset: int
     byte_size: int
     file: Descriptor
+    claim: Claim
 
 
 class SharedMemory:
     def __init__(self, *, is_on: bool, most_bytes: int) -> None:
         self.is_on, self._most_bytes = is_on, most_bytes
         self._regions: dict[str, Region] = {}
+        self._stock = Stock(_MOST_REGIONS)
 
-    def register(self, name: str, key: str, offset: int, byte_size: int) -> None:
+    def register(self, name: str, *, key: str, offset: int, byte_size: int, connection: Connection) -> None:
         if not self.is_on:
             raise InvalidRequestError("system shared memory is off; start the server with --shared-memory")
         if name in self._regions or not 0 < len(name) <= _LONGEST_NAME:
             raise InvalidRequestError(f"the region's name is registered already, empty, or over {_LONGEST_NAME} long")
-        if len(self._regions) >= _MOST_REGIONS:
-            raise ResourceExhaustedError(f"{_MOST_REGIONS} regions are registered")
+        if not self._stock.has_room(connection, 1):
+            raise ResourceExhaustedError("this client has too many regions registered; unregister some")
         try:
             if "/" in (plain := key.lstrip("/")):
                 raise ValueError("it has a slash after its start")
@@ -39,11 +44,13 @@ class SharedMemory:
         status = os.fstat(file.fileno())
         if not stat.S_ISREG(status.st_mode) or min(offset, byte_size) < 0 or offset + byte_size > status.st_size:
             raise InvalidRequestError(f"{byte_size} bytes at {offset} are not within the {status.st_size} of {key!r}")
-        self._regions[name] = Region(key, offset, byte_size, file)
+        self._regions[name] = Region(key, offset, byte_size, file, self._stock.claim(connection, 1))
 
-    def unregister(self, name: str) -> None:
-        """With no name, all."""
-        self._regions = {other: each for other, each in self._regions.items() if name not in ("", other)}
+    def unregister(self, name: str, connection: Connection) -> None:
+        """With no name, all from its address. Triton's examples begin so, to clear what a crash has left."""
+        for other, region in list(self._regions.items()):
+            if other == name or (not name and region.claim.connection.client.machine == connection.client.machine):
+                self._regions.pop(other).claim.release()
 
     def status(self, name: str) -> list[dict[str, str | int]]:
         regions = {name: self._region(name)} if name else self._regions
@@ -52,10 +59,20 @@ class SharedMemory:
             for its, each in regions.items()
         ]
 
+    def bytes_in(self, inputs: Iterable[Parameters]) -> int:
+        """Of a request. Its inputs may all name the same bytes, so a region's size is no bound."""
+        size = sum(self.room_in(parameters) for parameters in inputs if "shared_memory_region" in parameters)
+        if size > self._most_bytes:
+            raise ResourceExhaustedError(
+                f"the inputs have {size} bytes; the limit is {self._most_bytes}", transient=False
+            )
+        return size
+
+    def room_in(self, parameters: Parameters) -> int:
+        return self._span(parameters)[2]
+
     def read(self, parameters: Parameters) -> bytes:
         fd, start, size = self._span(parameters)
-        if size > self._most_bytes:
-            raise ResourceExhaustedError(f"an input has {size} bytes; the limit is {self._most_bytes}", transient=False)
         return os.pread(fd, size, start)
 
     def write(self, parameters: Parameters, data: bytes) -> None:

@@ -1,0 +1,49 @@
+"""Who is calling. A client is an address, or a process on a Unix socket, and may have many connections."""
+
+import asyncio
+import dataclasses
+import socket
+import time
+import weakref
+from collections.abc import Callable
+
+from nnsched._os import sockets
+
+_REFUSALS_A_ROUND = _CALLS_BEGUN = 16
+
+
+class Client:
+    """`machine` is its address, and is empty on a Unix socket."""
+
+    def __init__(self, machine: str) -> None:
+        self.machine = machine
+        self.long_work, self.refusals = asyncio.Lock(), asyncio.Semaphore(_REFUSALS_A_ROUND)
+        self.beginning = asyncio.Semaphore(_CALLS_BEGUN)  # its calls that gRPC's library has yet to give us
+
+
+_clients: weakref.WeakValueDictionary[tuple[str, int], Client] = weakref.WeakValueDictionary()
+
+
+def client_at(end: socket.socket) -> Client:
+    key = ("", sockets.peer_of(end).pid) if end.family == socket.AF_UNIX else (end.getpeername()[0], 0)
+    return _clients.get(key) or _clients.setdefault(key, Client(key[0]))
+
+
+@dataclasses.dataclass(eq=False)
+class Connection:
+    """`close` drops it at once, with all that it has yet to send or to read."""
+
+    client: Client
+    close: Callable[[], None]
+    calls: int = 0  # that are under way
+    awaited: int = 0  # those of them that wait for it to send or to read
+    last_call: float = dataclasses.field(default_factory=time.monotonic)  # when one last ended
+    moved: int = 0  # bytes, in either direction
+
+    def __enter__(self) -> None:
+        """Around a call."""
+        self.calls += 1
+
+    def __exit__(self, *exception: object) -> None:
+        self.calls -= 1
+        self.last_call = time.monotonic()

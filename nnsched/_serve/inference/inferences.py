@@ -1,0 +1,176 @@
+"""An inference, from its parsed request to its outputs."""
+
+import asyncio
+import collections
+import contextlib
+import dataclasses
+import time
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from nnsched import Error, InvalidRequestError, Priority, Result
+from nnsched._arrays import datatypes
+from nnsched._loop import in_thread
+from nnsched._os import machine
+from nnsched._serve.inference import statistics
+from nnsched._serve.inference.exchange import Answer, Inference, Output, RefusedError, Status, Terms, status_of
+from nnsched._serve.inference.repository import Repository
+from nnsched._serve.inference.sequences import Sequence, Sequences, is_in_a_sequence
+from nnsched._serve.inference.served import Served
+from nnsched._serve.inference.shared_memory import SharedMemory
+from nnsched._serve.inference.stock import Claim, Stock
+from nnsched._serve.inference.time_limits import WaitLimit
+from nnsched._serve.inference.transfers import SMALL, Transfers
+
+_LONGEST_LABEL = 1024
+_LEAST_PLACES = 192  # in the runtime's queue, for each model and priority
+_ANSWERS_REMEMBERED, _FIRST_GUESS = 16, 1 << 20
+
+
+class _Use:
+    """How one version is being used. Requests beyond its `places` wait here, where clients take turns."""
+
+    def __init__(self, served: Served) -> None:
+        # Enough for one connection to keep every core in whole batches.
+        count = max(_LEAST_PLACES, 6 * machine.usable_cores() * served.most_in_a_batch)
+        self.places: Mapping[Priority | None, Stock] = collections.defaultdict(lambda: Stock(count))
+        self.sizes: collections.deque[int] = collections.deque(maxlen=_ANSWERS_REMEMBERED)
+        self.declared = sum(port.fixed_bytes or _FIRST_GUESS for port in served.outputs.values())
+
+
+@dataclasses.dataclass(slots=True)
+class Admitted:
+    """A request that has room for its answer."""
+
+    request: Inference
+    served: Served
+    terms: Terms
+    room: Claim
+
+
+class Inferences:
+    """The errors of both its calls have their status."""
+
+    def __init__(self, repository: Repository, shared_memory: SharedMemory, answers: Transfers) -> None:
+        self._repository, self._shared_memory, self._answers = repository, shared_memory, answers
+        self.sequences = Sequences()
+        self.counts: collections.defaultdict[tuple[str, str], statistics.Counts]
+        self.counts = collections.defaultdict(statistics.Counts)
+        self._uses: weakref.WeakKeyDictionary[Served, _Use] = weakref.WeakKeyDictionary()
+        self._classifying = asyncio.Lock()
+
+    async def admit(self, request: Inference, room: Claim) -> Admitted:
+        """An answer's size is not known before it exists, so it is taken to be that of the largest of late."""
+        sequence = self.sequences.continued_by(request)
+        served = sequence.served if sequence else self._repository.served(request.model, request.version)
+        with self._counted(request, served):
+            terms, use = served.terms(request), self._use(served)
+            request.deadline = terms.deadline
+            size = max(use.sizes, default=use.declared) * request.swelling
+            if size > SMALL:
+                async with WaitLimit(served.model, terms):
+                    await self._answers.make_room(room, size)
+        return Admitted(request, served, terms, room)
+
+    async def run(self, admitted: Admitted) -> Answer:
+        """A request joins its sequence before this first awaits, so a stream's requests keep their order."""
+        request, served = admitted.request, admitted.served
+        with self._counted(request, served):
+            async with WaitLimit(served.model, admitted.terms) as limit:
+                if not is_in_a_sequence(request, served):
+                    return await self._run(admitted, limit, None)
+                async with self.sequences.turn(request, served, admitted.room.connection) as sequence:
+                    return await self._run(admitted, limit, sequence)
+
+    async def _run(self, admitted: Admitted, limit: WaitLimit, sequence: Sequence | None) -> Answer:
+        request, terms, served = admitted.request, admitted.terms, sequence.served if sequence else admitted.served
+        wanted, (inputs, rows) = served.wanted(request), served.inputs_for(request)
+        self._check_shared_outputs(request, served, wanted)
+        use = self._use(served)
+        places, connection = use.places[terms.priority], admitted.room.connection
+        if not places.has_room(connection, 1) and places.total + places.waiting >= served.most_queued:
+            raise RefusedError(Status.UNAVAILABLE, f"{served.name} has {served.most_queued} requests waiting")
+        with places.claim(connection) as place:
+            await place.grow_to(1)
+            result = await limit.watching(
+                served.model.submit(
+                    {**inputs, **sequence.memory.shown} if sequence else inputs,
+                    priority=terms.priority,
+                    timeout=max(
+                        0.0, terms.deadline - time.monotonic()
+                    ),  # so that a miss says whether a retry could help
+                    label=request.id[:_LONGEST_LABEL] or None,
+                    state=sequence.memory.state if sequence else None,
+                )
+            )
+        if sequence:
+            sequence.is_lost = sequence.memory.state is not None  # until the request has succeeded
+        use.sizes.append(size := sum(_bytes_in(result[name]) for name in served.outputs))
+        try:
+            self._hold_answer(admitted.room, size * request.swelling)
+            outputs = await self._outputs(request, served, result, wanted)
+        except Error as error:
+            if sequence and sequence.is_lost:
+                raise RefusedError(status_of(error), f"{error}; the model had run, so its sequence has ended") from None
+            raise
+        if sequence:
+            sequence.memory = served.sequence_inputs.after(sequence.memory, result)
+        timing, seconds = result.timing, time.monotonic() - request.received
+        self.counts[served.name, served.version].succeed(timing, rows, seconds)
+        spans = {"total": seconds, "queued": seconds - timing.on_device, "on_device": timing.on_device}
+        return Answer(served.version, outputs, {f"{name}_us": round(each * 1e6) for name, each in spans.items()})
+
+    def _hold_answer(self, room: Claim, size: int) -> None:
+        expected = room.amount
+        self._answers.hold(room, size)
+        if room.amount > expected and self._answers.stock.is_overdrawn_by(room):
+            message = "the answer is larger than its model's others, and this client has too many that it has not read"
+            raise RefusedError(Status.UNAVAILABLE, message)
+
+    def _check_shared_outputs(self, request: Inference, served: Served, wanted: Mapping[str, int]) -> None:
+        """As far as can be done before it runs, and moves its sequence on."""
+        for name, parameters in request.outputs.items():
+            if "shared_memory_region" in parameters:
+                room, needed = self._shared_memory.room_in(parameters), served.outputs[name].fixed_bytes
+                if needed > room and not wanted[name]:
+                    raise InvalidRequestError(f"output {name!r} has {needed} bytes, and its shared memory {room}")
+
+    async def _outputs(
+        self, request: Inference, served: Served, result: Result, wanted: Mapping[str, int]
+    ) -> list[Output]:
+        outputs = []
+        for name, classes in wanted.items():
+            if classes and result[name].nbytes > SMALL:
+                async with self._classifying:  # one thread, however many ask
+                    output = await in_thread(served.output, name, result[name], classes)
+            else:
+                output = served.output(name, result[name], classes)
+            if "shared_memory_region" in (parameters := request.outputs.get(name, {})):
+                self._shared_memory.write(parameters, datatypes.to_raw(output.array))
+                output.is_in_shared_memory = True
+            outputs.append(output)
+        return outputs
+
+    def _use(self, served: Served) -> _Use:
+        return self._uses.get(served) or self._uses.setdefault(served, _Use(served))
+
+    @contextlib.contextmanager
+    def _counted(self, request: Inference, served: Served) -> Iterator[None]:
+        counts = self.counts[served.name, served.version]
+        counts.pending += 1
+        try:
+            yield
+        except Error as error:
+            status = status_of(error, request.deadline)
+            counts.fail(error, status, time.monotonic() - request.received)
+            raise RefusedError(status, str(error)) from None
+        except asyncio.CancelledError as error:
+            counts.fail(error, None, time.monotonic() - request.received)
+            raise
+        finally:
+            counts.pending -= 1
+
+
+def _bytes_in(array: Any) -> int:
+    return sum(map(len, array.flat)) + array.nbytes if array.dtype.kind == "O" else int(array.nbytes)
