@@ -1,0 +1,151 @@
+"""The parts that bound what clients share, each by itself."""
+
+import asyncio
+import json
+
+import hypothesis
+import numpy as np
+import pytest
+from hypothesis import strategies
+from tritonclient.grpc import service_pb2 as pb
+
+import nnsched
+from bare_clients import DATA, HEADERS, PING, RESET, frame, grpc_inference, message
+from nnsched._serve.inference import json_envelope, json_tensors, rpc_messages, turns
+from nnsched._serve.inference.clients import Client
+from nnsched._serve.inference.exchange import RefusedError
+from nnsched._serve.inference.rpc_uploads import Uploads
+from nnsched._serve.inference.stock import Stock
+from nnsched._serve.inference.transfers import Transfers
+from tests.graphs import parse
+from tests.inference.direct import connection
+
+MEGABYTE = 1 << 20
+
+
+def fill(stock, holder):
+    claims = []
+    while stock.has_room(holder, 1):
+        claims.append(stock.claim(holder, 1))
+    return claims
+
+
+def test_a_connection_gets_a_third_a_client_half_and_another_has_room():
+    stock, client = Stock(600), Client("rude")
+    held = [len(fill(stock, connection(client))) for _ in range(20)]
+    assert (held[0], sum(held), len(fill(stock, connection()))) == (200, 300, 100)
+
+
+async def test_waiters_take_turns_by_connection_and_one_that_leaves_takes_nothing():
+    stock, client, order = Stock(2), Client("one"), []
+    busy, other, first = connection(client), connection(client), stock.claim(connection(client), 1)
+
+    async def use(name, holder):
+        with stock.claim(holder) as claim:
+            await claim.grow_to(1)
+            order.append(name)
+
+    tasks = [asyncio.create_task(use(*each)) for each in [*zip("abcd", [busy] * 4, strict=True), ("other", other)]]
+    await asyncio.sleep(0)
+    tasks[1].cancel()  # while it waits
+    first.release()
+    tasks[0].cancel()  # as it gets its room
+    await asyncio.gather(*tasks, return_exceptions=True)
+    assert (order, stock.total, stock.waiting) == (["other", "c", "d"], 0, 0)
+
+
+async def test_only_a_slow_client_that_is_in_the_way_is_closed_early():
+    transfers, client = Transfers(MEGABYTE), Client("crowded")
+    stalled, quick, modest = connection(client), connection(client), connection()
+    claims = [
+        transfers.stock.claim(each, size)
+        for each, size in zip((stalled, quick, modest), (2 << 20, 2 << 20, 1), strict=True)
+    ]
+    with (
+        transfers.waiting_for_client(claims[0]),
+        transfers.waiting_for_client(claims[1]),
+        transfers.waiting_for_client(claims[2]),
+    ):
+        began = max(each.began for each in transfers._moving)
+        transfers.close_stalled(began + 3)
+        assert not stalled.closed
+        waiting = asyncio.create_task(transfers.make_room(transfers.stock.claim(connection(client)), MEGABYTE))
+        await asyncio.sleep(0)
+        quick.moved += MEGABYTE
+        transfers.close_stalled(began + 6)
+        assert [bool(each.closed) for each in (stalled, quick, modest)] == [True, False, False]
+        transfers.close_stalled(began + 61)
+        assert modest.closed
+    claims[0].release()
+    await waiting
+
+
+async def test_answers_that_are_larger_than_expected_do_not_pile_up(direct):
+    await direct.load(parse("(int64[1] x) => (int64[N] y) { y = Expand(x, x) }"))
+    await direct.infer({"x": np.int64([1])})
+    with (
+        direct.service.answers.stock.claim(direct.connection, 4 * MEGABYTE),
+        pytest.raises(RefusedError, match="not read"),
+    ):
+        await direct.infer({"x": np.int64([400_000])})
+    assert len((await direct.infer({"x": np.int64([1_000_000])}))["y"]) == 1_000_000  # one alone may have any size
+
+
+async def test_long_work_goes_to_one_client_after_another():
+    order = []
+
+    async def work(client):
+        turns.client.set(client)
+        await turns.for_a_piece()
+        order.append(client.machine)
+
+    await asyncio.gather(*map(work, [*[Client("rude")] * 50, Client("other")]))
+    assert order.index("other") == 1
+
+
+@hypothesis.given(strategies.integers(1, 60))
+def test_uploads_are_followed_however_they_are_cut(size):
+    padded = frame(DATA, 8, 3, b"\x02" + message(bytes(50))[:20] + b"..")
+    opening = b"." * 24 + b"".join(frame(HEADERS, 4, stream, b"head") for stream in (1, 3, 5, 7))
+    whole = frame(DATA, 0, 1, message(b"") + message(b"whole") + message(bytes(9))[:3])
+    ended = frame(DATA, 0, 5, message(bytes(99))[:9]) + frame(RESET, 0, 5, bytes(4)) + frame(DATA, 1, 7, b"\0\0")
+    data, uploads, calls = opening + whole + padded + frame(PING, 0, 0, bytes(8)) + ended, Uploads(), 0
+    while data:
+        data = data[uploads.take(memoryview(data[:size])) :]
+        calls += uploads.has_new_call
+    assert (calls, len(uploads), uploads.held, uploads.largest) == (4, 2, 23, 50)
+
+
+TRICKY = strategies.text('"\\[]{}:, data', max_size=200)
+
+
+@hypothesis.given(
+    strategies.lists(strategies.lists(strategies.lists(TRICKY, max_size=9), max_size=3), max_size=3), TRICKY
+)
+async def test_data_is_taken_out_of_json_whole(tensors, other):
+    given = {"id": other, "inputs": [{"data": each, "name": other} for each in tensors]}
+    text = json.dumps(given).replace('{"data"', '{"d\\u0061ta" ', 1)
+    turns.client.set(Client(""))
+    envelope, arrays = await json_envelope.split(memoryview(text.encode()))
+    assert [json.loads(bytes(each)) for each in arrays] == tensors
+    assert json.loads(envelope) == given | {"inputs": [{"data": [n], "name": other} for n in range(len(tensors))]}
+
+
+@pytest.mark.parametrize("text", [b"[1 2]", b"[[1][2]]", b"[1,,2]"])
+async def test_numbers_that_no_parser_has_seen_are_not_run_together(text):
+    with pytest.raises(nnsched.InvalidRequestError, match="not INT8"):
+        await json_tensors.read(text, "INT8", [1], "x")
+
+
+async def test_a_large_message_has_to_be_mostly_tensors():
+    turns.client.set(Client(""))
+    contents = {"fp32_contents": [1.0] * 100_000}
+    typed = pb.ModelInferRequest(inputs=[{"name": "x", "contents": contents}]).SerializeToString()
+    for data in grpc_inference("m", [1] * 100_000), typed:
+        assert (await rpc_messages.parsed(data, pb.ModelInferRequest)).inputs[0].name == "x"
+        with pytest.raises(nnsched.InvalidRequestError, match="is no ModelInferRequest"):
+            await rpc_messages.parsed(data[:-1], pb.ModelInferRequest)
+    shaped = pb.ModelInferRequest(inputs=[{"shape": [1] * 300_000}]).SerializeToString()
+    for data in b"\x2a\x00" * 200_000, shaped:
+        with pytest.raises(RefusedError, match="apart from its tensors"):
+            await rpc_messages.parsed(data, pb.ModelInferRequest)
