@@ -45,22 +45,11 @@ class ValueInfo(msgspec.Struct, frozen=True, gc=False):
 
 
 class Header(msgspec.Struct, frozen=True, kw_only=True):
-    """What an ONNX file says of itself, for those who ask as they would ask ONNX Runtime.
+    """What those who stand in for ONNX Runtime or for Triton need to know of a model's file."""
 
-    `types` has those of its inputs and outputs in ONNX's spelling. The inputs `with_default` can be overridden.
-    """
-
-    types: dict[str, str] = {}
-    optionals: dict[str, ValueInfo] = {}  # what those of them that are optional hold
-    with_default: tuple[ValueInfo, ...] = ()
-    producer: str = ""
-    domain: str = ""
-    description: str = ""
-    graph_name: str = ""
-    graph_description: str = ""
-    version: int | None = None
-    files: tuple[str, ...] = ()
-    is_random: bool = False
+    optionals: dict[str, ValueInfo] = {}  # what its optional inputs and outputs hold
+    files: tuple[str, ...] = ()  # of its external data
+    is_random: bool = False  # known only for a model that runs in one piece
 
 
 class Operation(msgspec.Struct, frozen=True, gc=False):

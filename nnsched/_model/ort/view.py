@@ -29,11 +29,7 @@ class OrtView(WholeView):
         inputs = [_input(ValueInfoProto(name=name, type=found.inputs[name]), options) for name in names]
         outputs = [types.value_info(name, found.outputs[name]) for name in edges.chosen_outputs(options, found.outputs)]
         self.metadata = found.metadata
-        self.header = Header(
-            types={name: types.type_name(value) for name, value in (found.inputs | found.outputs).items()},
-            with_default=tuple(types.value_info(name, found.inputs[name]) for name in found.defaults),
-            is_random=any(each in source for each in _DRAWING),
-        )
+        self.header = Header(is_random=any(each in source for each in _DRAWING))
         if options.verbatim:
             inputs = list(map(of_any_shape, inputs))
             if self.header.is_random and _SEED in source:

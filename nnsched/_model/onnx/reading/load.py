@@ -74,37 +74,20 @@ def load(
             for name in outputs
             if name in model.types and types.rank(model.types[name]) is not None
         }
-    model.header = _header(proto, model, with_default)
+    model.header = _header(model)
     return model
 
 
-def _header(proto: ModelProto, model: OnnxModel, with_default: list[str]) -> Header:
-    def text(field: str | bytes) -> str:
-        return field if isinstance(field, str) else field.decode(errors="replace")
-
-    graph = proto.graph
-    # Before version 4 every initializer had to be an input too, so none was meant as one.
-    overridable = set(with_default if proto.ir_version >= 4 else ())
-    defaulted = {
-        each.name: each.type for each in graph.input if each.name in overridable and types.element_type(each.type)
-    }
-    known = {each.name: each.type for each in model.input_protos} | defaulted
+def _header(model: OnnxModel) -> Header:
+    known = {each.name: each.type for each in model.input_protos}
     known |= {name: model.declared[name] for name in model.graph.outputs if name in model.declared}
     known |= {name: model.types[value] for name, value in model.graph.outputs.items() if value in model.types}
     return Header(
-        types={name: types.type_name(value) for name, value in known.items()},
         optionals={
             name: types.value_info(name, value.optional_type.elem_type)
             for name, value in known.items()
             if value.HasField("optional_type") and types.element_type(value)
-        },
-        with_default=tuple(types.value_info(name, value) for name, value in defaulted.items()),
-        producer=text(proto.producer_name),
-        domain=text(proto.domain),
-        description=text(proto.doc_string),
-        graph_name=text(graph.name),
-        graph_description=text(graph.doc_string),
-        version=proto.model_version if proto.HasField("model_version") else None,
+        }
     )
 
 
