@@ -120,9 +120,7 @@ def server_path(runtime: BlockingRuntime) -> Path | None:
 
 
 def has_closed(runtime: BlockingRuntime) -> bool:
-    """Or has lost the server that it started with."""
-    client = runtime._runtime._client
-    return client.closed_by is not None or client.servers_lost > 0
+    return runtime._runtime._client.closed_by is not None
 
 
 def status_of_server(runtime: BlockingRuntime) -> dict[str, Any]:

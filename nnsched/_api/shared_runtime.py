@@ -4,7 +4,7 @@ import os
 import threading
 from typing import Any
 
-from nnsched._api.blocking import BlockingRuntime, has_closed
+from nnsched._api.blocking import BlockingRuntime, connect_once, has_closed
 from nnsched._connection.remote.dialling import NoServerError
 
 
@@ -25,7 +25,7 @@ class SharedRuntime:
                 self._runtime = None
             if self._runtime is None:
                 try:
-                    self._runtime = BlockingRuntime.connect(self._socket).start()
+                    self._runtime = connect_once(self._socket).start()
                 except NoServerError:
                     self._runtime = BlockingRuntime(**self._own_options).start()
             return self._runtime
