@@ -121,7 +121,7 @@ class Compiler:
         build = functools.partial(self._build_fallback, again, setup)
         has_choice = len(compiled.choice.plans[0].devices.union(filter(setup.is_candidate, setup.devices))) > 1
         reconsider = functools.partial(self._reconsider, dataclasses.replace(again, setup=compiled.setup))
-        fallbacks = Fallbacks(build, self._observer.log, has_choice=has_choice)
+        fallbacks = Fallbacks(build, self._observer, ownership, has_choice=has_choice)
         return compiled, fallbacks, reconsider if compiled.choice.awaits_evidence else None
 
     async def identify(self, model: ModelData) -> tuple[Source, bytes]:
@@ -138,7 +138,9 @@ class Compiler:
         options = dataclasses.replace(order.options, samples=[request])
         compiled = await self._build(dataclasses.replace(order, options=options), None)
         for caution in compiled.cautions:
-            self._observer.log.write("warning", "device_disagrees", model=order.name, reason=caution)
+            self._observer.write(
+                order.ownership.programs, "warning", "device_disagrees", model=order.name, reason=caution
+            )
         return Reconsidered(compiled.plans, compiled.report, compiled.choice.awaits_evidence)
 
     async def _build(self, order: Order, setup: Setup | None) -> Compiled:
@@ -196,7 +198,9 @@ class Compiler:
 
         reasons = {str(failure): failure.device for failure in (*earlier, *failures)}
         for reason, device in reasons.items():
-            self._observer.fell_back(order.name, device=device, to=choice.plans[0].devices, reason=reason)
+            self._observer.fell_back(
+                order.ownership.programs, order.name, device=device, to=choice.plans[0].devices, reason=reason
+            )
         self._observer.log.flush()
         report = report_on(
             choice,

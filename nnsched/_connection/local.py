@@ -58,12 +58,15 @@ class LocalConnection:
         await self._core.aclose()
 
     def join(self, listener: Listener, log: Log | None = None) -> None:
-        """`log` gets the events of its requests, in place of the runtime's own."""
+        """`log` gets the events of its requests, in place of the runtime's own, and those of its models as well."""
         self._listener, self._observed = listener, ObservedProgram(log)
         self._core.programs[self.allocator] = self._shut
+        if log:
+            self._core.observer.program_logs[self._owner] = log
 
     def leave(self, reason: str) -> None:
         self._core.programs.pop(self.allocator, None)
+        self._core.observer.program_logs.pop(self._owner, None)
         for number in reversed(list(self._models)):
             self.close_model(number, reason)
         for device in self._core.devices.values():

@@ -111,6 +111,7 @@ class OpenModels:
         opening = OpenModel(
             compiled.plans,
             compiled.report,
+            ownership=ownership,
             fallbacks=fallbacks,
             reconsider=reconsider,
             build_twin=self._sharing.twin_builder(compiled.plans, options, self._gauge),

@@ -24,6 +24,7 @@ from nnsched._protocol import to_worker
 from nnsched._protocol.client import Content, Request
 from nnsched._scheduling import events
 from nnsched._scheduling.scheduler import Scheduler
+from nnsched._supervision.ownership import Owner
 from nnsched._supervision.process import Process
 from nnsched._supervision.step_set import StepSet
 from nnsched._supervision.worker import Worker
@@ -202,20 +203,20 @@ class Dispatcher:
         self._step_sets[step_set.number] = step_set
         self._tell(change)
 
-    def worker_lost(self, worker: Worker, *, expected: bool) -> None:
+    def worker_lost(self, worker: Worker, programs: Collection[Owner], *, expected: bool) -> None:
         process = worker.process
         if not expected:
-            self._observer.worker_lost(worker.device, process.exit_reason, had_job=process.has_job)
+            self._observer.worker_lost(programs, worker.device, process.exit_reason, had_job=process.has_job)
         for number in [number for number, job in self._jobs.items() if job.worker is worker]:
             self._forget_job(number, time.monotonic())
         self._tell(events.WorkerLost(process.id, DeviceLostError(process.exit_reason), process.left_job_unread))
         del self._workers[process.id]
 
-    def device_offline(self, device: str, error: Error) -> None:
-        self._observer.log.note("warning", "device_offline", device=device, reason=str(error))
+    def device_offline(self, device: str, error: Error, programs: Collection[Owner]) -> None:
+        self._observer.note(programs, "warning", "device_offline", device=device, reason=str(error))
 
-    def device_online(self, device: str) -> None:
-        self._observer.log.note("info", "device_online", device=device)
+    def device_online(self, device: str, programs: Collection[Owner]) -> None:
+        self._observer.note(programs, "info", "device_online", device=device)
 
     def job_replied(self, reply: to_worker.JobReply) -> None:
         # Apart, so that the job's spare memory is free before the next job looks for some.

@@ -8,9 +8,10 @@ import anyio
 
 from nnsched._dispatch.plan import PreparedPlan
 from nnsched._errors import Error
-from nnsched._observing.log import Log
+from nnsched._observing.observer import Observer
 from nnsched._planning.plan import Bars, Plan
 from nnsched._planning.report import PlanReport
+from nnsched._supervision.ownership import Ownership
 
 _PLANS_KEPT = 4
 _SECONDS_BEFORE_PLANNING_AGAIN = 10.0
@@ -26,10 +27,10 @@ Build = Callable[[Plan | None, Bars], Awaitable[Fallback]]
 
 
 class Fallbacks:
-    def __init__(self, build: Build, log: Log, *, has_choice: bool) -> None:
+    def __init__(self, build: Build, observer: Observer, ownership: Ownership, *, has_choice: bool) -> None:
         """`has_choice` is false if there is only one device."""
         self._build: Build | None = build
-        self._log, self._has_choice = log, has_choice
+        self._observer, self._ownership, self._has_choice = observer, ownership, has_choice
         self._made: dict[Bars, Fallback] = {}
         self._making: dict[Bars, anyio.Event] = {}
         self._failed_at: dict[Bars, float] = {}
@@ -60,7 +61,9 @@ class Fallbacks:
                 self._made[bars] = await self._build(failed.plan if bars else None, bars)
             except Error as error:
                 self._failed_at[bars] = time.monotonic()
-                self._log.write("warning", "no_fallback", model=failed.name, reason=str(error))
+                self._observer.write(
+                    self._ownership.programs, "warning", "no_fallback", model=failed.name, reason=str(error)
+                )
             finally:
                 self._making.pop(bars).set()
         return self._made.get(bars)

@@ -7,7 +7,7 @@ execution fails there too, which shows that it was to blame. Later the model tri
 import dataclasses
 import functools
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import anyio
 
@@ -25,6 +25,7 @@ from nnsched._observing.observer import Observer
 from nnsched._planning.report import PlanReport
 from nnsched._scheduling import events
 from nnsched._supervision.memory import MemoryGauge
+from nnsched._supervision.ownership import Ownership
 
 _MOST_ATTEMPTS = 4
 _FIRST_SECONDS_AWAY, _MOST_SECONDS_AWAY = 30.0, 900.0
@@ -38,6 +39,7 @@ class OpenModel:
         usual: list[PreparedPlan],
         report: PlanReport,
         *,
+        ownership: Ownership,
         fallbacks: Fallbacks,
         reconsider: Reconsider | None,
         build_twin: BuildTwin | None,
@@ -50,7 +52,7 @@ class OpenModel:
         """Several `usual` plans are replicas. There is no `build_twin` if narrower jobs would gain it nothing."""
         self.name, self.plans, self.report = usual[0].name, usual, report
         self._usual, self._usual_report = usual, report
-        self._fallbacks, self._on_change = fallbacks, on_change
+        self._ownership, self._fallbacks, self._on_change = ownership, fallbacks, on_change
         self._dispatcher, self._observer, self._tasks = dispatcher, observer, tasks
         self._scopes: set[anyio.CancelScope] = set()
         self._seconds_away = _FIRST_SECONDS_AWAY
@@ -79,14 +81,14 @@ class OpenModel:
         try:
             found = await probation.check(inputs)
         except Error as error:  # the home engine goes on serving
-            self._observer.log.write("warning", "check_failed", model=self.name, reason=str(error))
+            self._log("warning", "check_failed", model=self.name, reason=str(error))
             return
         if not found.awaits_evidence:
             self._probation = None
         if any(prepared.plan.guests for prepared in found.plans):
             self._replace_usual(found.plans, found.report)
             self._narrowing = None  # it is only for plans on the CPU
-            self._observer.log.write("info", "device_agrees", model=self.name, to=sorted(found.plans[0].devices))
+            self._log("info", "device_agrees", model=self.name, to=sorted(found.plans[0].devices))
             return
         for prepared in found.plans:
             prepared.retire()
@@ -231,7 +233,7 @@ class OpenModel:
             if any(prepared.is_damaged for prepared in (*self._usual, *self.plans)):
                 fresh = await self._fallbacks.again(self._usual[0])
                 self._replace_usual([fresh], self._usual_report)
-                self._observer.log.write("warning", "cache_damaged", model=fresh.name)
+                self._log("warning", "cache_damaged", model=fresh.name)
         await self._dispatcher.reroute(execution, self.pick())
 
     def _adopt(self, fallback: Fallback, device: str, error: Error) -> None:
@@ -243,13 +245,16 @@ class OpenModel:
             self._start(self._return_later)
         failures = (*self.report.failures, str(error), *fallback.report.failures)
         self._serve_with([new], dataclasses.replace(fallback.report, failures=failures))
-        self._observer.fell_back(new.name, device=device, to=new.devices, reason=str(error))
+        self._observer.fell_back(self._ownership.programs, new.name, device=device, to=new.devices, reason=str(error))
 
         async def evacuate() -> None:
             self._observer.log.flush()
             self._dispatcher.evacuate(old, new)
 
         self._start(evacuate)
+
+    def _log(self, level: Literal["info", "warning"], event: str, /, **fields: object) -> None:
+        self._observer.write(self._ownership.programs, level, event, **fields)
 
     def _serve_with(self, plans: list[PreparedPlan], report: PlanReport) -> None:
         self.plans, self.report = plans, report
@@ -262,7 +267,7 @@ class OpenModel:
                 break
         next_time = self._seconds_away = min(2 * self._seconds_away, _MOST_SECONDS_AWAY)
         self._serve_with(self._usual, self._usual_report)
-        self._observer.log.write("info", "plan_restored", model=self.name)
+        self._log("info", "plan_restored", model=self.name)
         await anyio.sleep(_MOST_SECONDS_AWAY)
         if self._seconds_away == next_time and self.plans is self._usual:
             self._seconds_away = _FIRST_SECONDS_AWAY

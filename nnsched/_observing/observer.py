@@ -4,8 +4,8 @@ import collections
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, get_args
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any, Literal, get_args
 
 from nnsched import _errors
 from nnsched._arrays.percentiles import percentiles
@@ -16,6 +16,8 @@ from nnsched._protocol.client import RequestInfo
 from nnsched._scheduling import events
 from nnsched._scheduling.plan import StepNeeds
 from nnsched._timing import Timing
+
+_Level = Literal["info", "warning"]
 
 _LATENCIES_KEPT = 4096
 _DEVICE_COUNTS = "jobs", "batches", "batched_requests", "preemptions", "workers_lost", "fallbacks"
@@ -87,10 +89,12 @@ class Observer:
     """Models go by their numbers. One that was never added is on trial, and is left out.
 
     A server sets `on_miss`, which gets the logger of the request's program, and what any program may know of the miss.
+    It also puts each program's log in `program_logs`, under whatever stands for that program in `note` and `write`.
     """
 
     def __init__(self, log: Log) -> None:
         self.log = log
+        self.program_logs: dict[Hashable, Log] = {}
         self.on_miss: Callable[[Any, dict[str, Any]], None] | None = None
         self._watchers: list[tuple[Callable[[Span], None], ObservedProgram]] = []
         self._models: dict[int | None, _Requests] = {}
@@ -190,13 +194,26 @@ class Observer:
         if work := self._work.pop(worker, None):
             self._account(work, max(now, work.since))
 
-    def worker_lost(self, device: str, reason: str, *, had_job: bool) -> None:
-        self._devices[device]["workers_lost"] += 1
-        self.log.note("warning", "worker_lost", device=device, reason=reason, had_job=had_job)
+    def note(self, programs: Iterable[Hashable], level: _Level, event: str, /, **fields: object) -> None:
+        """For the runtime's log, and for those programs alone: a reason may quote a worker's output, or a request."""
+        self.log.note(level, event, **fields)
+        for program in programs:
+            if log := self.program_logs.get(program):
+                log.note(level, event, **fields)
 
-    def fell_back(self, model: str, *, device: str, to: Iterable[str], reason: str) -> None:
+    def write(self, programs: Iterable[Hashable], level: _Level, event: str, /, **fields: object) -> None:
+        self.note(programs, level, event, **fields)
+        self.log.flush()
+
+    def worker_lost(self, programs: Iterable[Hashable], device: str, reason: str, *, had_job: bool) -> None:
+        self._devices[device]["workers_lost"] += 1
+        self.note(programs, "warning", "worker_lost", device=device, reason=reason, had_job=had_job)
+
+    def fell_back(
+        self, programs: Iterable[Hashable], model: str, *, device: str, to: Iterable[str], reason: str
+    ) -> None:
         self._devices[device]["fallbacks"] += 1
-        self.log.note("warning", "fallback", model=model, device=device, to=", ".join(sorted(to)), reason=reason)
+        self.note(programs, "warning", "fallback", model=model, device=device, to=", ".join(sorted(to)), reason=reason)
 
     def tidy(self, now: float) -> None:
         """To be called once a second."""

@@ -42,7 +42,7 @@ class Server:
     ) -> None:
         self._path, self._limits, self._group = path, limits, group
         self._log = Log(logger)
-        self.info, self.warning = (functools.partial(self._tell_all, level) for level in ("info", "warning"))
+        self.info, self.warning = (functools.partial(self._write, level) for level in ("info", "warning"))
         self._core = Core(settings, logger=self)
         self._overview = Overview(path, self._core)
         self._programs: dict[Program, None] = {}
@@ -156,12 +156,6 @@ class Server:
         """For events that a program can bring about as often as it likes."""
         if self._lines[event].spend_if_left(1):
             self._log.write(level, event, **fields)
-
-    def _tell_all(self, level: Literal["info", "warning"], event: str, /, **fields: object) -> None:
-        """An event of a device or a plan. Those of requests go only to their own programs."""
-        self._write(level, event, **fields)
-        for program in self._programs:
-            getattr(program, level)(event, **fields)
 
     def _status(self, asking: Program) -> dict[str, Any]:
         return self._overview.status(each for each in self._programs if each is not asking)

@@ -74,7 +74,7 @@ class DeviceWorkers:
         self.name, self.config, self.files, self.description = config.name, config, list(files), description
         self.listener, self.loop, self.spawner, self.tasks = listener, loop, spawner, tasks
         self.failure: Error | None = None  # why it is offline
-        self._offline_for: set[Owner] | None = None  # the programs whose models have given up on it; None for all
+        self._offline_for: dict[Owner, Error] = {}  # the programs whose models have given up on it; if empty, all
         self.is_cpu = description.type == "cpu"
         # A GPU takes its processes in turns, which serves urgent work far better than its streams' priorities do.
         # Other hardware may serve only one process, and stopping that would not stop its work.
@@ -94,8 +94,9 @@ class DeviceWorkers:
 
     def failure_for(self, programs: Set[Owner]) -> Error | None:
         """It may be only their models that keep workers from starting, so other programs try for themselves."""
-        is_theirs = self._offline_for is None or not self._offline_for.isdisjoint(programs)
-        return self.failure if is_theirs else None
+        if self.failure and self._offline_for:
+            return next((failure for program, failure in self._offline_for.items() if program in programs), None)
+        return self.failure
 
     def info(self, program: Owner) -> DeviceInfo:
         is_restarting = not all(each.workers for each in list(self._tenants) if program in each.ownership.programs)
@@ -110,7 +111,7 @@ class DeviceWorkers:
         )
 
     def close(self, error: Error) -> None:
-        self.failure, self._offline_for = error, None
+        self.failure, self._offline_for = error, {}
 
     def has_worked(self, lost: Worker) -> bool:
         """Whether any job has succeeded, in this worker or another."""
@@ -217,15 +218,18 @@ class DeviceWorkers:
 
     def take_stock(self) -> None:
         """The device is offline while some model has given up on it, and it has no worker that holds any."""
-        before, self.failure = self.failure, None
+        before = self._offline_for if self.failure else {}
+        self.failure, self._offline_for = None, {}
         if not any(tenant.workers for tenant in self._tenants):
-            failed = [each for each in self._tenants if each.failure and not each.is_damaged]
-            self.failure = failed[0].failure if failed else None
-            self._offline_for = {program for each in failed for program in each.ownership.programs} or None
-        if self.failure and not before:
-            self.listener.device_offline(self.name, self.failure)
-        elif before and not self.failure:
-            self.listener.device_online(self.name)
+            for tenant in self._tenants:
+                if tenant.failure and not tenant.is_damaged:
+                    self.failure = self.failure or tenant.failure
+                    programs = tenant.ownership.programs - self._offline_for.keys()
+                    self._offline_for |= dict.fromkeys(programs, tenant.failure)
+                    if untold := programs - before.keys():
+                        self.listener.device_offline(self.name, tenant.failure, untold)
+        if before and not self.failure:
+            self.listener.device_online(self.name, before.keys())
 
     def tidy(self) -> None:
         """To be called once a second. It ends the workers that are no longer needed."""

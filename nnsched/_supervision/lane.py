@@ -1,5 +1,6 @@
 """A place for one worker of a device. A worker that dies is replaced when its lane is next asked for one."""
 
+from collections.abc import Collection
 from typing import Any, Protocol
 
 from nnsched._errors import ClosedError, Error
@@ -21,10 +22,10 @@ _CPU_PATIENCE = 10
 
 class WorkerListener(Errands, Protocol):
     def worker_ready(self, worker: Worker) -> None: ...
-    def worker_lost(self, worker: Worker, *, expected: bool) -> None: ...
+    def worker_lost(self, worker: Worker, programs: Collection[Owner], *, expected: bool) -> None: ...
     def workers_changed(self, step_set: Any, change: WorkersChanged) -> None: ...
-    def device_offline(self, device: str, error: Error) -> None: ...
-    def device_online(self, device: str) -> None: ...
+    def device_offline(self, device: str, error: Error, programs: Collection[Owner]) -> None: ...
+    def device_online(self, device: str, programs: Collection[Owner]) -> None: ...
     def job_replied(self, reply: to_worker.JobReply) -> None: ...
 
 
@@ -93,7 +94,8 @@ class Lane:
                 await process.gone.wait()
             finally:
                 worker.forget_segments()
-            device.listener.worker_lost(worker, expected=self._is_closed)
+            programs = {program for ownership in self.users.values() for program in ownership.programs}
+            device.listener.worker_lost(worker, programs, expected=self._is_closed)
 
         device.tasks.start(report_its_end)
         return worker

@@ -75,13 +75,14 @@ async def test_a_device_is_offline_only_for_the_program_whose_model_gave_up_on_i
     monkeypatch.setattr(backoff, "_LONGEST_WAIT", 3600)
     dying = Device("scripted", act="die at the start", broken=str(tmp_path / "broken"))
     with ThreadedServer(checked_settings([dying])) as server:
-        async with connect(server, logger=(log := Log())) as one, connect(server) as other:
+        async with connect(server, logger=(log := Log())) as one, connect(server, logger=(others := Log())) as other:
             model = await one.compile(DOUBLE)
             (tmp_path / "broken").touch()
             os.kill(one.devices["scripted"].pids[0], signal.SIGKILL)
             await log.until("device_offline")
             (tmp_path / "broken").unlink()
             assert [runtime.devices["scripted"].status for runtime in (one, other)] == ["offline", "available"]
+            assert not others.events
             with pytest.raises(nnsched.DeviceLostError):
                 await model.run(X)
             twice = parse(
@@ -104,3 +105,19 @@ async def test_a_shared_model_falls_back_when_its_first_program_and_that_ones_fi
             (tmp_path / "a").write_bytes(RELU.SerializeToString())
             result = await models[1].run({"x": ones})
             assert set(result["y"]) == {2} and where(result) == ["onnxruntime"]
+
+
+async def test_only_those_with_the_model_open_hear_of_its_lost_worker_and_its_fallback():
+    logs = [Log() for _ in range(3)]
+    with ThreadedServer(checked_settings([Device("simulated", fail="device"), "onnxruntime"])) as server:
+        one, sharing, other = (connect(server, logger=log) for log in logs)
+        async with one, sharing, other:
+            models = [await runtime.compile(RELU) for runtime in (one, sharing)]
+            await other.compile(NEG, devices=["onnxruntime"])
+            others = set(other.devices["onnxruntime"].pids)
+            assert where(await models[0].run(X)) == ["onnxruntime"]
+            os.kill(min(set(one.devices["onnxruntime"].pids) - others), signal.SIGKILL)
+            for log in logs[:2]:
+                await log.until("fallback")
+                await log.until("worker_lost", device="onnxruntime")
+    assert server.log.of("fallback") and server.log.of("worker_lost") and not logs[2].events
