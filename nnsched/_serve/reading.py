@@ -1,8 +1,10 @@
 """Reads what one program sends, at a pace that leaves the event loop to the others as well."""
 
+import contextlib
+import gc
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import anyio
 
@@ -48,10 +50,11 @@ class ProgramReader:
             await _until_it_reads(end)
             if framer.is_amid_a_large_message:
                 await end.wait_readable()
-            start = time.thread_time()
-            if not end.receive(packets.append, READ_SIZE if framer.is_amid_a_large_message else _READ_SIZE_IN_A_FLOOD):
-                return False
-            rest = _charge(self._for_decoding, since=start)
+            size = READ_SIZE if framer.is_amid_a_large_message else _READ_SIZE_IN_A_FLOOD
+            with _timed_turn() as start:
+                if not end.receive(packets.append, size):
+                    return False
+                rest = _charge(self._for_decoding, since=start)
             while packets:
                 self._link.take(packets.pop(0))
             await anyio.sleep(min(rest, _LONGEST_REST))
@@ -67,10 +70,11 @@ class ProgramReader:
                     if not self._link.end.is_readable():
                         break
                     await anyio.lowlevel.checkpoint()
-                start = time.thread_time()
-                self._link.flush()
-                self.questions.send(self._answer(asked.pop(0)))
-                await anyio.sleep(min(_charge(self._for_answers, since=start), _LONGEST_REST_FROM_ANSWERS))
+                with _timed_turn() as start:
+                    self._link.flush()
+                    self.questions.send(self._answer(asked.pop(0)))
+                    rest = _charge(self._for_answers, since=start)
+                await anyio.sleep(min(rest, _LONGEST_REST_FROM_ANSWERS))
             await _until_it_reads(self.questions)
             await self.questions.wait_readable()
 
@@ -78,6 +82,20 @@ class ProgramReader:
 async def _until_it_reads(end: AsyncEnd) -> None:
     while end.unsent_bytes > _TOO_FAR_BEHIND:
         await anyio.sleep(_SECONDS_BETWEEN_LOOKS)
+
+
+@contextlib.contextmanager
+def _timed_turn() -> Iterator[float]:
+    """Gives its start. Garbage waits until its end: a collection goes over every program's objects, and a few of them
+    would cost whichever program they fell on seconds of rest.
+    """
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield time.thread_time()
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 def _charge(allowance: Allowance, *, since: float) -> float:

@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import gc
 import itertools
 import socket
 import threading
+import types
 
 import anyio
 import numpy as np
@@ -19,6 +21,7 @@ from nnsched._loop import in_thread
 from nnsched._os.sockets import Peer
 from nnsched._protocol import to_server
 from nnsched._serve import allowance, calls, executions, places, reading
+from nnsched._serve.program import Program
 from tests.graphs import NEG, RELU, RELU_OF_X, X, parse
 from tests.logs import Log
 from tests.serving import ThreadedServer
@@ -159,3 +162,18 @@ async def test_a_stopping_server_lets_a_program_go_without_waiting_for_the_other
             await log.until("server_lost")
             fence.signal()
             assert (await waiting)["y"].tolist() == RELU_OF_X
+
+
+async def test_no_program_pays_for_a_collection_of_the_servers_garbage(server, monkeypatch):
+    clock, charged, answer = [0.0], [], Program._answer
+
+    def collecting(program, question):
+        clock[0] += gc.isenabled()  # as if each allocation that could start one did, and that took a second
+        return answer(program, question)
+
+    monkeypatch.setattr(reading, "time", types.SimpleNamespace(thread_time=lambda: clock[0]))
+    monkeypatch.setattr(Program, "_answer", collecting)
+    monkeypatch.setattr(allowance.Allowance, "spend", lambda _, seconds: charged.append(seconds) or 0.0)
+    async with connect(server) as runtime:
+        runtime.stats()
+    assert not charged and gc.isenabled()
