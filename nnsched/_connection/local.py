@@ -3,7 +3,7 @@
 import contextlib
 import os
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -147,6 +147,9 @@ class LocalConnection:
 
     def stop(self, execution: int, error: Error) -> None:
         self._core.dispatcher.stop(execution, error)
+
+    def close_executions(self, executions: Iterable[int], reason: str) -> None:
+        self._core.dispatcher.close_executions(executions, reason)
 
     def catch_up(self) -> None:
         pass

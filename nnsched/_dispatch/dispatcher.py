@@ -6,7 +6,7 @@ import itertools
 import math
 import time
 import weakref
-from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping
 from typing import assert_never
 
 from nnsched._dispatch.device_memory import Resident
@@ -120,6 +120,10 @@ class Dispatcher:
     def close(self, reason: str, caller: Caller | None = None) -> None:
         """End the executions of one caller, or all."""
         numbers = (number for number, each in self._executions.items() if caller in (None, each.caller))
+        self.close_executions(numbers, reason)
+
+    def close_executions(self, numbers: Iterable[int], reason: str) -> None:
+        """They are in order of arrival, and none of those that remain waits for any of them."""
         self._tell(events.Closed(tuple(numbers), reason))
 
     def _supply(self, execution: ExecutionState, inputs: Mapping[str, Content]) -> None:

@@ -5,6 +5,8 @@ import time
 import weakref
 from collections.abc import Mapping
 
+import anyio
+
 from nnsched._connection import DeviceValue, ModelInfo, Request, RequestInfo, StreamHandle, Success, Target
 from nnsched._connection.local import LocalConnection
 from nnsched._errors import ClosedError, DeadlineMissedError, Error, ResourceExhaustedError, dependency_error
@@ -22,6 +24,7 @@ _ROOM_FOR_AN_INPUT = 2 * INLINE_BYTES
 # A result or a state costs the server about so many bytes, however small its value is.
 _BYTES_A_LOAN, _FEWEST_LOANS, _MOST_LOANS = 1024, 1 << 16, 1 << 20
 _LOANS_ON_THEIR_WAY = 1 << 17  # receipts, even those of refusals
+_ENDED_IN_A_TURN = 64  # which take about a millisecond
 
 
 @dataclasses.dataclass(slots=True)
@@ -118,6 +121,14 @@ class ProgramExecutions:
             error.phase, error.behind = "queued", message.behind
         if message.model in self.models:
             self._connection.count_unsent(message.model, message.request, error)
+
+    async def end_most(self, reason: str) -> None:
+        """All but so few that one turn of the loop can end them. The latest first, as they may wait for the others."""
+        numbers = [self._base + number for number in self._live]
+        while len(numbers) > _ENDED_IN_A_TURN:
+            self._connection.close_executions(numbers[-_ENDED_IN_A_TURN:], reason)
+            del numbers[-_ENDED_IN_A_TURN:]
+            await anyio.lowlevel.cancel_shielded_checkpoint()
 
     def execution_started(self, execution: int) -> None:
         self._link.post(to_server.Started(execution - self._base))

@@ -69,7 +69,7 @@ class Program:
             self._link.send(to_server.Farewell(f"it could not follow this program: {self.fault}", may_return=False))
         finally:
             self._link.close()
-            self._leave()
+            await self._leave()
             self._link.loans.close()  # with the receipts of what has just ended
             with anyio.CancelScope(shield=True):
                 await in_thread(self.connection.allocator.close)
@@ -110,7 +110,7 @@ class Program:
 
     async def _part(self) -> None:
         """Once it has the farewell, the program may take its memory for its own again."""
-        self._leave()
+        await self._leave()
         self._link.loans.end_lending()
         with anyio.move_on_after(_SECONDS_TO_PART):
             while self._link.loans.has_borrowed:
@@ -123,7 +123,8 @@ class Program:
     def _statistics(self) -> to_server.Answer:
         return to_server.Answer(0, self.connection.stats(), self.connection.devices())
 
-    def _leave(self) -> None:
+    async def _leave(self) -> None:
+        await self.executions.end_most(self._reason)
         self.connection.leave(self._reason)
         self.executions.models.clear()
         self._tracing.close()

@@ -177,3 +177,30 @@ async def test_no_program_pays_for_a_collection_of_the_servers_garbage(server, m
     async with connect(server) as runtime:
         runtime.stats()
     assert not charged and gc.isenabled()
+
+
+async def test_the_requests_of_a_program_that_leaves_end_a_few_in_each_turn(monkeypatch):
+    monkeypatch.setattr(executions, "_ENDED_IN_A_TURN", 2)
+    in_this_turn, counts, ended = [], [], Program.execution_ended
+
+    def counting(program, execution, outcome):
+        in_this_turn.append(execution)
+        counts.append(len(in_this_turn))
+        asyncio.get_running_loop().call_soon(in_this_turn.clear)
+        ended(program, execution, outcome)
+
+    monkeypatch.setattr(Program, "execution_ended", counting)
+    with ThreadedServer() as server:
+        async with connect(server) as runtime:
+            model = await runtime.compile(RELU)
+            chain = [model.submit(X, wait_for=[Fence()])]
+            for _ in range(6):
+                chain.append(model.submit({"x": chain[-1]["y"]}))
+            runtime.stats()  # so the server has them all
+            server.stop()
+            server.stop()
+            for execution in chain:
+                with pytest.raises(ClosedError, match="shutting down") as closed:
+                    await execution
+                assert closed.value.transient
+    assert len(counts) == 7 and max(counts) == 2
