@@ -275,3 +275,21 @@ async def test_a_restart_while_the_programs_loop_is_blocked_fails_no_request(ser
         servers.end()
         servers.start()
         assert (await model.run(X))["y"].tolist() == RELU_OF_X
+
+
+async def test_a_server_that_goes_as_soon_as_it_is_joined_is_only_away(servers, monkeypatch):
+    servers.start()
+    async with servers.connect() as runtime:
+        await servers.lose()
+        joining = runtime._client.connection.joining
+        welcomed = joining.welcomed
+
+        def lose_at_once(server, welcome):  # as when its farewell comes in the same read
+            welcomed(server, welcome)
+            server._part(ClosedError("it has gone again", transient=True))
+
+        monkeypatch.setattr(joining, "welcomed", lose_at_once)
+        servers.start()
+        with pytest.raises(ClosedError, match="gone again") as lost:
+            await runtime.compile(RELU)
+        assert lost.value.transient

@@ -95,7 +95,7 @@ class Joining:
             self._end_look()
             self._listener.not_found(self._why_away)
         elif self.rejoins and isinstance(error, ClosedError) and error.transient:
-            self.server = None
+            self.server, self._why_away = None, error
             self._listener.lost(server, error)
         else:
             final = ClosedError(str(error))
