@@ -107,6 +107,13 @@ class Allocator:
         self._reserves.expect(rank := rank_of(priority, has_deadline=has_deadline))
         return self._ranked.get(rank) or self._ranked.setdefault(rank, _Ranked(self, rank))
 
+    def successor(self, limit: int) -> "Allocator":
+        """An empty one, which keeps memory for the same urgent requests."""
+        new = Allocator(limit)
+        for rank in self._reserves.ranks:
+            new._reserves.expect(rank)
+        return new
+
     def allocate(self, size: int, rank: int | None = None) -> Block:
         size = _size_class(size)
         with self._lock:

@@ -19,6 +19,10 @@ class Reserves:
         self._seen = [rank_of(Priority.MEDIUM, has_deadline=False)]  # from the highest down
         self._held, self._peaks = [0] * _RANKS, [0] * _RANKS
 
+    @property
+    def ranks(self) -> list[int]:
+        return list(self._seen)
+
     def expect(self, rank: int) -> None:
         if rank not in self._seen:
             self._seen = sorted([*self._seen, rank], reverse=True)

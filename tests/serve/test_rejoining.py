@@ -36,8 +36,8 @@ class Servers:
     def __init__(self, path):
         self.path, self.log, self._running, self._count = path, Log(), contextlib.ExitStack(), 0
 
-    def start(self, devices=("onnxruntime",)):
-        self._server = self._running.enter_context(ThreadedServer(checked_settings(devices), path=self.path))
+    def start(self, devices=("onnxruntime",), **limits):
+        self._server = self._running.enter_context(ThreadedServer(checked_settings(devices), path=self.path, **limits))
 
     def end(self):
         self._server.stop()  # so that leaving, which stops it again, waits for no request
@@ -293,3 +293,12 @@ async def test_a_server_that_goes_as_soon_as_it_is_joined_is_only_away(servers, 
         with pytest.raises(ClosedError, match="gone again") as lost:
             await runtime.compile(RELU)
         assert lost.value.transient
+
+
+async def test_memory_is_still_kept_for_urgent_inputs_after_a_restart(servers):
+    servers.start(memory=1 << 22)
+    async with servers.connect() as runtime:
+        models = [await runtime.compile(NEG, priority=priority) for priority in ("high", "medium")]
+        await servers.lose()
+        with pytest.raises(nnsched.ResourceExhaustedError, match="for more urgent ones"):
+            models[1].submit({"x": np.zeros(7 * LARGE, "f")})

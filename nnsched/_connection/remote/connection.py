@@ -336,5 +336,5 @@ class RemoteConnection:
                 await in_thread(self.allocator.trim)
 
     def _renew_allocator(self, limit: int) -> None:
-        old, self.allocator = self.allocator, Allocator(limit)
+        old, self.allocator = self.allocator, self.allocator.successor(limit)
         self._tasks.start(functools.partial(in_thread, old.retire))
