@@ -252,9 +252,12 @@ async def test_restarts_leave_nothing_and_a_runtime_closes_while_the_server_is_a
         for turn in range(3):
             await model.run(x)
             joined.add(runtime._client.connection.joining.server)
+            retired = asyncio.Event()
+            weakref.finalize(runtime._client.connection.allocator, runtime._client.loop.call_soon, retired.set)
             await servers.lose()
             with pytest.raises(ClosedError):
                 await model.run(x)
+            await retired.wait()  # a thread gives back the old pool
             gc.collect()
             counts.append(descriptors())
             if turn < 2:
