@@ -9,6 +9,7 @@ import functools
 import gzip
 import itertools
 import json
+import logging
 import multiprocessing
 import os
 import random
@@ -301,10 +302,10 @@ KINDS = {
 
 @contextlib.contextmanager
 def running(kind: Kind, started: Any) -> Iterator[Any]:
-    """In a process of its own, which is given. It is nice, since a real one would not use the server's cores."""
+    """In a process of its own, which is given."""
 
     def run() -> None:
-        os.nice(19)
+        logging.getLogger("asyncio").setLevel(logging.ERROR)  # it warns of writes after the server has hung up
         with contextlib.suppress(TimeoutError):
             asyncio.run(asyncio.wait_for(kind.act(started), SECONDS_AT_MOST))
 

@@ -7,7 +7,7 @@ from typing import Any
 import rude_clients
 from benchmarks.harness import p99_ms, remark, report
 
-_SECONDS_TO_BEGIN, _SECONDS, _SECONDS_APART = 1.2, 2.0, 0.005
+_SECONDS_TO_BEGIN, _SECONDS, _SECONDS_APART = 1.0, 2.0, 0.005
 
 
 async def _beside(kind: rude_clients.Kind, server: Any) -> tuple[float, int]:

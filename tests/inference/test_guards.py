@@ -135,7 +135,8 @@ async def test_a_token_tls_and_shared_memory(tmp_path):
             assert await client("is_server_ready")
             for headers in None, {"authorization": "Bearer secre"}:
                 assert (await client.refusal(client.infer("relu", X, headers=headers)))[0] == 401
-            assert (await client.infer("relu", X, **allowed)).as_numpy("y").tolist() == RELU_OF_X
+            large = np.arange(2.5e5, dtype=np.float32)
+            assert np.array_equal((await client.infer("relu", {"x": large}, **allowed)).as_numpy("y"), large)
             assert (await client.infer("halves", {"x": BFLOAT16}, **allowed)).as_numpy(
                 "y"
             ).tolist() == BFLOAT16.tolist()

@@ -85,3 +85,12 @@ async def test_they_are_freed_when_idle_and_one_client_cannot_take_them_all(dire
     assert await step(direct, 5, key=2, start=True) == 5  # which takes no further place
     assert await step(direct, 1, key=4, start=True, connection=connection()) == 1
     assert [sequences.expire(time.monotonic() + seconds) or len(sequences) for seconds in (1000, 9001)] == [3, 0]
+
+
+async def test_one_whose_answer_cannot_be_delivered_ends_rather_than_going_on_wrongly(direct):
+    text = "(int64[1] x, int64[1] s) => (int64[N] y, int64[1] t) { t = Add(s, x)  y = Expand(t, x) }"
+    await direct.load(parse(text), STATE)
+    await step(direct, 1, start=True)
+    with pytest.raises(RefusedError, match="classification has .* its sequence has ended"):
+        await step(direct, 200_000, outputs={"y": {"classification": 200_000}})
+    assert await outcomes(step(direct, 1)) == ["refused"]

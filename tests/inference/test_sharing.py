@@ -1,7 +1,10 @@
 """The parts that bound what clients share, each by itself."""
 
 import asyncio
+import functools
 import json
+import os
+import tempfile
 
 import hypothesis
 import numpy as np
@@ -15,6 +18,7 @@ from nnsched._serve.inference import json_envelope, json_tensors, rpc_messages, 
 from nnsched._serve.inference.clients import Client
 from nnsched._serve.inference.exchange import RefusedError
 from nnsched._serve.inference.rpc_uploads import Uploads
+from nnsched._serve.inference.shared_memory import SharedMemory
 from nnsched._serve.inference.stock import Stock
 from nnsched._serve.inference.transfers import Transfers
 from tests.graphs import parse
@@ -91,12 +95,27 @@ async def test_answers_that_are_larger_than_expected_do_not_pile_up(direct):
     assert len((await direct.infer({"x": np.int64([1_000_000])}))["y"]) == 1_000_000  # one alone may have any size
 
 
+def test_regions_of_shared_memory_are_bounded_and_cleared_for_each_client():
+    memory, rude, other = SharedMemory(is_on=True, most_bytes=100), connection(), connection(Client("elsewhere"))
+    with tempfile.NamedTemporaryFile(dir="/dev/shm") as file:
+        file.truncate(60)
+        register = functools.partial(memory.register, key=os.path.basename(file.name), offset=0, byte_size=60)
+        with pytest.raises(nnsched.ResourceExhaustedError, match="too many regions"):
+            for number in range(257):
+                register(str(number), connection=rude)
+        register("other", connection=other)
+    memory.unregister("", connection())
+    assert [each["name"] for each in memory.status("")] == ["other"]
+    with pytest.raises(nnsched.ResourceExhaustedError, match="120 bytes"):
+        memory.bytes_in([{"shared_memory_region": "other", "shared_memory_byte_size": 60}] * 2)
+
+
 async def test_long_work_goes_to_one_client_after_another():
     order = []
 
     async def work(client):
         turns.client.set(client)
-        await turns.for_a_piece()
+        await turns.for_long_work()
         order.append(client.machine)
 
     await asyncio.gather(*map(work, [*[Client("rude")] * 50, Client("other")]))

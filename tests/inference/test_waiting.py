@@ -48,7 +48,7 @@ async def test_a_deadline_stops_even_what_has_started(gated):
 async def test_a_flood_waits_behind_itself_and_keeps_its_limits_there(gated):
     direct, gate = gated
     order, (use,) = [], direct.service.inferences._uses.values()
-    use.places[None].capacity = 6
+    use.places[None, False].capacity = 6
 
     async def infer(name, **options):
         assert await direct.infer(X, **options) == ANSWER
@@ -58,7 +58,8 @@ async def test_a_flood_waits_behind_itself_and_keeps_its_limits_there(gated):
     calls.append(asyncio.create_task(infer("neighbour", connection=connection())))
     await asyncio.sleep(0)
     assert await status(direct.infer(X, timeout=1000)) is Status.UNAVAILABLE
-    assert await status(direct.infer(X, deadline_us=1000)) is Status.DEADLINE_EXCEEDED
+    with use.places[None, True].claim(direct.connection, 48):
+        assert await status(direct.infer(X, deadline_us=1000)) is Status.DEADLINE_EXCEEDED
     gate.open()
     await asyncio.gather(*calls)
     assert order.index("neighbour") == 2

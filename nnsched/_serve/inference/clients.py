@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from nnsched._os import sockets
 
-_REFUSALS_A_ROUND = _CALLS_BEGUN = 16
+_SHORT_WORK_A_ROUND = _CALLS_BEGUN = 8
 
 
 class Client:
@@ -17,7 +17,7 @@ class Client:
 
     def __init__(self, machine: str) -> None:
         self.machine = machine
-        self.long_work, self.refusals = asyncio.Lock(), asyncio.Semaphore(_REFUSALS_A_ROUND)
+        self.long_work, self.short_work = asyncio.Lock(), asyncio.Semaphore(_SHORT_WORK_A_ROUND)
         self.beginning = asyncio.Semaphore(_CALLS_BEGUN)  # its calls that gRPC's library has yet to give us
 
 

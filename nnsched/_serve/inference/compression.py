@@ -16,7 +16,7 @@ async def unpacked(chunks: AsyncIterator[bytes], coding: str) -> AsyncIterator[b
         async for chunk in chunks:
             is_full = True
             while chunk or is_full:
-                await turns.for_a_piece()
+                await turns.for_long_work()
                 yield (piece := unpacker.decompress(chunk, _BYTES_UNPACKED))
                 if unpacker.unused_data:
                     raise zlib.error("more follows its end")
@@ -30,6 +30,6 @@ async def unpacked(chunks: AsyncIterator[bytes], coding: str) -> AsyncIterator[b
 async def packed(chunks: Iterable[bytes], coding: str) -> list[bytes]:
     packer, parts = zlib.compressobj(1, wbits=CODINGS[coding]), []
     for chunk in chunks:
-        await turns.for_a_piece()
+        await turns.for_long_work()
         parts.append(packer.compress(chunk))
     return [*parts, packer.flush()]

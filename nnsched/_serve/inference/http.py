@@ -2,7 +2,6 @@
 
 import contextlib
 import ipaddress
-import logging
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, cast
@@ -10,7 +9,6 @@ from typing import Any, cast
 import msgspec
 import prometheus_client
 from aiohttp import web
-from aiohttp.http import HttpProcessingError
 
 from nnsched import Error, InvalidRequestError
 from nnsched._serve.front import Address
@@ -37,11 +35,8 @@ class _Control(msgspec.Struct):
 @contextlib.asynccontextmanager
 async def serving(service: Service, address: Address) -> AsyncIterator[Address]:
     """Gives the address, with the port that it got."""
-    # A client hears of its own bad request. In the log, it could fill the disk.
-    (logger := logging.getLogger("aiohttp.server")).addFilter(_is_our_fault)
     runner = web.AppRunner(
         _Routes(service, address).application(),
-        logger=logger,
         access_log=None,
         handler_cancellation=True,
         auto_decompress=False,
@@ -58,11 +53,6 @@ async def serving(service: Service, address: Address) -> AsyncIterator[Address]:
     finally:
         await runner.cleanup()
         await listener.flush()
-
-
-def _is_our_fault(record: logging.LogRecord) -> bool:
-    clients_faults = HttpProcessingError, web.RequestPayloadError, ConnectionError
-    return not (record.exc_info and isinstance(record.exc_info[1], clients_faults))
 
 
 class _Routes:
@@ -102,7 +92,7 @@ class _Routes:
                 if request.match_info.route.name != "health":  # an orchestrator's probes have no token
                     self._service.check_token(request.headers.get("Authorization", ""))
                 if request.match_info.handler != self._infer:
-                    await turns.for_a_piece()
+                    await turns.for_long_work()
                 return await handler(request)
             except web.HTTPException as error:
                 response = _json({"error": f"{error.reason}: {request.method} {request.raw_path:.200}"}, error.status)
@@ -110,7 +100,7 @@ class _Routes:
                 response = _json({"error": text_of(error)}, status_of(error).value)
                 if response.status == Status.UNAUTHENTICATED.value:
                     response.headers["WWW-Authenticate"] = "Bearer"
-            await turns.for_a_refusal()
+            await turns.for_short_work()
             return response
 
     def _check_not_a_page(self, request: web.Request) -> None:

@@ -26,7 +26,7 @@ async def read(request: web.Request, bodies: Transfers, claim: Claim, limit: int
     elif coding != "identity":
         raise InvalidRequestError(f"Content-Encoding is {coding!r}; expected gzip or deflate")
     try:
-        return memoryview(await bodies.gather(chunks, claim, most=limit if size is None else size))
+        return await bodies.gather(chunks, claim, most=limit if size is None else size)
     except (HttpProcessingError, web.RequestPayloadError) as error:
         raise InvalidRequestError(f"the body has broken off: {error}") from None
 

@@ -94,7 +94,7 @@ async def read_inference(request: web.Request, body: memoryview, service: Servic
 
 async def _request_in(text: memoryview) -> _Request:
     if len(text) > SMALL:
-        await turns.for_a_piece()
+        await turns.for_long_work()
     if len(text) <= MOST_ENVELOPE:
         return decoded(text, _Request)
     envelope, arrays = await json_envelope.split(text)

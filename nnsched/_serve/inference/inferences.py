@@ -4,6 +4,7 @@ import asyncio
 import collections
 import contextlib
 import dataclasses
+import math
 import time
 import weakref
 from collections.abc import Iterator, Mapping
@@ -24,7 +25,7 @@ from nnsched._serve.inference.time_limits import WaitLimit
 from nnsched._serve.inference.transfers import SMALL, Transfers
 
 _LONGEST_LABEL = 1024
-_LEAST_PLACES = 192  # in the runtime's queue, for each model and priority
+_LEAST_PLACES = 48  # in the runtime's queue
 _ANSWERS_REMEMBERED, _FIRST_GUESS = 16, 1 << 20
 
 
@@ -34,7 +35,8 @@ class _Use:
     def __init__(self, served: Served) -> None:
         # Enough for one connection to keep every core in whole batches.
         count = max(_LEAST_PLACES, 6 * machine.usable_cores() * served.most_in_a_batch)
-        self.places: Mapping[Priority | None, Stock] = collections.defaultdict(lambda: Stock(count))
+        # By priority and by whether there is a deadline, so that none waits here behind what it would overtake there.
+        self.places: Mapping[tuple[Priority | None, bool], Stock] = collections.defaultdict(lambda: Stock(count))
         self.sizes: collections.deque[int] = collections.deque(maxlen=_ANSWERS_REMEMBERED)
         self.declared = sum(port.fixed_bytes or _FIRST_GUESS for port in served.outputs.values())
 
@@ -88,7 +90,7 @@ class Inferences:
         wanted, (inputs, rows) = served.wanted(request), served.inputs_for(request)
         self._check_shared_outputs(request, served, wanted)
         use = self._use(served)
-        places, connection = use.places[terms.priority], admitted.room.connection
+        places, connection = use.places[terms.priority, terms.deadline < math.inf], admitted.room.connection
         if not places.has_room(connection, 1) and places.total + places.waiting >= served.most_queued:
             raise RefusedError(Status.UNAVAILABLE, f"{served.name} has {served.most_queued} requests waiting")
         with places.claim(connection) as place:

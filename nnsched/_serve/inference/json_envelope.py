@@ -33,7 +33,7 @@ async def _end_of_array(text: memoryview, at: int) -> int:
     depth = quotes = items = 0
     size = 256  # since a request may have a thousand short ones
     while at < len(text):
-        await turns.for_a_piece()
+        await turns.for_long_work()
         piece = bytes(text[at : at + size]).replace(b"\\\\", b"__").replace(b'\\"', b"__")
         if piece.endswith(b"\\") and len(piece) > 1:
             piece = piece[:-1]  # what it escapes is in the next one

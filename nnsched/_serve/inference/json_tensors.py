@@ -46,7 +46,7 @@ async def _numbers(text: memoryview, dtype: np.dtype[Any], count: int) -> NDArra
             piece, _, rest = piece.rpartition(b",")
             if len(rest := re.sub(rb"\s+", b" ", rest)) > _BYTES_A_PIECE:
                 raise ValueError("a number is too long")
-            await turns.for_a_piece()
+            await turns.for_long_work()
         numbers = msgspec.json.decode(b"[%s]" % (piece if count else piece.replace(b",", b" ")), type=list[kind])
         if filled + len(numbers) > count:
             raise ValueError(f"it has over the {count} elements of its shape")
@@ -61,7 +61,7 @@ async def write(array: NDArray[Any]) -> list[bytes]:
     flat, parts = array.reshape(-1), [b"["]
     for start in range(0, flat.size, _ELEMENTS_A_PIECE):
         if start:
-            await turns.for_a_piece()
+            await turns.for_long_work()
         piece = flat[start : start + _ELEMENTS_A_PIECE]
         is_plain = piece.dtype.kind in "biuO" or np.isfinite(piece).all()
         text = msgspec.json.encode(piece.tolist()) if is_plain else json.dumps(piece.tolist()).encode()

@@ -11,8 +11,11 @@ import sys
 import time
 from pathlib import Path
 
+import grpc
 import msgspec
 import uvloop
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 import nnsched
 from nnsched._observing.log import Log
@@ -58,10 +61,17 @@ async def _work(service: Service) -> None:
     service.repository.phase = "stopping"
 
 
+def _is_not_a_clients_fault(record: logging.LogRecord) -> bool:
+    """The libraries log a traceback for one that sends rubbish or leaves early, with which it could fill the disk."""
+    theirs = HttpProcessingError, web.RequestPayloadError, ConnectionError, grpc.aio.InternalError
+    return not (record.exc_info and isinstance(record.exc_info[1], theirs))
+
+
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the server says when to end
     sys.argv[0] = "nnsched HTTP and gRPC"  # for `nnsched status`
     logging.basicConfig(level=logging.INFO, format="%(levelname)s %(message)s")
+    logging.root.handlers[0].addFilter(_is_not_a_clients_fault)
     process.keep_freed_memory()
     options = msgspec.json.decode(sys.stdin.buffer.readline(), type=FrontOptions)
     try:

@@ -47,12 +47,8 @@ async def serving(service: Service, address: Address) -> AsyncIterator[Address]:
         "grpc.per_message_decompression": 0,  # it would unpack all that have come, at once and with no room for them
     }
     server = grpc.aio.server(options=list(options.items()))
-    with tempfile.TemporaryDirectory() as folder:  # the socket lives on without a name, so none is left behind
-        server.add_insecure_port(f"unix:{folder}/socket")
-        own = os.open(f"{folder}/socket", os.O_PATH)
-    relays = Relays(
-        f"/proc/self/fd/{own}", most_unplaced=service.bodies.stock.capacity, most_messages=2 * _MOST_ON_A_CONNECTION
-    )
+    path = _listen_privately(server, os.path.dirname(os.fsdecode(service.options.socket)))
+    relays = Relays(path, most_unplaced=service.bodies.stock.capacity, most_messages=2 * _MOST_ON_A_CONNECTION)
     server.add_generic_rpc_handlers([_Routes(service, relays)])
     await server.start()
     listener = Listener(service.options, functools.partial(Relay, relays), alpn="h2", seconds_idle=math.inf)
@@ -62,6 +58,15 @@ async def serving(service: Service, address: Address) -> AsyncIterator[Address]:
     finally:
         await server.stop(_SECONDS_TO_FINISH)
         await listener.flush()
+
+
+def _listen_privately(server: Any, parent: str) -> str:
+    """Gives a path for this process alone. The socket lives on without a name, so none is ever left behind."""
+    with tempfile.TemporaryDirectory(dir=parent) as folder:
+        # By a descriptor, since a socket's path has to be short. It stays open, as the library uses it again to stop.
+        path = f"/proc/self/fd/{os.open(folder, os.O_PATH)}/socket"
+        server.add_insecure_port(f"unix:{path}")
+        return f"/proc/self/fd/{os.open(path, os.O_PATH)}"
 
 
 class _Routes(grpc.GenericRpcHandler):
@@ -95,9 +100,10 @@ class _Routes(grpc.GenericRpcHandler):
             if (relay := self._relays.relay_for(context)) is None:
                 raise asyncio.CancelledError
             connection = relay.connection
-            relay.call_has_begun()
             turns.client.set(connection.client)
             has_room = self._calls.has_room(connection, 1)
+            if has_room:  # otherwise it goes on counting for a while, which slows its client down
+                relay.call_has_begun()
             lasting = contextlib.ExitStack()  # until its answer has left, which is after this returns
             lasting.enter_context(connection)
             lasting.enter_context(self._calls.claim(connection, int(has_room)))
@@ -110,10 +116,8 @@ class _Routes(grpc.GenericRpcHandler):
                 return await call(context, relay, lasting)
             except Error as error:
                 code, text = grpc.StatusCode[status_of(error).name], text_of(error)
-            except grpc.aio.InternalError:  # its client has left, and the library would log a failure to tell it so
-                raise asyncio.CancelledError from None
             if has_room:  # or there would be no bound on those that wait here
-                await turns.for_a_refusal()
+                await turns.for_short_work()
             await context.abort(code, text)  # which sends no headers first, so that its client may try another server
             return None
 
@@ -138,7 +142,7 @@ class _Routes(grpc.GenericRpcHandler):
     ) -> bytes:
         with self._service.bodies.stock.claim(relay.connection) as body:
             request = await self._read(context, relay, body, kind)
-            await turns.for_a_piece()
+            await turns.for_long_work()
             response = await answer(request, relay.connection)
         return self._sent(response, lasting.enter_context(self._service.answers.stock.claim(relay.connection)), lasting)
 

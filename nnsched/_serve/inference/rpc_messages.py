@@ -61,7 +61,7 @@ async def parsed(data: bytes, kind: Any) -> Any:
     """Two bytes can stand for a whole message, so a large one is first seen to be mostly tensors."""
     try:
         if len(data) > SMALL:
-            await turns.for_a_piece()
+            await turns.for_long_work()
         if len(data) > MOST_ENVELOPE:
             if kind is not pb.ModelInferRequest:
                 raise exchange.envelope_too_large()
@@ -154,7 +154,7 @@ async def _from_contents(tensor: Any, shape: list[int], subject: str) -> NDArray
     flat = np.empty(count, dtype)
     for start in range(0, count, _ELEMENTS_A_PIECE):
         if start:
-            await turns.for_a_piece()
+            await turns.for_long_work()
         piece = values[start : start + _ELEMENTS_A_PIECE]
         try:
             flat[start : start + len(piece)] = datatypes.from_strings(piece, subject) if dtype.kind == "O" else piece

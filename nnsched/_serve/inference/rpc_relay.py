@@ -118,7 +118,7 @@ class Relay(asyncio.Protocol):
                 await beginning.acquire()
                 self._beginning.append(asyncio.get_running_loop().call_later(_SECONDS_TO_BEGIN, self.call_has_begun))
             elif taken < len(data):
-                await turns.for_a_piece()
+                await turns.for_long_work()
         if sent < taken and not self._inner.is_closing():
             self._inner.write(data[sent:])
 

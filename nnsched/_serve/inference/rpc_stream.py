@@ -38,6 +38,7 @@ class Stream:
                     self._claims.update(claims)
                     with self._relay.holding(len(data)):
                         await place.grow_to(1)
+                        await turns.for_short_work()
                     response = pb.ModelStreamInferResponse()
                     admitted = await self._admit(data, body, room, response)
                     before = tasks.create_task(self._answer(admitted, response, claims, before))
@@ -74,7 +75,6 @@ class Stream:
         body.release()
         if failure:
             response.error_message = text_of(failure)
-            await turns.for_a_refusal()
         response.infer_response.parameters["triton_final_response"].bool_param = True
         data = response.SerializeToString()
         del response
@@ -83,6 +83,7 @@ class Stream:
             await before
         if failure and self._ends_on_error:
             raise failure
+        await turns.for_short_work()
         with self._service.answers.waiting_for_client(room):
             await self._context.write(data)
         for claim in claims:

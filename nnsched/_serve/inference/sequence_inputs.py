@@ -40,8 +40,8 @@ class SequenceInputs:
         self._kept = {name: output for name, output in carry.items() if name not in self._shown}
         self.kept_outputs = set(self._kept.values())
         self.has_variables = bool(submitter_of(model).info.variables)
-        if carry:
-            model.state(carry, initial=self._initial)  # which checks each pair
+        if carry or (self.has_variables and configured.config.HasField("sequence_batching")):
+            model.state(carry, initial=self._initial)  # which checks that they can be carried
 
     def new_memory(self) -> Memory:
         state = None

@@ -5,6 +5,8 @@ import dataclasses
 import time
 from collections.abc import AsyncIterator, Iterator
 
+import numpy as np
+
 from nnsched._serve.inference.exchange import RefusedError, Status
 from nnsched._serve.inference.stock import Claim, Stock
 
@@ -36,22 +38,24 @@ class Transfers:
         """For bytes that exist already."""
         claim.resize(size if size > SMALL else 0)
 
-    async def gather(self, chunks: AsyncIterator[bytes], claim: Claim, *, most: int) -> bytearray:
+    async def gather(self, chunks: AsyncIterator[bytes], claim: Claim, *, most: int) -> memoryview:
         """Room is taken only once it turns out large, so it costs a client more than a header to hold some."""
-        body, is_small = bytearray(), True
+        body, size = memoryview(bytearray(min(SMALL, most))), 0
         with contextlib.ExitStack() as waiting:
             waiting.enter_context(self.waiting_for_client(claim))
             async for chunk in chunks:
-                body += chunk
                 claim.connection.moved += len(chunk)
-                check_size(len(body), most)
-                if is_small and len(body) > SMALL:
-                    is_small = False
+                check_size(end := size + len(chunk), most)
+                if end > len(body):
                     waiting.close()  # this wait is not of its making
                     await claim.grow_to(most)
                     waiting.enter_context(self.waiting_for_client(claim))
-        self.hold(claim, len(body))
-        return body
+                    # Its pages come as they are filled, whereas a buffer that grew would be copied again and again.
+                    start, body = body, np.empty(most, np.uint8).data
+                    body[:size] = start[:size]
+                body[size:end], size = chunk, end
+        self.hold(claim, size)
+        return body[:size]
 
     @contextlib.contextmanager
     def waiting_for_client(self, claim: Claim) -> Iterator[None]:
