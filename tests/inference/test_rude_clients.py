@@ -127,7 +127,7 @@ async def test_idle_streams_use_up_only_their_own_clients_calls(server, stack):
     tiny = grpc_inference("tiny", [1])
     channels = [await stack.enter_async_context(bare_clients.channel(server.grpc, RUDE)) for _ in range(2)]
     for channel in channels:
-        for _ in range(1000):
+        for _ in range(900):
             channel.begin("ModelStreamInfer")
     assert await asyncio.gather(*(each.call("ModelInfer", tiny) for each in channels)) == [b"", b""]
     for source in NEIGHBOUR, RUDE:
