@@ -61,8 +61,8 @@ class _Request:
 
     async def send(self, session: aiohttp.ClientSession, seconds: float) -> tuple[int, bytes]:
         parameters: dict[str, Any] = {"priority": _PRIORITIES[self.stream.priority]}
-        if seconds < math.inf:
-            parameters["timeout"] = max(1, round(seconds * 1e6))
+        if seconds < math.inf:  # Triton knows only the first, and nnsched stops a running request only for the second
+            parameters["timeout"] = parameters["deadline_us"] = max(1, round(seconds * 1e6))
         if self._is_binary:
             parameters["binary_data_output"] = True
         head = msgspec.json.encode({"parameters": parameters, "inputs": self._inputs})
