@@ -249,3 +249,7 @@ def no_such_output(model: ModelInfo, name: object) -> InvalidRequestError:
 
 def kept_by_state(model: ModelInfo, name: str) -> InvalidRequestError:
     return InvalidRequestError(f"output {name!r} of {model.name} is carried by the state, and so is not in the result")
+
+
+def number_of(execution: Execution) -> int:
+    return execution._record.number

@@ -136,6 +136,12 @@ class Submitter:
         del inputs  # or the traceback of an error would hold them
         return await record.wait(check_loop=False)
 
+    def is_queued(self, execution: int) -> bool:
+        """Whether it has yet to start. A server tells of a start only with its next message, so it is asked."""
+        if execution in self._waiting:
+            self._client.connection.catch_up()
+        return execution in self._waiting
+
     def close(self) -> None:
         if self._closed is None:
             self._client.loop.check()

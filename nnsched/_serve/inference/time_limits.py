@@ -6,6 +6,7 @@ import time
 from types import TracebackType
 
 from nnsched import CompiledModel, DeadlineMissedError, Execution
+from nnsched._api.execution import number_of
 from nnsched._api.model import submitter_of
 from nnsched._serve.inference.exchange import RefusedError, Status, Terms
 
@@ -39,7 +40,7 @@ class WaitLimit:
 
     def watching(self, execution: Execution) -> Execution:
         """It keeps only the number, since the outputs of an execution that is held have to be copied."""
-        self._execution = execution._record.number  # noqa: SLF001
+        self._execution = number_of(execution)
         self._set(self._terms.start_by)
         return execution
 
@@ -51,14 +52,7 @@ class WaitLimit:
             self._timer = asyncio.get_running_loop().call_later(moment - time.monotonic() + 0.001, self._expire)
 
     def _expire(self) -> None:
-        if not self._timeout.expired() and (self._execution is None or _is_queued(self._model, self._execution)):
+        if not self._timeout.expired() and (
+            self._execution is None or submitter_of(self._model).is_queued(self._execution)
+        ):
             self._timeout.reschedule(0)
-
-
-def _is_queued(model: CompiledModel, number: int) -> bool:
-    """The server tells of a start only with its next message, so it is asked before a request is refused."""
-    submitter = submitter_of(model)
-    waiting = submitter._waiting  # noqa: SLF001
-    if number in waiting:
-        submitter._client.connection.catch_up()  # noqa: SLF001
-    return number in waiting
