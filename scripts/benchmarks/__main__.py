@@ -4,6 +4,7 @@ import asyncio
 import sys
 
 from benchmarks import (
+    commands,
     coverage,
     decoding,
     faults,
@@ -14,6 +15,8 @@ from benchmarks import (
     overhead,
     planning,
     programs,
+    rude,
+    rude_socket,
     serving,
     sharing,
     tflite,
@@ -27,7 +30,10 @@ BENCHMARKS = {
         decoding,
         sharing,
         programs,
+        commands,
         serving,
+        rude,
+        rude_socket,
         load,
         planning,
         tflite,
