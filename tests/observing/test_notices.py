@@ -54,7 +54,7 @@ def sender(path, **fields):
 def test_a_process_is_listed_with_its_plain_sessions_until_it_ends(server):
     with sender(server.path, name="app.py", plain_sessions=PLAIN) as process:
         (entry,) = until(lambda: server.entries(process.pid))
-        assert (entry["name"], entry["plain_sessions"], entry["priority"]) == ("app.py", PLAIN, None)
+        assert (entry["name"], entry["plain_sessions"], entry["mechanism"]) == ("app.py", PLAIN, None)
         assert rf"app.py ({process.pid}) runs a.onnx itself: it profiles\x1b[2J" in _table(server.status())
         until(server.path.with_name("socket.notices").exists)
         process.stdin.close()

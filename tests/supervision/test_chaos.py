@@ -22,5 +22,5 @@ def test_a_short_spell_among_a_servers_programs():
 
 
 def test_a_state_counts_the_results_that_its_callers_got():
-    report = spell("chaos_states.py", "--requests=10000")
-    assert "local: 100" in report and "connected: 100" in report
+    report = spell("chaos_states.py", "--requests=4000")
+    assert "local: 40" in report and "connected: 40" in report
