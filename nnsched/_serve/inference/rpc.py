@@ -48,7 +48,9 @@ async def serving(service: Service, address: Address) -> AsyncIterator[Address]:
     }
     server = grpc.aio.server(options=list(options.items()))
     path = _listen_privately(server, os.path.dirname(os.fsdecode(service.options.socket)))
-    relays = Relays(path, most_unplaced=service.bodies.stock.capacity, most_messages=2 * _MOST_ON_A_CONNECTION)
+    # More than the half of the bodies' room that one client may be filling in good faith.
+    most_unplaced = service.bodies.stock.capacity * 3 // 4
+    relays = Relays(path, most_unplaced=most_unplaced, most_messages=2 * _MOST_ON_A_CONNECTION)
     server.add_generic_rpc_handlers([_Routes(service, relays)])
     await server.start()
     listener = Listener(service.options, functools.partial(Relay, relays), alpn="h2", seconds_idle=math.inf)
