@@ -48,5 +48,8 @@ if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - BENCHMARKS.keys():
         sys.exit(f"no benchmark is named {', '.join(unknown)}; choose from {', '.join(BENCHMARKS)}")
     for name in sys.argv[1:] or BENCHMARKS:
+        before = harness.stolen_seconds()
         asyncio.run(BENCHMARKS[name]())
+        if stolen := harness.stolen_seconds() - before:
+            harness.remark(f"the machine's host took {stolen:.1f} s of its cores during {name}")
     sys.exit(bool(harness.missed))

@@ -2,9 +2,11 @@
 
 import asyncio
 import inspect
+import os
 import statistics
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -83,3 +85,8 @@ async def open_loop(call: Callable[[float], Awaitable[Any]], offsets: Sequence[f
         await asyncio.sleep(start + offset - time.monotonic())
         tasks.append(asyncio.create_task(one(start + offset)))
     return await asyncio.gather(*tasks)
+
+
+def stolen_seconds() -> float:
+    """So far, by the host of a virtual machine. No scheduler inside it can help what is held up meanwhile."""
+    return int(Path("/proc/stat").read_text().split()[8]) / os.sysconf("SC_CLK_TCK")
