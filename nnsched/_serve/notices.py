@@ -149,7 +149,7 @@ class Notices:
                     self._file.unlink()
 
     def _restore(self) -> None:
-        with contextlib.suppress(OSError, ValueError):
+        with contextlib.suppress(OSError, ValueError, msgspec.DecodeError):
             boot, processes = msgspec.json.decode(private_file.read(self._file), type=tuple[str, dict[int, Noticed]])
             if boot == machine.boot():
                 self._by_pid = {pid: each for pid, each in processes.items() if each.is_alive()}
@@ -167,6 +167,6 @@ class Notices:
 
 
 def _fields(data: bytes) -> dict[str, Any]:
-    with contextlib.suppress(ValueError, RecursionError):
+    with contextlib.suppress(ValueError, RecursionError, msgspec.DecodeError):
         return msgspec.json.decode(data, type=dict[str, Any])
     return {}

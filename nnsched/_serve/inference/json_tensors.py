@@ -30,7 +30,7 @@ async def read(data: msgspec.Raw, datatype: str, shape: Sequence[int], subject: 
                 raise ValueError("expected strings, in lists of equal lengths")
         else:
             flat = await _numbers(memoryview(data), dtype, count)
-    except (ValueError, OverflowError, RecursionError) as error:
+    except (ValueError, OverflowError, RecursionError, msgspec.DecodeError) as error:
         raise InvalidRequestError(f"{subject} has data that is not {datatype}: {error}") from None
     return datatypes.shaped(flat, shape, subject)
 
