@@ -18,7 +18,7 @@ if [ "$(cat "$venv/stamp" 2>/dev/null)" != "$wanted" ]; then
     "$python" -c 'import sys; sys.version_info < (3, 11) and sys.exit("nnsched needs Python 3.11 or later; set PYTHON")'
     echo "Setting up $venv" >&2
     "$python" -m venv "$venv"
-    "$venv/bin/python" -m pip install --quiet --editable '.[dev]' >&2
+    "$venv/bin/python" -m pip install --quiet --no-compile --editable '.[dev]' >&2  # most of it is never imported
     echo "$wanted" >"$venv/stamp"
 fi
 export PATH="$venv/bin:$PATH"
