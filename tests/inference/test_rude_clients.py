@@ -25,6 +25,12 @@ def server():
         assert server.log[lines:] == []
 
 
+@pytest.fixture(scope="module", autouse=True)
+async def one_large_answer(server):
+    """By which the server learns how much room such an answer needs."""
+    await post(server, http_inference("large", [ELEMENTS], binary_data_output=True))
+
+
 @pytest.fixture
 async def stack():
     async with contextlib.AsyncExitStack() as stack:
@@ -99,7 +105,6 @@ async def test_a_grpc_connection_that_holds_too_much_is_closed(server, method, d
 
 async def test_polite_clients_that_want_more_than_there_is_only_wait(server):
     x, large = [1] * 500_000, http_inference("large", [ELEMENTS], binary_data_output=True)
-    await post(server, large)  # by which the server learns how much room such an answer needs
     answers = await asyncio.gather(*(post(server, large) for _ in range(8)))
     assert {status for status, _ in answers} == {200}
     async with bare_clients.channel(server.grpc, RUDE) as channel:

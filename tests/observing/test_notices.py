@@ -28,8 +28,9 @@ sys.stdin.read()
 """
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def server():
+    """One for each test, since a notice from this process would last for all of them."""
     with ThreadedServer() as server, nnsched.BlockingRuntime.connect(server.path) as runtime:
         server.status = lambda: status_of_server(runtime)
         server.entries = lambda pid: [each for each in server.status()["programs"] if each["pid"] == pid]
