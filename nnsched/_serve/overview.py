@@ -11,10 +11,10 @@ import msgspec
 
 from nnsched._connection.core import Core
 from nnsched._observing.misses import RecentMisses
-from nnsched._observing.rationed import Rationed
 from nnsched._os import machine, process_table
 from nnsched._serve.notices import Notice, Noticed, Notices
 from nnsched._serve.program import Program
+from nnsched._serve.rationed import Rationed
 
 _COUNTS = "active", "completed", "missed", "failed"
 

@@ -14,8 +14,8 @@ import nnsched
 from nnsched._api.settings import checked_settings
 from nnsched._cli import status
 from nnsched._cli.commands import app
-from nnsched._observing import rationed
 from nnsched._observing.misses import RecentMisses
+from nnsched._serve import allowance, rationed
 from tests.gates import Gate
 from tests.graphs import RELU, X
 from tests.serving import ThreadedServer
@@ -73,6 +73,7 @@ def test_answers_take_a_twentieth_of_the_time_however_often_they_are_asked_for(m
     clock = types.SimpleNamespace(now=0.0, made=0)
     clock.monotonic, clock.thread_time = lambda: clock.now, lambda: clock.made * 0.01
     monkeypatch.setattr(rationed, "time", clock)
+    monkeypatch.setattr(allowance, "time", clock)
 
     def make():
         clock.made += 1
