@@ -57,8 +57,8 @@ class OwnSettings:
     def make_like(self, session: str) -> Any:
         """Those of a program's own session, in place of the device's."""
         terms = json.loads(session)
-        driver.check_session_options(terms["options"])  # as they may come from any program
-        if unlike := terms["environment"].items() ^ driver.engine_variables(os.environ).items():
+        driver._check_session_options(terms["options"])  # noqa: SLF001  (they may come from any program)
+        if unlike := terms["environment"].items() ^ driver._engine_variables(os.environ).items():  # noqa: SLF001
             raise driver.UnsupportedError(f"{min(unlike)[0]} is not the same for the program and its workers")
         if lacking := set(terms["libraries"]).difference(map(os.path.realpath, self._libraries)):
             raise driver.UnsupportedError(f"the device lacks the custom_ops {min(lacking)!r}")

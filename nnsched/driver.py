@@ -117,8 +117,8 @@ class PrepareOptions(msgspec.Struct, frozen=True, kw_only=True):
 
     After `deadline`, on `time.monotonic()`, nobody waits for the step any more, so a driver may give up.
 
-    Only ONNX Runtime's driver is given a `session`: the options of a program's own session, as JSON. The step is then
-    that program's whole model, as it was written.
+    `session` is no part of the contract, and may change in any release. With it nnsched gives its own driver for ONNX
+    Runtime the options of a program's session. Any other driver gets None.
     """
 
     threads: int = 1
@@ -346,14 +346,14 @@ def _import_driver(name: str) -> type[Driver]:
     return driver
 
 
-def check_session_options(names: Iterable[str]) -> None:
+def _check_session_options(names: Iterable[str]) -> None:
     """Raises `UnsupportedError` unless a worker may apply all these options of a `PrepareOptions.session`."""
     for name in names:
         if not name.startswith(_OF_ARITHMETIC):
             raise UnsupportedError(f"a worker cannot honour the session's option {name!r}")
 
 
-def engine_variables(environment: Mapping[str, str]) -> dict[str, str]:
+def _engine_variables(environment: Mapping[str, str]) -> dict[str, str]:
     """Those by which ONNX Runtime may choose other kernels."""
     harmless = "ORT_DISABLE_TELEMETRY", "ORT_WEBGPU_", "ORT_LOG", "ORT_INTRA_OP_", "ORT_INTER_OP_", "ORT_LOAD_CONFIG_"
     return {name: value for name, value in environment.items() if name[:4] == "ORT_" and not name.startswith(harmless)}

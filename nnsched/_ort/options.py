@@ -84,7 +84,7 @@ def terms_of(options: Any, disabled_optimizers: Iterable[str]) -> str:
     from nnsched import driver
 
     terms: dict[str, Any] = {"options": {}, "libraries": libraries_of(options)}
-    terms |= {"sizes_by_name": [], "sizes_by_denotation": [], "environment": driver.engine_variables(os.environ)}
+    terms |= {"sizes_by_name": [], "sizes_by_denotation": [], "environment": driver._engine_variables(os.environ)}
     for name, value in _changed_attributes(options).items():
         terms["options"][name] = getattr(value, "name", value)  # of a member of an enumeration
     for name, arguments in _calls_on(options):
@@ -98,7 +98,7 @@ def terms_of(options: Any, disabled_optimizers: Iterable[str]) -> str:
     if disabled := sorted(disabled_optimizers):
         terms["options"][_DISABLED] = ";".join(disabled)  # in the engine too, the argument replaces the entry
     try:
-        driver.check_session_options(terms["options"])
+        driver._check_session_options(terms["options"])
     except driver.UnsupportedError as error:
         raise UnsupportedError(str(error)) from None
     return json.dumps(terms, sort_keys=True)
