@@ -76,6 +76,7 @@ class Node(msgspec.Struct, frozen=True, gc=False):
     outputs: tuple[str, ...]
     role: Literal["compute", "reshape", "random", "quantise", "dequantise"] = "compute"
     implicit: bool = False  # added to copy an input or a weight to an output; not in the model file
+    is_seeded: bool = False  # it draws from a sequence that starts afresh wherever it is loaded
 
 
 class Graph(msgspec.Struct, frozen=True):

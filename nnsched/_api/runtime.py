@@ -128,6 +128,7 @@ class Runtime:
         placement: Placement | None = None,
         max_batch: int = 1,
         max_queued: int = 1024,
+        replicas: int | None = None,
         cache_token: bytes | str | None = None,
         timeout: float | None = None,
         signature: str | None = None,
@@ -145,6 +146,9 @@ class Runtime:
         With `max_batch`, waiting requests are joined up to that many rows; a model whose results that could change is
         refused. `cache_token` is mixed into the names of its cache entries. `timeout` bounds this call. `signature`
         picks one of a TFLite model's: by default its only one, or "serving_default".
+
+        `replicas` is the number of devices that it is prepared on, at once and for good. By default it starts on one,
+        and spreads to more for as long as its requests keep waiting.
 
         Only the `outputs` that are named are computed. `shapes` fixes the sizes of inputs, or frees them with None.
         `overridable` names inputs that have a default in the file, and that a request may give.
@@ -164,6 +168,7 @@ class Runtime:
                 session=session,
             ),
             max_batch=arguments.count("max_batch", max_batch),
+            replicas=None if replicas is None else arguments.count("replicas", replicas),
             samples=arguments.samples(sample),
             token=arguments.token(cache_token),
         )

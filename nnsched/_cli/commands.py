@@ -180,7 +180,14 @@ def _plan_fields(plan: PlanReport) -> dict[str, Any]:
     first, *replicas = (
         [{field: getattr(step, field) for field in fields} for step in steps] for steps in (plan.steps, *plan.replicas)
     )
-    return {"steps": first, "replicas": replicas, "basis": plan.basis, "trials": plan.trials, "failures": plan.failures}
+    return {
+        "steps": first,
+        "replicas": replicas,
+        "basis": plan.basis,
+        "trials": plan.trials,
+        "failures": plan.failures,
+        "unused": plan.unused,
+    }
 
 
 def _print_json(document: dict[str, Any]) -> None:

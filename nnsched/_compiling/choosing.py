@@ -61,7 +61,7 @@ class Chooser:
         declared = await self._declare(setup, may_presume=may_presume and not setup.sample)
         conformed = [samples.conformed(sample, declared, model) for sample in given]
         basis = "around a failure" if is_around_a_failure else _basis_without_measuring(setup, declared)
-        choice = Choice(plans=[declared], basis=basis or _NO_CHOICE)
+        choice = Choice(plan=declared, basis=basis or _NO_CHOICE)
         if basis is None:
             # With free axes, only the caller can say which sizes matter for speed.
             typical = conformed if setup.sample else await in_thread(samples.made_up, declared)
@@ -84,7 +84,7 @@ class Chooser:
         """Also gives whether the choice has evidence."""
         with contextlib.closing(self._new_examiner()) as examiner:
             contest = Contest(
-                self._setup, declared.plans[0], tried, helper=self._helper, trials=self._trials, examiner=examiner
+                self._setup, declared.plan, tried, helper=self._helper, trials=self._trials, examiner=examiner
             )
             choice = await contest.run(self._seconds())
         self.failures += examiner.failures
@@ -94,7 +94,7 @@ class Chooser:
 
     async def _with_evidence(self, choice: Choice, given: list[Inputs]) -> Choice:
         """Guests that cannot be shown to agree are sent away, and the model is planned again, until none is left."""
-        setup, plan, dropped = self._setup, choice.plans[0], list[Entrant]()
+        setup, plan, dropped = self._setup, choice.plan, list[Entrant]()
         while unproven := _unproven_guests(plan, setup):
             entrant = Entrant(msgspec.structs.replace(plan, name=" and ".join(sorted(unproven))), is_default=True)
             await self._examine(entrant, given)
@@ -107,7 +107,7 @@ class Chooser:
             return choice
         return msgspec.structs.replace(
             choice,
-            plans=[plan],
+            plan=plan,
             trials=[*choice.trials, *(Trial(each.plan.name, None, each.complaint) for each in dropped)],
             wrong=choice.wrong | wrong_among(dropped),
             is_lasting=choice.is_lasting and all(each.flaw is Flaw.WRONG for each in dropped),

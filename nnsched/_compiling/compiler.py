@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -22,6 +22,7 @@ from nnsched._compiling.trial import Trials
 from nnsched._dispatch.fallback import Fallback, Fallbacks
 from nnsched._dispatch.plan import PreparedPlan
 from nnsched._dispatch.probation import Reconsider, Reconsidered
+from nnsched._dispatch.replicas import Replica, Spread
 from nnsched._errors import (
     DeviceLostError,
     Error,
@@ -31,7 +32,7 @@ from nnsched._graph import FORMAT_NAMES, Format
 from nnsched._loop import in_thread
 from nnsched._observing.observer import Observer
 from nnsched._os.held import HeldFile
-from nnsched._planning.plan import Bars, Choice, Plan
+from nnsched._planning.plan import Bars, Choice, Plan, Reason
 from nnsched._planning.report import PlanReport, report_on
 from nnsched._planning.setup import HOME_ENGINES, Inexact, Setup, is_home
 from nnsched._protocol import to_helper
@@ -64,14 +65,23 @@ class Order:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Compiled:
-    """Several `plans` are replicas."""
-
-    plans: list[PreparedPlan]
+    prepared: PreparedPlan
     report: PlanReport
     choice: Choice
     setup: Setup
     digest: bytes
     cautions: list[str]
+
+
+class Later(NamedTuple):
+    """The compiles that a model may yet need.
+
+    There is a `reconsider` if requests are to be the evidence for some device.
+    """
+
+    fallbacks: Fallbacks
+    reconsider: Reconsider | None
+    spread: Spread
 
 
 class Compiler:
@@ -99,8 +109,7 @@ class Compiler:
         deadline: float,
         ownership: Ownership,
         other_sources: Collection[Source],
-    ) -> tuple[Compiled, Fallbacks, Reconsider | None]:
-        """The last is there if requests are to be the evidence for some device."""
+    ) -> tuple[Compiled, Later]:
         async with ownership.owner.compiles:
             source = await in_thread(Source, model, self._cache)
             first = Order(
@@ -114,15 +123,17 @@ class Compiler:
                 placement=placement,
                 deadline=deadline,
             )
-            compiled = await self._build(first, None)
+            with self._sharing.least_used_first(devices) as ordered:
+                compiled = await self._build(dataclasses.replace(first, devices=ordered), None)
         options = dataclasses.replace(options, samples=[])
         again = dataclasses.replace(first, options=options, placement=None, deadline=math.inf, digest=compiled.digest)
         setup = retries.for_fallbacks(compiled.setup, compiled.choice)
         build = functools.partial(self._build_fallback, again, setup)
-        has_choice = len(compiled.choice.plans[0].devices.union(filter(setup.is_candidate, setup.devices))) > 1
+        has_choice = len(compiled.choice.plan.devices.union(filter(setup.is_candidate, setup.devices))) > 1
         reconsider = functools.partial(self._reconsider, dataclasses.replace(again, setup=compiled.setup))
         fallbacks = Fallbacks(build, self._observer, ownership, has_choice=has_choice)
-        return compiled, fallbacks, reconsider if compiled.choice.awaits_evidence else None
+        spread = Spread(setup, options.replicas, functools.partial(self._build_replica, again, setup))
+        return compiled, Later(fallbacks, reconsider if compiled.choice.awaits_evidence else None, spread)
 
     async def identify(self, model: ModelData) -> tuple[Source, bytes]:
         """With the digest that it would be compiled under, if it came with all its files."""
@@ -132,7 +143,20 @@ class Compiler:
     async def _build_fallback(self, order: Order, setup: Setup, like: Plan | None, bars: Bars) -> Fallback:
         setup = retries.avoiding(setup, like, bars) if like else retries.at_home(setup)
         compiled = await self._build(dataclasses.replace(order, bars=bars), setup)
-        return Fallback(compiled.plans[0], compiled.report)
+        return Fallback(compiled.prepared, compiled.report)
+
+    async def _build_replica(
+        self, order: Order, setup: Setup, like: PreparedPlan, device: str, given: list[Mapping[str, Any]]
+    ) -> Replica:
+        if failure := next(each for each in order.devices if each.name == device).failure_for(order.ownership.programs):
+            raise DeviceLostError(f"it is offline: {failure}")
+        setup = msgspec.structs.replace(retries.avoiding(setup, like.plan, like.bars), moved_to=device)
+        order = dataclasses.replace(order, options=dataclasses.replace(order.options, samples=given), setup=setup)
+        compiled = await self._build(order, setup)
+        if not compiled.choice.plan.is_cut_like(like.plan):
+            compiled.prepared.retire()
+            raise UnsupportedError("the model would have to be cut otherwise for it")
+        return Replica(compiled.prepared, compiled.report.steps)
 
     async def _reconsider(self, order: Order, request: Mapping[str, Any]) -> Reconsidered:
         options = dataclasses.replace(order.options, samples=[request])
@@ -141,7 +165,7 @@ class Compiler:
             self._observer.write(
                 order.ownership.programs, "warning", "device_disagrees", model=order.name, reason=caution
             )
-        return Reconsidered(compiled.plans, compiled.report, compiled.choice.awaits_evidence)
+        return Reconsidered(compiled.prepared, compiled.report, compiled.choice.awaits_evidence)
 
     async def _build(self, order: Order, setup: Setup | None) -> Compiled:
         if order.digest and order.other_sources:
@@ -177,40 +201,41 @@ class Compiler:
             except DeviceFailedError as failure:
                 raise PlanFailedError(failure, setup, None) from None
 
+        plan = choice.plan
+        if setup.moved_to and not any(Reason.REPLICA in step.reasons for step in plan.steps):
+            raise _no_replica(choice)
         with contextlib.ExitStack() as on_failure:
-            preparations = []
-            for plan, period in zip(choice.plans, choice.periods, strict=True):
-                preparations.append(preparation := self._preparation(order, plan, file, period=period))
-                on_failure.callback(preparation.prepared.retire)
-                failures += [DeviceFailedError(DeviceLostError(why), name) for name, why in plan.faults.items()]
-                try:
-                    if cache:
-                        await preparation.through_cache(cache, trust=attempt.trust >= Trust.STEPS)
-                    else:
-                        await preparation.from_graphs()
-                except DeviceFailedError as failure:
-                    raise PlanFailedError(failure, setup, plan) from None
+            preparation = self._preparation(order, plan, file)
+            on_failure.callback(preparation.prepared.retire)
+            failures += [DeviceFailedError(DeviceLostError(why), name) for name, why in plan.faults.items()]
+            try:
+                if cache:
+                    await preparation.through_cache(cache, trust=attempt.trust >= Trust.STEPS)
+                else:
+                    await preparation.from_graphs()
+            except DeviceFailedError as failure:
+                raise PlanFailedError(failure, setup, plan) from None
             # A device that has failed may be well again next time.
             if cache and not recalled and choice.is_lasting and not failures:
-                is_needed = any(each.needs_graphs() for each in preparations)
-                await in_thread(lambda: cache.put(key, _wire.encode(choice), [file if is_needed else HeldFile(b"")]))
+                kept = file if preparation.needs_graphs() else HeldFile(b"")
+                await in_thread(lambda: cache.put(key, _wire.encode(choice), [kept]))
             on_failure.pop_all()
 
         reasons = {str(failure): failure.device for failure in (*earlier, *failures)}
-        for reason, device in reasons.items():
+        for reason, device in () if setup.moved_to else reasons.items():
             self._observer.fell_back(
-                order.ownership.programs, order.name, device=device, to=choice.plans[0].devices, reason=reason
+                order.ownership.programs, order.name, device=device, to=choice.plan.devices, reason=reason
             )
         self._observer.log.flush()
         report = report_on(
             choice,
             max_batch=order.options.max_batch,
-            cached=[each.fetched for each in preparations],
+            cached=preparation.fetched,
             remembered=recalled is not None,
             failures=reasons,
         )
         return Compiled(
-            plans=[each.prepared for each in preparations],
+            prepared=preparation.prepared,
             report=report,
             choice=choice,
             setup=setup,
@@ -283,17 +308,15 @@ class Compiler:
         failures += chooser.failures
         return choice
 
-    def _preparation(
-        self, order: Order, plan: Plan, file: HeldFile, *, period: float = 1.0, on_trial: bool = False
-    ) -> Preparation:
+    def _preparation(self, order: Order, plan: Plan, file: HeldFile, *, on_trial: bool = False) -> Preparation:
         prepared = self._sharing.prepared(
             order.name,
             plan,
             order.options,
             ownership=order.ownership,
+            steps=[number for number, step in enumerate(plan.steps) if step.device] if on_trial else plan.to_prepare(),
             on_trial=on_trial,
             bars=order.bars,
-            period=period,
         )
         options = msgspec.structs.replace(order.options.prepare, deadline=order.deadline)
         return Preparation(prepared, file=file, options=options)
@@ -309,11 +332,16 @@ def _usable(order: Order, format: Format) -> list[DeviceWorkers]:
     return [device for device in order.devices if device in online or device in needed]
 
 
+def _no_replica(choice: Choice) -> Error:
+    """`UnsupportedError` only if another try would end likewise."""
+    kind = UnsupportedError if choice.is_lasting and not choice.plan.faults else DeviceLostError
+    return kind(f"its check ended thus: {choice.trials[-1].verdict}" if choice.trials else choice.plan.lack)
+
+
 def _disagreements(name: str, choice: Choice) -> list[str]:
-    kept = {plan.name for plan in choice.plans}
     return [
         f"for {name}, the plan {trial.name!r} {trial.verdict}, "
-        + ("but there is no other" if trial.name in kept else "and was dropped")
+        + ("but there is no other" if trial.name == choice.plan.name else "and was dropped")
         for trial in choice.trials
         if trial.name in choice.wrong
     ]

@@ -51,7 +51,7 @@ class Contest:
         self._examiner.patience, self._racing_ends = seconds / 3, time.monotonic() + seconds * 2 / 3
         with anyio.move_on_after(seconds) as limit:
             await self._time_the_plans()
-            await self._check_the_winners()
+            await self._check_the_winner()
         if not limit.cancelled_caught and self._declared not in self._race.entrants:
             return None
         return self._choice(finished=not limit.cancelled_caught)
@@ -59,7 +59,7 @@ class Contest:
     @property
     def has_checked(self) -> bool:
         """Whether its choice has evidence for all its guests."""
-        return bool(self._race.winners()) and not self._examiner.rejection
+        return self._race.leader() is not None and not self._examiner.rejection
 
     async def _time_the_plans(self) -> None:
         declared, race, setup = self._declared.plan, self._race, self._setup
@@ -74,6 +74,8 @@ class Contest:
         await self._examiner.take_samples(self._samples, newcomers)
         await self._heat(newcomers)
 
+        # Branches side by side end sooner, and get no more done.
+        is_open = is_open and setup.options.preference is not Preference.THROUGHPUT
         if is_open and len(speeds := dict(race.speeds())) > 1 and time.monotonic() < self._racing_ends:
             race.entrants += (newcomers := await self._propose(to_helper.Propose(shapes, speeds)))
             await self._heat(newcomers)
@@ -124,9 +126,9 @@ class Contest:
             if time.monotonic() > self._racing_ends:
                 break
 
-    async def _check_the_winners(self) -> None:
-        """Only they, as the variations take longer than a race. When one falls, the next is checked."""
-        while entrant := next((each for each in self._race.winners() if self._needs_checking(each)), None):
+    async def _check_the_winner(self) -> None:
+        """Only it, as the variations take longer than a race. If it falls, the next is checked."""
+        while (entrant := self._race.leader()) and self._needs_checking(entrant):
             await self._examiner.attempt(entrant, self._examiner.check_variations)
             entrant.is_checked = True
             if entrant.flaw is Flaw.TOO_SLOW and entrant.is_default and not entrant.plan.guests:
@@ -148,39 +150,37 @@ class Contest:
     async def _time(self, entrant: Entrant, sample: Inputs) -> float:
         prepared = await self._examiner.prepared(entrant)
         scheduled, predecessors = prepared.scheduled, prepared.plan.predecessors()
-        before = scheduled.estimates.total
+        before = scheduled.total
         await self._trials.run(prepared, sample)
         if scheduled.owners:  # how often its steps run depends on the data
-            return scheduled.estimates.total - before
+            return scheduled.total - before
         steps = [
             costs.TimedStep(
-                scheduled.estimates.latest[step],
+                scheduled.latest[step],
                 predecessors[step],
-                {budget: needs.threads / budget.size for budget in needs.budgets},
+                {budget: first.threads / budget.size for budget in first.budgets},
             )
             for step, needs in enumerate(scheduled.steps)
+            if (first := needs.first)
         ]
         return (costs.period if self._setup.options.preference is Preference.THROUGHPUT else costs.latency)(steps)
 
     def _choice(self, *, finished: bool) -> Choice:
         race, rejection = self._race, self._examiner.rejection
         # Time has run out, if any is left to check.
-        while entrant := next(filter(self._is_unfit_unchecked, race.winners()), None):
+        while (entrant := race.leader()) and self._is_unfit_unchecked(entrant):
             entrant.leave_unchecked("the time ran out")
-        winners = [] if rejection else race.winners()
-        choice = functools.partial(Choice, trials=race.report(winners), wrong=wrong_among(race.entrants))
-        if not winners:
+        winner = None if rejection else race.leader()
+        choice = functools.partial(Choice, trials=race.report(winner), wrong=wrong_among(race.entrants))
+        if winner is None:
             why = f"the sample did not run ({rejection})" if rejection else "no plan could be timed"
             sound = (each for each in race.entrants if each.is_default and each.flaw in (None, Flaw.TOO_SLOW))
-            return choice(
-                plans=[next(sound, self._declared).plan], basis=f"by declared time, as {why}", is_lasting=False
-            )
+            return choice(plan=next(sound, self._declared).plan, basis=f"by declared time, as {why}", is_lasting=False)
         # A plan may only have seemed slow, for want of cores.
         starved = not self._trials.is_quiet() and any(each.flaw is Flaw.TOO_SLOW for each in race.entrants)
         awaits_evidence = any(awaits_a_request(each, self._setup) for each in race.entrants)
         return choice(
-            plans=[_as_measured(each.plan) for each in winners],
-            periods=[each.cost for each in winners],
+            plan=_as_measured(winner.plan),
             basis="by measured time" if finished else "by measured time, which ran out",
             is_lasting=finished and not starved and not race.is_undecided() and not awaits_evidence,
             awaits_evidence=awaits_evidence,

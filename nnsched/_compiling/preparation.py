@@ -26,6 +26,10 @@ class Preparation:
     def __init__(self, prepared: PreparedPlan, *, file: HeldFile, options: PrepareOptions) -> None:
         """`file` is the model file. It is empty if the plan came from the cache, and all its steps were saved there."""
         self.prepared, self._plan = prepared, prepared.plan
+        # Of a replica, only those that have moved.
+        self._steps = {
+            number: self._plan.steps[number] for number, needs in enumerate(prepared.scheduled.steps) if needs.first
+        }
         self.fetched: set[int] = set()  # the steps that the cache had
         self._file, self._options = file, options
         self._saved: dict[int, list[HeldFile]] = {}  # cache files, by step
@@ -36,9 +40,8 @@ class Preparation:
 
     async def through_cache(self, cache: Cache, *, trust: bool) -> None:
         """Compile into files what the cache lacks. All workers then load those, and share their pages."""
-        steps = self._plan.steps
-        tokens = {number: step.token for number, step in enumerate(steps) if step.token and sum(step.files)}
-        if sum(sum(step.files) for step in steps) > _MOST_FILES:
+        tokens = {number: step.token for number, step in self._steps.items() if step.token and sum(step.files)}
+        if sum(sum(step.files) for step in self._steps.values()) > _MOST_FILES:
             tokens = {}
         for number, token in tokens.items() if trust else ():
             if entry := await in_thread(cache.get, token):
@@ -65,7 +68,7 @@ class Preparation:
             await in_thread(cache.put, tokens[number], b"", self._saved[number])
 
     def needs_graphs(self) -> bool:
-        return len(self._saved) < sum(step.control is None for step in self._plan.steps)
+        return len(self._saved) < len(self._steps)
 
     async def _save(self, step_set: StepSet, tokens: Mapping[int, bytes], cache: Cache) -> None:
         def begin() -> dict[int, list[Descriptor]]:
@@ -78,7 +81,7 @@ class Preparation:
 
         drafts = await in_thread(begin)
         empty = [file for files in drafts.values() for file in files]
-        request = self._request(list(tokens), drafts, [self._file], save=True)
+        request = self._request(step_set, list(tokens), drafts, [self._file], save=True)
         await step_set.save(request, [self._file], empty)
         self._saved |= await in_thread(finish)
 
@@ -87,13 +90,19 @@ class Preparation:
         held = [file for files in saved.values() for file in files]
         if len(saved) < len(steps):
             held.insert(0, self._file)
-        await step_set.load(self._request(steps, saved, held, save=False), held)
+        await step_set.load(self._request(step_set, steps, saved, held, save=False), held)
 
     def _request(
-        self, steps: list[int], with_files: Mapping[int, object], held: Sequence[HeldFile], *, save: bool
+        self,
+        step_set: StepSet,
+        steps: list[int],
+        with_files: Mapping[int, object],
+        held: Sequence[HeldFile],
+        *,
+        save: bool,
     ) -> to_worker.Prepare:
         return to_worker.Prepare(
-            model=self.prepared.number,
+            model=step_set.number,
             name=self.prepared.name,
             # A worker has no use for the list of operations, which is most of a step's size.
             steps={step: msgspec.structs.replace(self._plan.steps[step], operations=(), inexact=()) for step in steps},
@@ -120,6 +129,6 @@ class Preparation:
             if meanwhile:
                 tasks.start_soon(in_thread, meanwhile)
             for device, step_set in self.prepared.step_sets.items():
-                tasks.start_soon(act, step_set, self._plan.steps_on(device))
+                tasks.start_soon(act, step_set, [each for each in self._plan.steps_on(device) if each in self._steps])
         if failures:
             raise failures.pop(0)

@@ -65,6 +65,8 @@ class Retries:
             if self.attempt.trust is Trust.NOTHING:
                 raise InvalidModelError(str(error)) from None
             self.attempt = self.attempt._replace(trust=Trust(self.attempt.trust - 1))
+        elif self._given and self._given.moved_to:  # a replica is that device's, or nobody's
+            raise error.failure.cause if isinstance(error, PlanFailedError) else error
         elif isinstance(error, PlanFailedError) and error.plan and error.plan.is_presumed and self.attempt.may_presume:
             self.attempt = Attempt(None, min(self.attempt.trust, Trust.STEPS))
         elif isinstance(error, PlanFailedError):
@@ -110,8 +112,7 @@ def for_fallbacks(setup: Setup, choice: Choice) -> Setup:
     if setup.inexact is Inexact.FREELY:
         return setup
     wrong = {device for devices in choice.wrong.values() for device in devices}
-    sound = {device for plan in choice.plans for device in plan.guests}
-    return msgspec.structs.replace(setup.without_guests(wrong - sound), inexact=Inexact.AS_BEFORE)
+    return msgspec.structs.replace(setup.without_guests(wrong - choice.plan.guests), inexact=Inexact.AS_BEFORE)
 
 
 def at_home(setup: Setup) -> Setup:

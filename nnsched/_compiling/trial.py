@@ -18,6 +18,7 @@ from nnsched._memory.allocator import Allocator
 from nnsched._memory.values import Value
 from nnsched._options import Priority
 from nnsched._protocol.client import Content, Request, Success, execution_numbers
+from nnsched._scheduling.state import Tenant
 
 
 class TrialRun:
@@ -46,6 +47,7 @@ class TrialRun:
 class Trials:
     def __init__(self, dispatcher: Dispatcher, allocator: Allocator, loop: Loop) -> None:
         self._dispatcher, self._allocator, self._loop = dispatcher, allocator, loop
+        self._tenant = Tenant(is_compiling=True)
 
     def is_quiet(self) -> bool:
         return self._dispatcher.is_quiet()
@@ -55,7 +57,7 @@ class Trials:
         priority = Priority.MEDIUM if self.is_quiet() else Priority.LOW
         contents = {name: self._content(inputs[name], info) for name, info in prepared.inputs.items()}
         number, run = next(execution_numbers), TrialRun(self._loop)
-        caller = Caller(None, prepared.name, 0, self._allocator, run)
+        caller = Caller(None, prepared.name, self._tenant, self._allocator, run)
         request = Request(number, time.monotonic(), priority, math.inf, contents, loop_timeout=loop_timeout)
         self._dispatcher.submit(request, prepared, None, caller)
         try:

@@ -129,7 +129,7 @@ class Core:
             self.devices[config.name] = DeviceWorkers(
                 config, files, description, listener=dispatcher, loop=loop, spawner=spawner, tasks=tasks
             )
-        sharing = Sharing(self.devices.values())
+        sharing = Sharing(self.devices.values(), self.gauge)
         trials = Trials(dispatcher, self.allocator, loop)
         compiler = Compiler(
             cache=cache,
@@ -139,9 +139,7 @@ class Core:
             observer=observer,
             are_devices_listed=settings.devices is not None,
         )
-        self.models = OpenModels(
-            compiler=compiler, sharing=sharing, gauge=self.gauge, dispatcher=dispatcher, observer=observer, tasks=tasks
-        )
+        self.models = OpenModels(compiler=compiler, dispatcher=dispatcher, observer=observer, tasks=tasks)
 
     async def _keep_house(self) -> None:
         for tick in itertools.count(1):

@@ -36,6 +36,7 @@ from nnsched._protocol.client import (
     Role,
     StreamHandle,
 )
+from nnsched._scheduling.state import Tenant
 from nnsched._supervision.lane import Lane
 from nnsched._supervision.ownership import Owner
 from nnsched._timing import Timing
@@ -91,7 +92,8 @@ class LocalConnection:
                 model, options, user=user, devices=devices, placement=placement, deadline=deadline, variant=variant
             )
         plan = opened.plan
-        self._models[number] = opened, Caller(number, model.name, self._program, self.allocator, self._listener)
+        caller = Caller(number, model.name, Tenant(self._program), self.allocator, self._listener)
+        self._models[number] = opened, caller
         core.observer.add_model(number, model.name, self._observed, time.monotonic())
         try:
             defaults = {name: values.out_of_line(Inline(*each), self.allocator) for name, each in plan.defaults.items()}
@@ -117,7 +119,7 @@ class LocalConnection:
 
     def all_inputs(self, model: int) -> Mapping[str, ValueInfo]:
         """With its variables."""
-        return self._models[model][0].model.plans[0].inputs
+        return self._models[model][0].model.plan.inputs
 
     def digest(self, model: int) -> bytes:
         return self._models[model][0].digest
@@ -133,7 +135,7 @@ class LocalConnection:
 
     def submit(self, model: int, request: Request) -> None:
         opened, caller = self._models[model]
-        self._core.dispatcher.submit(request, opened.model.pick(), opened.model, caller)
+        self._core.dispatcher.submit(request, opened.model.plan, opened.model, caller)
 
     def open_stream(self, carry: Mapping[str, str], initial: Mapping[str, Content]) -> StreamHandle:
         return Stream(carry, initial)
@@ -163,11 +165,10 @@ class LocalConnection:
             observer.log.flush()
 
     async def place_buffer(self, roles: Collection[Role], capacity: ValueInfo) -> Home | None:
-        homes = {
-            prepared.home_of_output(name) if is_output else prepared.home_of_input(name)
-            for model, is_output, name in roles
-            for prepared in self._models[model][0].model.plans
-        }
+        homes = set()
+        for model, is_output, name in roles:
+            prepared = self._models[model][0].model.plan
+            homes.add(prepared.home_of_output(name) if is_output else prepared.home_of_input(name))
         if len(homes) > 1 or (home := homes.pop()) is None or capacity.shape is None:
             return None
         with (core := self._core).until_closed(), contextlib.suppress(DeviceLostError):
@@ -199,7 +200,7 @@ class LocalConnection:
 
     def stats(self) -> dict[str, Any]:
         core = self._core
-        by_model = {caller.name: opened.model.resident_bytes(core.gauge) for opened, caller in self._models.values()}
+        by_model = {caller.name: opened.model.resident_bytes() for opened, caller in self._models.values()}
         memory = self.allocator.usage() | {"resident": core.resident_bytes(), "models": by_model}
         return core.observer.stats(self._observed, core.devices, time.monotonic()) | {"memory": memory}
 

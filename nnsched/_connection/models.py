@@ -9,9 +9,7 @@ import anyio
 
 from nnsched._compiling.compiler import Compiler
 from nnsched._compiling.samples import outline
-from nnsched._compiling.sharing import Sharing
 from nnsched._compiling.source import Source
-from nnsched._dispatch.backlog import Backlogs
 from nnsched._dispatch.dispatcher import Dispatcher
 from nnsched._dispatch.model import OpenModel
 from nnsched._loop import Tasks
@@ -21,7 +19,6 @@ from nnsched._planning.plan import Plan
 from nnsched._planning.report import PlanReport
 from nnsched._protocol.client import AskPlacement, CompileOptions, ModelData
 from nnsched._supervision.device import DeviceWorkers, admit_program
-from nnsched._supervision.memory import MemoryGauge
 from nnsched._supervision.ownership import Owner, Ownership
 
 OnChange = Callable[[int, PlanReport], None]
@@ -49,19 +46,9 @@ class Opened:
 
 
 class OpenModels:
-    def __init__(
-        self,
-        *,
-        compiler: Compiler,
-        sharing: Sharing,
-        gauge: MemoryGauge,
-        dispatcher: Dispatcher,
-        observer: Observer,
-        tasks: Tasks,
-    ) -> None:
-        self._compiler, self._sharing, self._gauge = compiler, sharing, gauge
-        self._dispatcher, self._observer, self._tasks = dispatcher, observer, tasks
-        self._backlogs, self._numbers = Backlogs(), itertools.count()
+    def __init__(self, *, compiler: Compiler, dispatcher: Dispatcher, observer: Observer, tasks: Tasks) -> None:
+        self._compiler, self._dispatcher, self._observer, self._tasks = compiler, dispatcher, observer, tasks
+        self._numbers = itertools.count()
         self._open: dict[Opened, _Key | None] = {}
         self._compiling: dict[_Key, anyio.Event] = {}
 
@@ -89,43 +76,61 @@ class OpenModels:
                     same.users[number], same.sources[number] = user, source
                     return same, number
             self._compiling[key] = anyio.Event()
-        ownership, users, sources = Ownership(user.program), {number: user}, dict[int, Source]()
         try:
-            compiled, fallbacks, reconsider = await self._compiler.compile(
-                model,
-                options,
-                devices=devices,
-                placement=placement,
-                deadline=deadline,
-                ownership=ownership,
-                other_sources=sources.values(),
+            opened = await self._open_anew(
+                model, options, user=user, devices=devices, placement=placement, deadline=deadline
             )
         finally:
             if key:
                 self._compiling.pop(key).set()
+        opened.users[number] = user
+        self._open[opened] = key and (opened.digest, key[1])  # the file may have changed since it was identified
+        return opened, number
+
+    async def _open_anew(
+        self,
+        model: ModelData,
+        options: CompileOptions,
+        *,
+        user: User,
+        devices: list[DeviceWorkers],
+        placement: AskPlacement | None,
+        deadline: float,
+    ) -> Opened:
+        ownership, users, sources = Ownership(user.program), dict[int, User](), dict[int, Source]()
+        compiled, later = await self._compiler.compile(
+            model,
+            options,
+            devices=devices,
+            placement=placement,
+            deadline=deadline,
+            ownership=ownership,
+            other_sources=sources.values(),
+        )
 
         def tell_users(report: PlanReport) -> None:
             for its_number, each in users.items():
                 each.on_change(its_number, report)
 
         opening = OpenModel(
-            compiled.plans,
+            compiled.prepared,
             compiled.report,
             ownership=ownership,
-            fallbacks=fallbacks,
-            reconsider=reconsider,
-            build_twin=self._sharing.twin_builder(compiled.plans, options, self._gauge),
-            backlogs=self._backlogs,
+            fallbacks=later.fallbacks,
+            reconsider=later.reconsider,
+            spread=later.spread,
             dispatcher=self._dispatcher,
             observer=self._observer,
             tasks=self._tasks,
             on_change=tell_users,
         )
-        opened = Opened(
-            opening, compiled.choice.plans[0], compiled.cautions, compiled.digest, ownership, users, sources
-        )
-        self._open[opened] = key and (compiled.digest, key[1])  # the file may have changed since it was identified
-        return opened, number
+        try:
+            await opening.replicas.fill(options.samples)
+            opening.replicas.check_count()
+        except BaseException:
+            opening.close()
+            raise
+        return Opened(opening, compiled.choice.plan, compiled.cautions, compiled.digest, ownership, users, sources)
 
     def release(self, opened: Opened, number: int) -> None:
         del opened.users[number]

@@ -22,7 +22,7 @@ class Build:
 
     @classmethod
     def of(cls, worker: Worker, step: tuple[int, int], shapes: list[Shape]) -> "Build | None":
-        """`step` has the numbers of a plan and of a step. An engine is built for a range of sizes."""
+        """`step` has the numbers of a step set and of a step. An engine is built for a range of sizes."""
         size = sum(map(math.prod, shapes))
         least, most = worker.sizes_run.get(step, (1, 0))
         return None if least <= size <= most else cls(worker, step, size)

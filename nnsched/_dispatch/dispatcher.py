@@ -78,13 +78,13 @@ class Dispatcher:
                 reads_device |= producer.has_device_targets and bool(execution.pending_from(producer.number))
         if reads_device:
             execution.expect_download(not execution.has_inputs or bool(execution.misplaced(prepared)))
-        elif model and not producers and not fences and request.after_fence == math.inf:
-            model.admit(execution)
         self._observer.count(execution.caller.number, "submitted")
         self._tell(
             events.Submitted(
                 execution=request.execution,
-                plan=execution.prepared.scheduled,
+                plan=prepared.scheduled,
+                tenant=caller.tenant,
+                name=caller.name,
                 priority=request.priority,
                 deadline=request.deadline,
                 after_fence=request.after_fence,
@@ -97,8 +97,7 @@ class Dispatcher:
                 rescuable=model is not None,
                 has_buffers=reads_device or execution.has_device_targets,
                 held_up=request.held_up,
-                program=caller.program,
-                name=caller.name,
+                devices=execution.stream.devices if execution.stream else None,
                 is_deadline_fixed=request.is_deadline_fixed,
             )
         )
@@ -174,16 +173,22 @@ class Dispatcher:
         finally:
             prepared.release()
 
-    def evacuate(self, old: Collection[PreparedPlan], new: PreparedPlan) -> None:
+    def evacuate(self, old: PreparedPlan, new: PreparedPlan) -> None:
+        """Move those that have not started, and are not tied to a device's memory."""
         for execution in list(self._executions.values()):
-            if execution.prepared in old:
-                self.move_if_waiting(execution, new)
+            is_waiting = execution.prepared is old and not (execution.has_started or execution.has_ended)
+            if is_waiting and not (execution.awaits_download or execution.residents() or new.is_retired):
+                self._move(execution, new)
 
-    def move_if_waiting(self, execution: ExecutionState, new: PreparedPlan) -> None:
-        """Unless it is tied to a device's memory."""
-        is_tied = execution.awaits_download or bool(execution.residents())
-        if not (execution.has_started or execution.has_ended or is_tied or new.is_retired):
-            self._move(execution, new)
+    def replica_changed(self, prepared: PreparedPlan, device: str, replica: PreparedPlan | None) -> None:
+        """With none, the one on that device goes. It is not to be called while a command is being performed."""
+        if replica:
+            prepared.replicas[device] = replica
+            steps = {step: needs.devices[0] for step, needs in enumerate(replica.scheduled.steps) if needs.devices}
+            self._tell(events.ReplicaChanged(prepared.scheduled, device, steps))
+        else:
+            self._tell(events.ReplicaChanged(prepared.scheduled, device, {}))
+            prepared.replicas.pop(device).retire()
 
     def _move(self, execution: ExecutionState, prepared: PreparedPlan) -> None:
         execution.restart(prepared)
@@ -253,7 +258,7 @@ class Dispatcher:
     def _record(self, job: Job, reply: to_worker.Ran) -> None:
         for member, execution in job.waiting():
             try:
-                execution.record(job.step, job.outputs(member, reply), reply)
+                execution.record(job.step, job.variant.device, job.outputs(member, reply), reply)
             except Exception as error:
                 self._end_for(execution, error)
             if execution.consumers:
@@ -290,7 +295,12 @@ class Dispatcher:
                     job.recall(command.job)
             case events.NeedWorker():
                 if step_set := self._step_sets.get(command.step_set):
-                    step_set.add_worker(command.priority, can_wait=command.can_wait)
+                    step_set.add_workers(command.count, command.priority, can_wait=command.can_wait)
+            case events.NeedReplica():
+                if (execution := self._executions.get(command.execution)) and execution.model:
+                    execution.model.spread(execution, command)
+            case events.VariantFailed():
+                self._variant_failed(command)
             case events.KillWorker():
                 self._kill(command)
             case events.Steer():
@@ -312,7 +322,7 @@ class Dispatcher:
                     self._finish(execution, command.error or internal_error("a request", error), timing)
             case events.Steer() | events.Stranded():
                 self.stop(command.execution, internal_error("a request", error))
-            case events.NeedWorker():
+            case events.NeedWorker() | events.NeedReplica() | events.VariantFailed():
                 pass  # the step waits for a worker that its plan has, or will have again
             case _:  # nobody knows what state the process is in, and its loss is dealt with like any other
                 number = command.process if isinstance(command, events.Pause | events.Resume) else command.worker
@@ -334,7 +344,6 @@ class Dispatcher:
         job = self._jobs[command.job]
         self._observer.job_started(
             command,
-            job.prepared.scheduled.steps[command.step],
             model=job.caller.number,
             lane=job.worker.lane,
             is_paused=job.worker.process.is_paused,
@@ -380,7 +389,16 @@ class Dispatcher:
         elif worker.kill_for_overrunning():
             for job in self._jobs.values():
                 if job.worker is worker and job.model:
-                    job.model.avoid(job.prepared, job.step, DeviceLostError(f"the worker of {worker.device!r} hung"))
+                    hung = DeviceLostError(f"the worker of {worker.device!r} hung")
+                    job.model.avoid(job.prepared, job.step, worker.device, hung)
+
+    def _variant_failed(self, command: events.VariantFailed) -> None:
+        if execution := self._executions.get(command.execution):
+            self._observer.count(execution.caller.number, "retried")
+            device = command.variant.device
+            execution.failed_on += (device,)
+            if execution.model and device != execution.prepared.plan.steps[command.step].device:
+                execution.model.avoid(execution.prepared, command.step, device, command.error)
 
     def _steer(self, command: events.Steer) -> None:
         if execution := self._executions.get(command.execution):

@@ -25,6 +25,7 @@ from nnsched._protocol.client import (
 )
 from nnsched._scheduling import events
 from nnsched._scheduling.estimates import Shapes
+from nnsched._scheduling.state import Tenant
 from nnsched._timing import StepTiming, Timing
 
 _MOST_TIMINGS = 4096  # a loop may run its steps without end
@@ -36,7 +37,7 @@ class Caller:
 
     number: int | None
     name: str
-    program: int
+    tenant: Tenant
     allocator: Allocator
     listener: ExecutionListener
 
@@ -44,10 +45,10 @@ class Caller:
 class Rescuer(Protocol):
     """The model that an execution belongs to."""
 
-    def admit(self, execution: "ExecutionState") -> None: ...
     def note_success(self, execution: "ExecutionState") -> None: ...
     def rescue(self, execution: "ExecutionState", stranded: events.Stranded) -> None: ...
-    def avoid(self, prepared: PreparedPlan, step: int, error: Error) -> None: ...
+    def avoid(self, prepared: PreparedPlan, step: int, device: str, error: Error) -> None: ...
+    def spread(self, execution: "ExecutionState", command: events.NeedReplica) -> None: ...
 
 
 class ExecutionState:
@@ -173,8 +174,7 @@ class ExecutionState:
     def carry(self, step: int, job: int) -> tuple[to_worker.Carry, ...]:
         """The values of its stream that go round within this step, and can stay in its device's memory."""
         prepared, stream = self.prepared, self.stream
-        if stream is None or prepared.scheduled.steps[step].home is None:
-            return ()
+        assert stream is not None
         inputs = {info.name: at for at, info in enumerate(prepared.plan.steps[step].inputs) if info.is_numeric}
         outputs = {info.name: at for at, info in enumerate(prepared.plan.steps[step].outputs)}
         kept, carry = self.kept(step), {}
@@ -195,10 +195,10 @@ class ExecutionState:
             self._take(step, steering.outputs())
         return body
 
-    def record(self, step: int, outputs: Mapping[str, Value | Resident], reply: to_worker.Ran) -> None:
+    def record(self, step: int, device: str, outputs: Mapping[str, Value | Resident], reply: to_worker.Ran) -> None:
         needs = self.prepared.scheduled.steps[step]
         if not needs.nested or len(self._timings) < _MOST_TIMINGS:
-            self._timings.append((step, StepTiming(needs.device, reply.start, reply.end, reply.hardware)))
+            self._timings.append((step, StepTiming(device, reply.start, reply.end, reply.hardware)))
         self._take(step, outputs)
 
     def _take(self, step: int, outputs: Mapping[str, Value | Resident]) -> None:
@@ -255,8 +255,7 @@ class ExecutionState:
     def timing(self, end: events.EndExecution, now: float) -> Timing:
         timings = self._timings
         if end.cut_short:
-            steps = self.prepared.scheduled.steps
-            timings = timings + [(step, StepTiming(steps[step].device, start, now)) for step, start in end.cut_short]
+            timings = timings + [(step, StepTiming(device, start, now)) for step, device, start in end.cut_short]
         if len(timings) > 1:
             timings.sort(key=operator.itemgetter(0))
         return Timing(now - self.info.submitted, end.fenced, tuple([timing for _, timing in timings]))

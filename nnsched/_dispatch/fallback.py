@@ -1,7 +1,7 @@
 """The other plans of one model, which are made when a device has failed it, and kept for the next time."""
 
 import time
-from collections.abc import Awaitable, Callable, Container, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import NamedTuple
 
 import anyio
@@ -39,18 +39,16 @@ class Fallbacks:
     def plans(self) -> list[PreparedPlan]:
         return [each.prepared for each in self._made.values()]
 
-    async def avoiding(
-        self, failed: PreparedPlan, steps: Iterable[int], in_use: Container[PreparedPlan]
-    ) -> Fallback | None:
-        """One that keeps these steps' operations off their devices. Plans that are `in_use` stay."""
+    async def avoiding(self, failed: PreparedPlan, steps: Iterable[int], in_use: PreparedPlan) -> Fallback | None:
+        """One that keeps these steps' operations off their devices. The plan that is `in_use` stays."""
         return await self._keeping_to(failed.bars | failed.plan.places(steps), failed, in_use)
 
-    async def at_home(self, rejecting: PreparedPlan, in_use: Container[PreparedPlan]) -> Fallback | None:
+    async def at_home(self, rejecting: PreparedPlan, in_use: PreparedPlan) -> Fallback | None:
         """One that has no guests."""
         return await self._keeping_to(frozenset(), rejecting, in_use)
 
-    async def _keeping_to(self, bars: Bars, failed: PreparedPlan, in_use: Container[PreparedPlan]) -> Fallback | None:
-        if (made := self._made.get(bars)) and made.prepared.is_damaged and made.prepared not in in_use:
+    async def _keeping_to(self, bars: Bars, failed: PreparedPlan, in_use: PreparedPlan) -> Fallback | None:
+        if (made := self._made.get(bars)) and made.prepared.is_damaged and made.prepared is not in_use:
             self._made.pop(bars).prepared.retire()
         if making := self._making.get(bars):
             await making.wait()
@@ -88,8 +86,8 @@ class Fallbacks:
         self._failed_at = {each: when for each, when in self._failed_at.items() if when > since}
         return bars in self._failed_at
 
-    def _retire_the_oldest(self, in_use: Container[PreparedPlan]) -> None:
+    def _retire_the_oldest(self, in_use: PreparedPlan) -> None:
         for bars, each in list(self._made.items())[: 1 - _PLANS_KEPT]:
-            if each.prepared not in in_use:
+            if each.prepared is not in_use:
                 del self._made[bars]
                 each.prepared.retire()

@@ -28,7 +28,8 @@ class Job:
     def __init__(self, command: events.StartJob, executions: list[ExecutionState], worker: Worker) -> None:
         first, step = executions[0], command.step
         self.worker, self.step, self.prepared, self.model = worker, step, first.prepared, first.model
-        self.caller = first.caller
+        self.caller, self.variant = first.caller, command.variant
+        step_set, device = command.variant.holders.step_set, command.variant.device
         self._members = [(execution, execution.attempt) for execution in executions]
         self._forecast = first.prepared.forecasts[step]
         self._segments: list[Segment] = []
@@ -47,12 +48,14 @@ class Job:
             self._reservations.append(reservation)
             self._segments += reservation.segments
             slots += reservation.slots
-        if first.prepared.plan.steps[step].may_build:
+        is_on_replica = device != first.prepared.plan.steps[step].device
+        if (first.prepared.replicas[device] if is_on_replica else first.prepared).plan.steps[step].may_build:
             sizes = [shape for each in self._reservations for shape in each.inputs]
-            self.build = Build.of(worker, (first.prepared.number, step), sizes)
-        carry = first.carry(step, command.job) if first.stream and not command.rows else ()
+            self.build = Build.of(worker, (step_set, step), sizes)
+        can_carry = first.stream and not command.rows and command.variant.home is not None
+        carry = first.carry(step, command.job) if can_carry else ()
         self._request = to_worker.Run(
-            command.job, first.prepared.number, step, command.deadline, handles, slots, command.rows, keep, carry
+            command.job, step_set, step, command.deadline, handles, slots, command.rows, keep, carry
         )
 
     def _keep(self, capacities: Mapping[str, Shape]) -> dict[int, tuple[int, Shape]]:

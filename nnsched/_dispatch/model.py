@@ -11,20 +11,19 @@ from typing import Any, Literal
 
 import anyio
 
-from nnsched._dispatch.backlog import Backlogs
 from nnsched._dispatch.dispatcher import Dispatcher
 from nnsched._dispatch.execution import ExecutionState
 from nnsched._dispatch.fallback import Fallback, Fallbacks
-from nnsched._dispatch.narrowing import BuildTwin, Narrowing
 from nnsched._dispatch.plan import PreparedPlan
 from nnsched._dispatch.probation import Probation, Reconsider
+from nnsched._dispatch.replicas import Replicas, Spread
 from nnsched._errors import DeviceLostError, Error, ExecutionError
 from nnsched._loop import Tasks
 from nnsched._observing.log import report_fault
 from nnsched._observing.observer import Observer
 from nnsched._planning.report import PlanReport
 from nnsched._scheduling import events
-from nnsched._supervision.memory import MemoryGauge
+from nnsched._scheduling.plan import Variant
 from nnsched._supervision.ownership import Ownership
 
 _MOST_ATTEMPTS = 4
@@ -36,21 +35,19 @@ class OpenModel:
 
     def __init__(
         self,
-        usual: list[PreparedPlan],
+        usual: PreparedPlan,
         report: PlanReport,
         *,
         ownership: Ownership,
         fallbacks: Fallbacks,
         reconsider: Reconsider | None,
-        build_twin: BuildTwin | None,
-        backlogs: Backlogs,
+        spread: Spread,
         dispatcher: Dispatcher,
         observer: Observer,
         tasks: Tasks,
         on_change: Callable[[PlanReport], None],
     ) -> None:
-        """Several `usual` plans are replicas. There is no `build_twin` if narrower jobs would gain it nothing."""
-        self.name, self.plans, self.report = usual[0].name, usual, report
+        self.name, self.plan, self._report = usual.name, usual, report
         self._usual, self._usual_report = usual, report
         self._ownership, self._fallbacks, self._on_change = ownership, fallbacks, on_change
         self._dispatcher, self._observer, self._tasks = dispatcher, observer, tasks
@@ -59,19 +56,28 @@ class OpenModel:
         self._is_closed = False
         self._probation = Probation(reconsider) if reconsider else None
         self._compiling_again = anyio.Lock()
-        self._narrowing = build_twin and Narrowing(
-            usual[0], build=build_twin, backlogs=backlogs, dispatcher=dispatcher, start=self._start
-        )
+        self._spread = spread
+        self._replicas: dict[PreparedPlan, Replicas] = {}
 
-    def pick(self) -> PreparedPlan:
-        """The plan that would get through its executions first."""
-        if len(self.plans) == 1:
-            return self.plans[0]
-        return min(self.plans, key=lambda prepared: (prepared.users + 1) * prepared.period)
+    @property
+    def report(self) -> PlanReport:
+        replicas = self.replicas
+        return dataclasses.replace(self._report, replicas=replicas.reports, unused=replicas.unused())
 
-    def admit(self, execution: ExecutionState) -> None:
-        if self._narrowing and execution.prepared is self._narrowing.wide:
-            self._narrowing.admit(execution)
+    @property
+    def replicas(self) -> Replicas:
+        """Those of the plan that serves it. An earlier plan's stay until they are unused, or it is retired."""
+        if self.plan not in self._replicas:
+            self._replicas[self.plan] = Replicas(
+                self.plan, self._spread, dispatcher=self._dispatcher, on_change=lambda: self._on_change(self.report)
+            )
+        return self._replicas[self.plan]
+
+    def spread(self, execution: ExecutionState, command: events.NeedReplica) -> None:
+        replicas = self.replicas
+        if execution.prepared is self.plan and (devices := replicas.choose(command)):
+            samples, replicas.is_adding = replicas.evidence(devices, execution), True
+            self._start(functools.partial(replicas.add, devices, samples))
 
     def note_success(self, execution: ExecutionState) -> None:
         if self._probation and (inputs := self._probation.pick(execution)) is not None:
@@ -85,34 +91,31 @@ class OpenModel:
             return
         if not found.awaits_evidence:
             self._probation = None
-        if any(prepared.plan.guests for prepared in found.plans):
-            self._replace_usual(found.plans, found.report)
-            self._narrowing = None  # it is only for plans on the CPU
-            self._log("info", "device_agrees", model=self.name, to=sorted(found.plans[0].devices))
+        if found.prepared.plan.guests:
+            self._replace_usual(found.prepared, found.report)
+            self._log("info", "device_agrees", model=self.name, to=sorted(found.prepared.devices))
             return
-        for prepared in found.plans:
-            prepared.retire()
+        found.prepared.retire()
         self._usual_report = dataclasses.replace(self._usual_report, trials=found.report.trials)
-        if self.plans is self._usual:
+        if self.plan is self._usual:
             self._serve_with(self._usual, self._usual_report)
 
-    def _replace_usual(self, plans: list[PreparedPlan], report: PlanReport) -> None:
-        serving, old, self._usual, self._usual_report = self.plans, self._usual, plans, report
-        self._serve_with(plans, report)
-        if self._narrowing:
-            self._narrowing.give_up()
-            self._narrowing.wide = plans[0]
-        self._dispatcher.evacuate(serving, plans[0])
-        for prepared in old:
-            prepared.retire()
+    def _replace_usual(self, prepared: PreparedPlan, report: PlanReport) -> None:
+        serving, old, self._usual, self._usual_report = self.plan, self._usual, prepared, report
+        self._serve_with(prepared, report)
+        self._dispatcher.evacuate(serving, prepared)
+        old.retire()
 
     def tidy(self) -> None:
         """To be called once a second."""
-        if self._narrowing:
-            self._narrowing.tidy()
+        self._replicas = {prepared: its for prepared, its in self._replicas.items() if not prepared.is_retired}
+        for replicas in list(self._replicas.values()):
+            replicas.tidy()
+        if self.replicas.is_short and not self.replicas.is_adding:
+            self._start(functools.partial(self.replicas.fill, []))
 
-    def resident_bytes(self, gauge: MemoryGauge) -> int:
-        return sum(each.resident_bytes(gauge) for prepared in self._all_plans() for each in prepared.step_sets.values())
+    def resident_bytes(self) -> int:
+        return sum(prepared.resident_bytes() for prepared in self._all_plans())
 
     def drop_spare_memory(self) -> None:
         for prepared in self._all_plans():
@@ -120,8 +123,7 @@ class OpenModel:
                 forecast.drop_spare()
 
     def _all_plans(self) -> list[PreparedPlan]:
-        twins = [self._narrowing.twin] if self._narrowing and self._narrowing.twin else []
-        return [*self._usual, *self._fallbacks.plans, *twins]
+        return [self._usual, *self._fallbacks.plans]
 
     def close(self) -> None:
         """Its executions have ended."""
@@ -129,25 +131,26 @@ class OpenModel:
         for scope in self._scopes:
             scope.cancel()
         self._fallbacks.close()
-        if self._narrowing:
-            self._narrowing.give_up()
-        for prepared in self._usual:
-            prepared.retire()
+        self._usual.retire()
 
     def rescue(self, execution: ExecutionState, stranded: events.Stranded) -> None:
-        rescue = self._widen if execution.prepared.is_twin else self._rescue
+        rescue = self._rescue
         if stranded.cause is events.Cause.REJECTED:
             rescue = self._ask_at_home
         if execution.prepared.is_damaged:
             rescue = self._compile_again
         self._start(lambda: self._dispatcher.guarded(execution, lambda: rescue(execution, stranded)))
 
-    def avoid(self, prepared: PreparedPlan, step: int, error: Error) -> None:
-        """A step has hung. Its execution has ended, but the next should not go the same way."""
+    def avoid(self, prepared: PreparedPlan, step: int, device: str, error: Error) -> None:
+        """A step has hung there, or a replica has failed it. The next execution should not go the same way."""
 
         async def move() -> None:
-            if fallback := await self._fallbacks.avoiding(prepared, [step], self.plans):
-                self._adopt(fallback, prepared.plan.steps[step].device, error)
+            if device != prepared.plan.steps[step].device:
+                if device in prepared.replicas and prepared in self._replicas:
+                    self._log("warning", "replica_failed", model=self.name, device=device, reason=str(error))
+                    self._replicas[prepared].drop(device, f"it has failed: {error}")
+            elif fallback := await self._fallbacks.avoiding(prepared, [step], self.plan):
+                self._adopt(fallback, device, error)
 
         self._start(move)
 
@@ -172,11 +175,11 @@ class OpenModel:
             steps = [stranded.step]
             if stranded.cause is events.Cause.OFFLINE:
                 steps = failed.plan.steps_on(failed.plan.steps[stranded.step].device)
-            if fallback := await self._fallbacks.avoiding(failed, steps, self.plans):
+            if fallback := await self._fallbacks.avoiding(failed, steps, self.plan):
                 prepared = fallback.prepared
                 self._follow(execution, stranded, fallback)
-            elif stranded.cause is events.Cause.WORKER_LOST and failed.scheduled.steps[stranded.step].pausable:
-                prepared = self.pick() if failed.is_retired else failed  # on yet another worker
+            elif stranded.cause is events.Cause.WORKER_LOST and _first(failed, stranded).pausable:
+                prepared = self.plan if failed.is_retired else failed  # on yet another worker
         if prepared is not None:
             await self._dispatcher.reroute(execution, prepared)
         else:
@@ -184,17 +187,11 @@ class OpenModel:
                 execution.number, type(error)(f"{error}, after {attempts} tries") if attempts > 1 else error
             )
 
-    async def _widen(self, execution: ExecutionState, stranded: events.Stranded) -> None:
-        """The trouble may be the twin's alone, such as a lack of memory for its workers."""
-        if self._narrowing and self._narrowing.twin is execution.prepared:
-            self._narrowing.give_up()
-        await self._dispatcher.reroute(execution, self.pick())
-
     def _at_hand(self, execution: ExecutionState, stranded: events.Stranded) -> PreparedPlan | None:
         """A plan that is worth a try, and needs no making."""
-        failed, current = execution.prepared, self.pick()
-        needs = failed.scheduled.steps[stranded.step]
-        if failed not in self.plans and current.devices.isdisjoint([needs.device, *execution.failed_on]):
+        failed, current = execution.prepared, self.plan
+        needs = _first(failed, stranded)
+        if failed is not current and current.devices.isdisjoint([needs.device, *execution.failed_on]):
             return current
         is_first_loss = stranded.cause is events.Cause.WORKER_LOST and execution.failed_on.count(needs.device) == 1
         if is_first_loss and needs.pausable:  # a new worker is quick to start, or another has the step prepared
@@ -204,7 +201,7 @@ class OpenModel:
     def _follow(self, execution: ExecutionState, stranded: events.Stranded, fallback: Fallback) -> None:
         """Have the model move to the fallback too, once it is clear that the execution was not to blame."""
         failed = execution.prepared
-        needs = failed.scheduled.steps[stranded.step]
+        needs = _first(failed, stranded)
 
         def adopt_unless_to_blame(outcome: Error | None) -> None:
             if not isinstance(outcome, DeviceLostError | ExecutionError):
@@ -222,7 +219,7 @@ class OpenModel:
 
     async def _ask_at_home(self, execution: ExecutionState, stranded: events.Stranded) -> None:
         """A guest has rejected the data. The home plan decides, for this execution alone."""
-        if fallback := await self._fallbacks.at_home(execution.prepared, self.plans):
+        if fallback := await self._fallbacks.at_home(execution.prepared, self.plan):
             await self._dispatcher.reroute(execution, fallback.prepared)
         else:
             self._dispatcher.stop(execution.number, stranded.error)
@@ -230,21 +227,21 @@ class OpenModel:
     async def _compile_again(self, execution: ExecutionState, stranded: events.Stranded) -> None:
         """Another program has written to the cache files that its plan runs from."""
         async with self._compiling_again:
-            if any(prepared.is_damaged for prepared in (*self._usual, *self.plans)):
-                fresh = await self._fallbacks.again(self._usual[0])
-                self._replace_usual([fresh], self._usual_report)
+            if self._usual.is_damaged or self.plan.is_damaged:
+                fresh = await self._fallbacks.again(self._usual)
+                self._replace_usual(fresh, self._usual_report)
                 self._log("warning", "cache_damaged", model=fresh.name)
-        await self._dispatcher.reroute(execution, self.pick())
+        await self._dispatcher.reroute(execution, self.plan)
 
     def _adopt(self, fallback: Fallback, device: str, error: Error) -> None:
-        old, new = self.plans, fallback.prepared
+        old, new = self.plan, fallback.prepared
         # An execution may have failed on several plans in turn, none of which the model has followed it to yet.
-        if new.is_retired or self._is_closed or not any(each.bars < new.bars for each in old):
+        if new.is_retired or self._is_closed or not old.bars < new.bars:
             return
         if old is self._usual:
             self._start(self._return_later)
-        failures = (*self.report.failures, str(error), *fallback.report.failures)
-        self._serve_with([new], dataclasses.replace(fallback.report, failures=failures))
+        failures = (*self._report.failures, str(error), *fallback.report.failures)
+        self._serve_with(new, dataclasses.replace(fallback.report, failures=failures))
         self._observer.fell_back(self._ownership.programs, new.name, device=device, to=new.devices, reason=str(error))
 
         async def evacuate() -> None:
@@ -256,18 +253,25 @@ class OpenModel:
     def _log(self, level: Literal["info", "warning"], event: str, /, **fields: object) -> None:
         self._observer.write(self._ownership.programs, level, event, **fields)
 
-    def _serve_with(self, plans: list[PreparedPlan], report: PlanReport) -> None:
-        self.plans, self.report = plans, report
-        self._on_change(report)
+    def _serve_with(self, prepared: PreparedPlan, report: PlanReport) -> None:
+        self.plan, self._report = prepared, report
+        self._on_change(self.report)
 
     async def _return_later(self) -> None:
         while True:
             await anyio.sleep(self._seconds_away)
-            if not any(each.failure for prepared in self._usual for each in prepared.step_sets.values()):
+            if not any(each.failure for each in self._usual.step_sets.values()):
                 break
         next_time = self._seconds_away = min(2 * self._seconds_away, _MOST_SECONDS_AWAY)
         self._serve_with(self._usual, self._usual_report)
         self._log("info", "plan_restored", model=self.name)
         await anyio.sleep(_MOST_SECONDS_AWAY)
-        if self._seconds_away == next_time and self.plans is self._usual:
+        if self._seconds_away == next_time and self.plan is self._usual:
             self._seconds_away = _FIRST_SECONDS_AWAY
+
+
+def _first(prepared: PreparedPlan, stranded: events.Stranded) -> Variant:
+    """The only one on which an execution is ever stranded."""
+    first = prepared.scheduled.steps[stranded.step].first
+    assert first is not None
+    return first

@@ -11,25 +11,16 @@ from nnsched._supervision.step_set import StepSet
 
 
 class PreparedPlan:
-    """A plan whose steps the workers hold, under its `number`, until it is retired and its last user has let go."""
+    """A plan whose steps the workers hold, until it is retired and its last user has let go."""
 
     def __init__(
-        self,
-        number: int,
-        plan: Plan,
-        scheduled: ScheduledPlan,
-        step_sets: Mapping[str, StepSet],
-        *,
-        bars: Bars = frozenset(),
-        period: float = 1.0,
-        is_twin: bool = False,
+        self, name: str, plan: Plan, scheduled: ScheduledPlan, step_sets: Mapping[str, StepSet], *, bars: Bars
     ) -> None:
-        """`bars` is what it was made to avoid, and `period` the seconds between its results if it has replicas."""
-        self.number, self.plan, self.scheduled, self.name = number, plan, scheduled, scheduled.model
-        self.bars, self.period, self.devices = bars, period, plan.devices
+        """`bars` is what it was made to avoid."""
+        self.name, self.plan, self.scheduled, self.bars, self.devices = name, plan, scheduled, bars, plan.devices
         self.users = 0
         self.is_retired = self.has_succeeded = False
-        self.is_twin = is_twin
+        self.replicas: dict[str, PreparedPlan] = {}  # by device; each is cut as this is, and goes with it
         self.step_sets = step_sets  # by device
         self.inputs = {info.name: info for info in plan.inputs}
         # A lone integer counts like a size, because it often is one: the turns of a loop, or the length of a text.
@@ -62,7 +53,8 @@ class PreparedPlan:
     def _home(self, steps: Iterable[int]) -> Home | None:
         homes = set()
         for needs in map(self.scheduled.steps.__getitem__, steps):
-            homes.add(None if needs.home is None or needs.max_rows > 1 else (needs.device, needs.home))
+            first = needs.first
+            homes.add(None if not first or first.home is None or needs.max_rows > 1 else (first.device, first.home))
         return homes.pop() if len(homes) == 1 else None
 
     def acquire(self) -> None:
@@ -80,6 +72,13 @@ class PreparedPlan:
         if not was_retired and not self.users:
             self._free()
 
+    def resident_bytes(self) -> int:
+        own = sum(step_set.resident_bytes() for step_set in self.step_sets.values())
+        return own + sum(replica.resident_bytes() for replica in self.replicas.values())
+
     def _free(self) -> None:
+        self.scheduled.is_retired = True
+        for replica in self.replicas.values():
+            replica.retire()
         for step_set in self.step_sets.values():
             step_set.close()

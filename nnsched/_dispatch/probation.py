@@ -16,7 +16,7 @@ _BACKOFF = 4
 class Reconsidered(NamedTuple):
     """`awaits_evidence` if this request has shown nothing either."""
 
-    plans: list[PreparedPlan]
+    prepared: PreparedPlan
     report: PlanReport
     awaits_evidence: bool
 

@@ -64,12 +64,13 @@ class Pump:
         self._log.flush()
 
     async def keep_time(self, catch_up: Callable[[], None]) -> None:
-        """`catch_up` is to tell of all that has happened, before the scheduler judges what has not."""
+        """`catch_up` is to tell of all that has happened, before a worker is killed for what has not."""
         while True:
             with anyio.CancelScope() as self._alarm:
                 self._set_alarm()
                 await anyio.sleep_forever()
-            catch_up()
+            if self._scheduler.is_about_to_kill(time.monotonic()):
+                catch_up()
             self._alarm_time = math.inf
             self.tell(events.TimePassed())
 

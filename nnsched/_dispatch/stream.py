@@ -22,6 +22,7 @@ class Stream(StreamHandle):
     def __init__(self, carry: Mapping[str, str], initial: Mapping[str, Content]) -> None:
         self.values, self.carry = initial, carry
         self.jobs: Mapping[str, int] = {}  # by input: the job that has also left it in its device's memory
+        self.devices: dict[int, str] = {}  # by step: where it last ran
         self._line: dict[int, None] = {}  # the executions that have not left. Only the first has the values.
         self._offer: _Offer | None = None
 

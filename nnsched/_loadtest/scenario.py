@@ -96,6 +96,7 @@ class Stream(_Table, frozen=True):
     reduced_precision: bool = False
     max_batch: Count = 1
     max_queued: Count = 1024
+    replicas: Count | None = None
     signature: str | None = None
     outputs: tuple[str, ...] | None = None
     feed: dict[str, str] = {}

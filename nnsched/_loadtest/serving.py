@@ -102,7 +102,16 @@ class RuntimeService:
         def placement(operation: Operation) -> str | None:
             return next((rule.device for rule in stream.placement if rule.covers(operation)), None)
 
-        names = "devices", "preference", "reduced_precision", "max_batch", "max_queued", "signature", "outputs"
+        names = (
+            "devices",
+            "preference",
+            "reduced_precision",
+            "max_batch",
+            "max_queued",
+            "replicas",
+            "signature",
+            "outputs",
+        )
         path, options = beside(self._path, stream.model), {name: getattr(stream, name) for name in names}
         if (key := (path.resolve(), stream.placement, *options.values())) in self._compiled:
             return self._compiled[key]

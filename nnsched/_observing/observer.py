@@ -12,9 +12,9 @@ from nnsched._arrays.percentiles import percentiles
 from nnsched._observing.log import Log
 from nnsched._observing.misses import describe_miss
 from nnsched._observing.time_use import TimeUse
+from nnsched._os import machine
 from nnsched._protocol.client import RequestInfo
 from nnsched._scheduling import events
-from nnsched._scheduling.plan import StepNeeds
 from nnsched._timing import Timing
 
 _Level = Literal["info", "warning"]
@@ -47,6 +47,7 @@ class _Requests:
         self.program, self.name, self.time = program, name, TimeUse(now)
         self.rows: collections.deque[tuple[float, int]] = collections.deque()  # to draw on, by when each became free
         self.counts: collections.Counter[str] = collections.Counter()
+        self.jobs: collections.Counter[str] = collections.Counter()  # by device
         self.latencies: collections.deque[float] = collections.deque(maxlen=_LATENCIES_KEPT)
 
     def snapshot(self) -> dict[str, Any]:
@@ -60,6 +61,7 @@ class _Requests:
             "missed": sum(missed.values()),
             "missed_by_phase": missed,
             "retried": counts["retried"],
+            "jobs": dict(self.jobs),
             "latency": percentiles(self.latencies),
         }
 
@@ -77,7 +79,6 @@ class _Work:
 
     command: events.StartJob
     requests: _Requests
-    needs: StepNeeds
     lane: int
     since: float
     counted: float
@@ -93,7 +94,7 @@ class Observer:
     """
 
     def __init__(self, log: Log) -> None:
-        self.log = log
+        self.log, self._cores = log, machine.usable_cores()
         self.program_logs: dict[Hashable, Log] = {}
         self.on_miss: Callable[[Any, dict[str, Any]], None] | None = None
         self._watchers: list[tuple[Callable[[Span], None], ObservedProgram]] = []
@@ -165,12 +166,14 @@ class Observer:
         self._show(Span(requests.name, f"requests {row}", name, start, end, fields), requests.program)
 
     def job_started(
-        self, command: events.StartJob, needs: StepNeeds, *, model: int | None, lane: int, is_paused: bool, now: float
+        self, command: events.StartJob, *, model: int | None, lane: int, is_paused: bool, now: float
     ) -> None:
         if (requests := self._models.get(model)) is None:
             return
-        self._work[command.worker] = _Work(command, requests, needs, lane, now, now, is_paused)
-        counts = self._devices[needs.device]
+        self._work[command.worker] = _Work(command, requests, lane, now, now, is_paused)
+        counts = self._devices[device := command.variant.device]
+        requests.jobs[device] += 1
+        requests.program.all.jobs[device] += 1
         counts["jobs"] += 1
         if len(command.executions) > 1:
             counts["batches"] += 1
@@ -182,13 +185,13 @@ class Observer:
             work.since, work.is_paused = now, is_paused
             if is_paused:
                 if not work.is_displaced:  # or this pause has been counted already
-                    self._devices[work.needs.device]["preemptions"] += 1
+                    self._devices[work.command.variant.device]["preemptions"] += 1
                 work.is_displaced = False
 
     def job_displaced(self, worker: int) -> None:
         if work := self._work.get(worker):
             work.is_displaced = True
-            self._devices[work.needs.device]["preemptions"] += 1
+            self._devices[work.command.variant.device]["preemptions"] += 1
 
     def job_ended(self, worker: int, now: float) -> None:
         if work := self._work.pop(worker, None):
@@ -238,22 +241,23 @@ class Observer:
         return {key: counts[key] for key in _DEVICE_COUNTS} | {"busy": float(counts["busy"])}
 
     def _count_time(self, work: _Work, now: float) -> None:
-        seconds, work.counted, needs, time = now - work.counted, now, work.needs, work.requests.time
+        seconds, work.counted, variant, time = now - work.counted, now, work.command.variant, work.requests.time
         if work.is_paused:
             time.queued += seconds * len(work.command.executions)
             return
         time.running += seconds
-        self._devices[needs.device]["busy"] += seconds * needs.threads / needs.budgets[0].size
-        if needs.is_on_cpu:
-            time.of_the_cores += seconds * needs.threads / needs.budgets[-1].size
+        self._devices[variant.device]["busy"] += seconds * variant.threads / variant.budgets[0].size
+        if variant.budgets[0].is_cpu:
+            time.of_the_cores += seconds * variant.threads / self._cores
 
     def _account(self, work: _Work, now: float) -> None:
         self._count_time(work, now)
         if self._watchers:
             command, model = work.command, work.requests.name
             fields: dict[str, str | float] = {"model": model, "step": command.step, "requests": len(command.executions)}
+            fields["threads"] = command.variant.threads
             name = "paused" if work.is_paused else model
-            self._show(Span(work.needs.device, f"worker {work.lane}", name, work.since, now, fields))
+            self._show(Span(work.command.variant.device, f"worker {work.lane}", name, work.since, now, fields))
 
     def _show(self, span: Span, only: ObservedProgram | None = None) -> None:
         for watcher, program in self._watchers:

@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 # Less than this is noise, and following it would give the same model a different plan on every compile.
@@ -11,8 +11,6 @@ _MARGIN, _MARGIN_SECONDS = 0.03, 0.0001
 WORTHWHILE = 1.1  # times the speed
 # The chance that a plan which is no faster passes for it. The fewest turns that can show that are five out of five.
 _LUCK, FEWEST_TURNS = 1 / 32, 5
-# A replica this much slower than the best adds little, and makes its requests late.
-_SLOWEST_REPLICA = 10
 
 
 class TimedStep(NamedTuple):
@@ -60,14 +58,3 @@ def beats(cost: float, other: float) -> bool:
 def choose(costs: Sequence[float]) -> int:
     """The first that the cheapest does not clearly beat."""
     return next(index for index, cost in enumerate(costs) if not beats(min(costs), cost))
-
-
-def replicas(periods: Sequence[float], devices: Sequence[set[str]], rivals: Mapping[str, Collection[str]]) -> list[int]:
-    """Plans that share no cores or hardware, and so can all run at full speed. The fastest is first."""
-    chosen: list[int] = []
-    taken: set[str] = set()
-    for index in sorted(range(len(periods)), key=periods.__getitem__):
-        if taken.isdisjoint(devices[index]) and periods[index] <= _SLOWEST_REPLICA * min(periods):
-            chosen.append(index)
-            taken |= devices[index].union(*(rivals[device] for device in devices[index]))
-    return chosen

@@ -17,6 +17,7 @@ class Reason(enum.Enum):
     DECLARED = "best declared device"
     MEASURED = "fastest measured"
     KEPT = "as before"
+    REPLICA = "replica"
 
 
 class Step(msgspec.Struct, frozen=True, kw_only=True):
@@ -30,6 +31,7 @@ class Step(msgspec.Struct, frozen=True, kw_only=True):
     loops: bool = False
     is_single_use: bool = False  # a run leaves state in the engine, so it is prepared again after each
     is_at_home: bool = False  # its engine says what is right, even about a shape that was inferred otherwise
+    is_seeded: bool = False  # it draws random numbers from a sequence, which its worker keeps
     may_build: bool = False  # its engine may do its compiling in the first run of each size
 
     # Where its graph lies in the model file, and how it is to be prepared.
@@ -69,6 +71,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     tolerances: dict[str, float] = {}  # by output, where engines may differ by more than usual
     is_presumed: bool = False  # its one device was not asked whether it supports the model
     faults: dict[str, str] = {}  # why some devices could not say what they support
+    lack: str = ""  # for a replica: why the first step that has not moved to its device could not
 
     @property
     def devices(self) -> set[str]:
@@ -78,6 +81,20 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     def guests(self) -> set[str]:
         """The devices that have to agree with the home engine."""
         return {step.device for step in self.steps if step.is_guest}
+
+    def to_prepare(self) -> list[int]:
+        """The steps that devices run; of a replica, only those that have moved."""
+        moved = [number for number, step in enumerate(self.steps) if Reason.REPLICA in step.reasons]
+        return moved or [number for number, step in enumerate(self.steps) if step.device]
+
+    def is_cut_like(self, other: "Plan") -> bool:
+        def edges(plan: Plan) -> list[object]:
+            return [
+                (step.bodies, step.batches, [info.name for info in (*step.inputs, *step.outputs)])
+                for step in plan.steps
+            ]
+
+        return edges(self) == edges(other)
 
     def steps_on(self, device: str) -> list[int]:
         return [number for number, step in enumerate(self.steps) if step.device == device]
@@ -119,11 +136,10 @@ class Trial(msgspec.Struct, frozen=True):
 
 
 class Choice(msgspec.Struct, frozen=True, kw_only=True):
-    """The plan that a model is to run on, and why. Several plans are replicas, with these seconds between results."""
+    """The plan that a model is to run on, and why."""
 
-    plans: list[Plan]
+    plan: Plan
     basis: str
-    periods: list[float] = msgspec.field(default_factory=lambda: [1.0])
     trials: list[Trial] = []
     wrong: dict[str, list[str]] = {}  # the plans that disagreed with the home engine, each with its devices
     is_lasting: bool = True  # it may be cached

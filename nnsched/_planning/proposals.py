@@ -4,7 +4,6 @@ Each is a wish for a device for every node, by position. `work` is a rough figur
 `speeds` one for each device. Only their ratios matter, and only for what to propose: measuring decides.
 """
 
-import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
@@ -29,16 +28,6 @@ def without_islands(
             small = outline.device == device and sum(work[position] for position in outline.positions) < limit
             wishes.update(dict.fromkeys(outline.positions, other if small else outline.device))
         yield wishes
-
-
-def pipeline(work: Sequence[float], speeds: Mapping[str, float]) -> Wishes:
-    """One stretch of the model for each device, so that they all take about as long."""
-    scale = sum(work) / sum(speeds.values())
-    ends = list(zip(itertools.accumulate(speed * scale for speed in speeds.values()), speeds, strict=True))
-    return {
-        position: next((device for end, device in ends if done - work[position] / 2 <= end), ends[-1][1])
-        for position, done in enumerate(itertools.accumulate(work))
-    }
 
 
 def apart(speeds: Mapping[str, float], rivals: Mapping[str, Collection[str]]) -> dict[str, float]:

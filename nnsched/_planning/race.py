@@ -6,7 +6,6 @@ import math
 import statistics
 from collections.abc import Mapping, Sequence
 
-from nnsched._options import Preference
 from nnsched._planning import costs
 from nnsched._planning.plan import Plan, Trial
 from nnsched._planning.setup import Setup
@@ -81,50 +80,31 @@ class Race:
         best = min((each.cost for each in self.standing()), default=math.inf)
         return len(entrant.turns) > 1 and costs.beats(best * _OUT_OF_THE_RACE, entrant.cost)
 
-    def winners(self) -> list[Entrant]:
-        """The leader, or replicas that together do better."""
-        if (leader := self.leader()) is None:
-            return []
-        if self._setup.options.preference is not Preference.THROUGHPUT:
-            return [leader]
-        whole = [each for each in self.standing() if len(each.plan.steps) == 1]
-        # No plan may take the place of another on its cores without evidence.
-        whole = [each for each in whole if each is leader or each.is_default or not self._shares_cores(each)]
-        rivals = {name: facts.rivals for name, facts in self._setup.devices.items()}
-        chosen = costs.replicas([each.cost for each in whole], [set(each.devices) for each in whole], rivals)
-        team = [whole[index] for index in chosen]
-        return team if len(team) > 1 and sum(leader.cost / each.cost for each in team) >= costs.WORTHWHILE else [leader]
-
     def speeds(self) -> Mapping[str, float]:
         """Of the devices that have run the whole model."""
         whole = (each for each in self.standing() if len(each.plan.steps) == 1)
         return {each.devices[0]: 1 / each.cost for each in whole if each.devices[0] in self._setup.contenders()}
 
-    def report(self, winners: Sequence[Entrant]) -> list[Trial]:
+    def report(self, winner: Entrant | None) -> list[Trial]:
         return [
-            Trial(each.plan.name, each.cost if each in self.standing() else None, self._verdict(each, winners))
+            Trial(each.plan.name, each.cost if each in self.standing() else None, self._verdict(each, winner))
             for each in self.entrants
         ]
 
-    def _verdict(self, entrant: Entrant, winners: Sequence[Entrant]) -> str:
+    def _verdict(self, entrant: Entrant, winner: Entrant | None) -> str:
         if entrant.flaw:
             return entrant.complaint
         if not entrant.turns:
             return "not timed"
-        if entrant in winners:
+        if entrant is winner:
             return "chosen"
-        if not winners or entrant.cost >= winners[0].cost:
+        if winner is None or entrant.cost >= winner.cost:
             return "no faster"
-        is_faster = costs.is_faster(*entrant.beside(winners[0]))
+        is_faster = costs.is_faster(*entrant.beside(winner))
         return "faster, but within the noise" if is_faster else "not faster by enough"
 
     def _faster(self, holder: Entrant) -> list[Entrant]:
         return [each for each in self.standing() if not each.is_default and costs.is_faster(*each.beside(holder))]
-
-    def _shares_cores(self, entrant: Entrant) -> bool:
-        """With a plan that needs no evidence."""
-        taken = {name for each in self.standing() if each.is_default for name in each.devices}
-        return any(not taken.isdisjoint(self._setup.devices[name].rivals) for name in entrant.devices)
 
 
 def _cheapest(entrants: Sequence[Entrant]) -> Entrant | None:

@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable
 
 from nnsched._graph import Operation
 from nnsched._planning.plan import Choice, Plan, Trial
@@ -15,8 +15,9 @@ _TYPES_SHOWN = 3
 class StepReport:
     """Operations that run together on one device. `after` numbers the steps whose outputs it reads.
 
-    It runs on `threads` threads, for up to `max_batch` rows of waiting requests at once. If it is part of an If or a
-    Loop that the runtime runs itself, `subgraph` is the path to its body, such as "Loop 3/body".
+    It was prepared for `threads` threads, and a job may get another number. It runs for up to `max_batch` rows of
+    waiting requests at once. If it is part of an If or a Loop that the runtime runs itself, `subgraph` is the path to
+    its body, such as "Loop 3/body".
 
     `inexact` has the operations that its device is known to compute otherwise than the format's home engine, each with
     what differs. They are there because the caller insisted, or because no other device runs them.
@@ -38,9 +39,10 @@ class StepReport:
 class PlanReport:
     """The steps of a model, each after those that it reads from. `str(plan)` is a table that says why.
 
-    `replicas` are further sets of steps that share the requests. `basis` says how the plan was chosen, and `trials`
-    has each plan that was measured: its `name`, its `seconds` for a request, and the `verdict`. `failures` says what
-    went wrong with the devices that it avoids.
+    `replicas` has the steps again for each further device that shares the requests, with those that it can run placed
+    there. `unused` says why each other device gets none. `basis` says how the plan was chosen, and `trials` has each
+    plan that was measured: its `name`, its `seconds` for a request, and the `verdict`. `failures` says what went wrong
+    with the devices that it avoids.
     """
 
     steps: tuple[StepReport, ...]
@@ -48,15 +50,16 @@ class PlanReport:
     basis: str = ""
     trials: tuple[Trial, ...] = ()
     failures: tuple[str, ...] = ()
+    unused: dict[str, str] = dataclasses.field(default_factory=dict, hash=False)
 
     def __str__(self) -> str:
         rows = [("step", "device", "after", "threads", "batch", "operations", "why")]
         for copy, steps in enumerate((self.steps, *self.replicas)):
             for number, step in enumerate(steps):
+                if copy and step.device == self.steps[number].device:
+                    continue
                 after, sizes = ",".join(map(str, step.after)) or "-", (str(step.threads), str(step.max_batch))
                 why = [step.reason]
-                if copy:
-                    why.append("replica")
                 if step.from_cache:
                     why.append("from the cache")
                 rows.append((str(number), step.device, after, *sizes, _summary(step), "; ".join(why)))
@@ -67,17 +70,17 @@ class PlanReport:
         if owners := dict.fromkeys(step.subgraph.rpartition("/")[0] for step in self.steps if step.subgraph):
             notes.append(f"The runtime runs {', '.join(owners)} itself, as no better device takes all of it.")
         notes += [_caution(number, step) for number, step in enumerate(self.steps) if step.inexact]
+        notes += [f"Not on {device}, as {why}." for device, why in self.unused.items()]
         measured = [format_table([("measured", "ms", "verdict"), *times])] if times else []
         return "\n\n".join([format_table(rows), printable_lines(notes), *measured])
 
 
 def report_on(
-    choice: Choice, *, max_batch: int, cached: Sequence[Container[int]], remembered: bool, failures: Iterable[str]
+    choice: Choice, *, max_batch: int, cached: Container[int], remembered: bool, failures: Iterable[str]
 ) -> PlanReport:
-    """`cached` has, for each of the plans, the steps that were prepared from the cache."""
-    first, *replicas = (_steps(plan, max_batch, its) for plan, its in zip(choice.plans, cached, strict=True))
+    """`cached` has the steps that were prepared from the cache."""
     basis = f"{choice.basis}, in an earlier compile" if remembered and choice.trials else choice.basis
-    return PlanReport(first, tuple(replicas), basis, tuple(choice.trials), tuple(failures))
+    return PlanReport(_steps(choice.plan, max_batch, cached), (), basis, tuple(choice.trials), tuple(failures))
 
 
 def _steps(plan: Plan, max_batch: int, cached: Container[int]) -> tuple[StepReport, ...]:

@@ -63,6 +63,8 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
 
     A fallback has operations that are `barred` from devices, and leaves the others where they were `kept`. These go by
     their subgraph and their index. The home engine lacks those that it has `declined` to load.
+
+    A replica is cut as it was `kept`, and then has all the steps that can be `moved_to` one device there.
     """
 
     devices: dict[str, DeviceFacts]
@@ -77,6 +79,7 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
     inexact: Inexact = Inexact.AT_NEED
     guests: list[str] = []
     declined: list[tuple[str, int]] = []
+    moved_to: str | None = None
 
     def is_home(self, device: str) -> bool:
         return is_home(self.devices[device].config, self.devices[device].description, self.format)

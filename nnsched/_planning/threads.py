@@ -7,8 +7,6 @@ from nnsched._graph import ValueInfo
 from nnsched._options import Preference
 from nnsched._planning.steps import StepOutline
 
-# Each job side by side costs a process, so on a large machine the jobs get wider instead.
-MOST_SIDE_BY_SIDE = 8
 # A branch this many times smaller than another is not worth a share of its cores. It runs before or after.
 _MINOR_BRANCH = 4
 _TINY_ELEMENTS, _TINY_BYTES = 1 << 10, 1 << 15
@@ -21,6 +19,14 @@ def is_tiny(edges: Sequence[ValueInfo], size: int) -> bool:
     return elements <= _TINY_ELEMENTS and size <= _TINY_BYTES
 
 
+def widths_up_to(threads: int) -> list[int]:
+    """The widths among which the scheduler may choose, widest first. Each is half of the one before."""
+    widths = [threads]
+    while widths[-1] > 1:
+        widths.append(2 if widths[-1] == 3 else widths[-1] // 2)
+    return widths
+
+
 def count_threads(
     outlines: Sequence[StepOutline],
     cores: Mapping[str, int],
@@ -29,7 +35,7 @@ def count_threads(
 ) -> list[int]:
     """`rivals` names, for each device, the others that share its cores. The runtime's own steps are in neither."""
     if preference is Preference.THROUGHPUT:
-        return [-(-cores.get(outline.device, 1) // MOST_SIDE_BY_SIDE) for outline in outlines]
+        return [1] * len(outlines)
 
     producer = {name: step for step, outline in enumerate(outlines) for name in outline.outputs}
     before: list[set[int]] = []

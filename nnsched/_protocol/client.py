@@ -89,6 +89,7 @@ class CompileOptions:
     devices: list[str] | None
     prepare: PrepareOptions
     max_batch: int
+    replicas: int | None
     samples: list[Mapping[str, Any]]
     token: bytes | None
 

@@ -15,7 +15,7 @@ from nnsched._timing import Timing
 from nnsched.driver import PrepareOptions
 
 # Raise it with any change to these messages, or to a type that they hold.
-VERSION = 3
+VERSION = 4
 MOST_FILES = 200  # of a model's external data. One message carries at most 253 descriptors.
 
 Topic = Literal["devices", "stats", "status"]
@@ -120,6 +120,7 @@ class Compile(Message, frozen=True):
     devices: list[str] | None
     prepare: PrepareOptions
     max_batch: int
+    replicas: int | None
     token: bytes | None
     deadline: float
     pins: dict[int, str] | None  # None if there is a placement that has yet to be asked

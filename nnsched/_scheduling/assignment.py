@@ -1,334 +1,294 @@
-"""Which steps run, on which workers, and which jobs are paused to make way for them.
+"""Which steps start, how wide and on which workers, and which jobs are paused to make way for them.
 
-Cores are dealt out afresh after every event: by priority, then by deadline, then by the programs' `Shares`, then to
-jobs that have started, and then by arrival. A job that is dealt none is paused. Nothing of this is remembered, so a
-change of urgency in either direction needs no code of its own.
+After an event, the first of what waits for a budget gets its threads if they are free or held by less urgent jobs. That
+repeats until nothing more fits. Nothing else is looked at, so the cost does not grow with what runs or waits.
 """
 
-import heapq
-import itertools
+import bisect
 import math
-from collections.abc import Container, Iterator, Mapping
+from typing import NamedTuple
 
-from nnsched._options import Priority
-from nnsched._scheduling import admission, batching, lookahead, patience
-from nnsched._scheduling.back_pressure import BackPressure
-from nnsched._scheduling.blame import Blame
-from nnsched._scheduling.grants import Grants, Late
-from nnsched._scheduling.heap import Heap
-from nnsched._scheduling.plan import StepNeeds
-from nnsched._scheduling.queue import Line, Queue
-from nnsched._scheduling.shares import LEAD, Shares, Work
-from nnsched._scheduling.state import GRACE, Flow, ReadyStep, ScheduledExecution, ScheduledJob, Urgency
-from nnsched._scheduling.workers import Workers
+from nnsched._scheduling import admission, back_pressure, batching, events, spreading
+from nnsched._scheduling import widths as width_choice
+from nnsched._scheduling.accounts import LEAD, STARVED
+from nnsched._scheduling.books import Books
+from nnsched._scheduling.budget import Budget, Line, Rank, in_the_way, room_for
+from nnsched._scheduling.flows import Claim, ReadyStep
+from nnsched._scheduling.job import PAUSED, RUNNING, ScheduledJob
+from nnsched._scheduling.plan import Variant
+from nnsched._scheduling.state import ScheduledExecution
+from nnsched._scheduling.tuning import OFTEN, ROOM, SLICE, SMALL_PART
 
-Favoured = Mapping[Flow, StepNeeds | None]  # see `Starvation`
-# Lower goes first: the negated priority, the deadline, the program's turn, and what breaks ties.
-_Rank = tuple[int, float, float, int, int]
-_STARVED: Urgency = -len(Priority), 0.0
-_RUNNING, _PAUSED = -2, -1  # before every arrival
+
+class Late(NamedTuple):
+    """A step whose turn has come too late, and the seconds that its execution would need."""
+
+    head: ReadyStep
+    claim: Claim
+    needed: float
 
 
 class Assigner:
-    """It holds the queues and the jobs. The scheduler turns what it returns into commands."""
+    def __init__(self, books: Books, commands: list[events.Command]) -> None:
+        self.next_look = math.inf  # when what waits is to be looked at again, if nothing else happens
+        self.looping: list[ScheduledJob] = []  # those with loops that it has started, for the scheduler to take
+        self._books, self._workers, self._commands = books, books.workers, commands
+        self._last_look = -math.inf
 
-    def __init__(self) -> None:
-        self.queues: dict[tuple[int, int], Queue] = {}  # by step set and program, while they have any waiting
-        self.jobs: dict[int, ScheduledJob] = {}
-        self.waiting = [0 for _ in Priority]
-        self.aborted: Heap[ScheduledJob] = Heap()  # those that are running, by the end of their grace
-        self.workers, self.blame, self.back_pressure = Workers(), Blame(), BackPressure()
-        self.shares = Shares()
-        self.held: dict[int, ScheduledJob] = {}  # by their own numbers: the jobs that each is held behind
-        self.next_change = math.inf  # when the cores are to be dealt again, if nothing else happens
-        self._numbers = itertools.count()
+    def look_again(self, now: float) -> None:
+        """Brings the accounts up to date.
 
-    def enqueue(self, execution: ScheduledExecution, step: int, *, solo: bool = False) -> None:
-        ready = execution.queued[step] = ReadyStep(execution, step, solo=solo)
-        if (queue := self.queues.get(key := (ready.needs.step_set, ready.program))) is None:
-            queue = self.queues[key] = Queue(execution.name, ready.needs.budgets)
-        queue.add(ready)
-        self.blame.step_queued(ready)
-        self.waiting[ready.priority] += 1
-
-    def dequeue(self, ready: ReadyStep) -> None:
-        del ready.execution.queued[ready.step]
-        self.blame.step_dequeued(ready)
-        (queue := self.queues[key := (ready.needs.step_set, ready.program)]).remove(ready)
-        if queue.is_empty():
-            del self.queues[key]
-        self.waiting[ready.priority] -= 1
-
-    def rerank(self, executions: list[ScheduledExecution]) -> None:
-        """Their urgency has changed."""
-        for execution in executions:
-            for ready in list(execution.queued.values()):
-                self.dequeue(ready)
-                self.enqueue(execution, ready.step, solo=ready.solo)
-        if executions:
-            for job in self.jobs.values():
-                job.update_urgency()
-
-    def withdraw(self, execution: ScheduledExecution, now: float) -> list[ScheduledJob]:
-        """It has ended, so take it out of the queues. Gives the jobs that ran only for it, and are to be aborted."""
-        unwanted = []
-        self.back_pressure.discard(execution)
-        for ready in list(execution.queued.values()):
-            self.dequeue(ready)
-        for job in execution.jobs:
-            if job.is_wanted():
-                job.update_urgency()
-                continue
-            unwanted.append(job)
-            job.limit = job.elapsed(now) + GRACE
-            if not job.is_paused:
-                self.aborted.put(job, now + GRACE)
-        return unwanted
-
-    def first_waiting_for(self, step_sets: Container[int]) -> ReadyStep | None:
-        lines = (line for (number, _), queue in self.queues.items() if number in step_sets for line in queue.lines)
-        return next((line.first() for line in lines if line.items), None)
-
-    def remove_worker(self, worker: int) -> ScheduledJob | None:
-        """Its job, if it had one, is still to be ended."""
-        self.workers.remove(worker)
-        return self.workers.jobs.get(worker)
-
-    def end_job(self, job: ScheduledJob) -> None:
-        del self.jobs[job.number]
-        if job.limit < math.inf:
-            self.aborted.discard(job)
-        del self.workers.jobs[job.worker]
-        if job.killed:
-            self.workers.remove(job.worker)
-        for member in job.members:
-            member.execution.jobs.remove(job)
-
-    def take_overdue(self, now: float) -> list[ScheduledJob]:
-        """The aborted jobs whose grace is over. Their workers are to be killed."""
-        overdue = []
-        while self.aborted.lowest(math.inf) <= now:
-            self.aborted.discard(job := self.aborted.first())
-            job.killed = True
-            overdue.append(job)
-        return overdue
-
-    def spare(self, number: int, now: float) -> None:
-        if job := self.jobs.get(number):
-            job.killed, job.limit = False, job.elapsed(now) + GRACE
-            if not job.is_paused:
-                self.aborted.put(job, now + GRACE)
-
-    def start_alone(self, execution: ScheduledExecution, now: float) -> ScheduledJob | None:
-        """On an idle machine there is nothing to decide, and the queue is a good part of a small request's time."""
-        if len(entries := execution.request.plan.entries) > 1 or execution.request.plan.owners:
-            return None
-        ready = ReadyStep(execution, entries[0], solo=True)
-        holders = self.workers.holders(ready)
-        return self._start([ready], holders[0], now) if holders else None
-
-    def is_unopposed(self) -> bool:
-        """Whether nothing waits for a job."""
-        return not (self.held or self.is_contested())
-
-    def is_contested(self) -> bool:
-        """Whether `assign` could change anything."""
-        if any(self.waiting) or len(self.jobs) > 1 or self.next_change < math.inf:
-            return True
-        return bool(self.jobs) and next(iter(self.jobs.values())).is_paused
-
-    def assign(self, favoured: Favoured, now: float) -> tuple[list[ScheduledJob], Late | None]:
-        """Gives the jobs that it has started. If it also gives a late execution, end that, and call it again.
-
-        The `favoured` flows go before all others.
+        It is the only work that grows with their number, and is done once a slice.
         """
-        started: list[ScheduledJob] = []
-        self._deal(grants := Grants(), favoured, started, now)
-        if grants.late:
-            return started, grants.late
-        for job in self.jobs.values():
-            should_run = job in grants.granted
-            if job.killed or should_run != job.is_paused:
-                continue
-            job.set_paused(not should_run, now)
-            if not should_run:
-                self.aborted.discard(job)
-            elif job.limit < math.inf:
-                self.aborted.put(job, now + job.limit - job.spent)
-        if self.queues:
-            started += filter(None, (self._hold_next(job, now) for job in self.jobs.values() if job.next is None))
-        return started, None
+        books, is_due = self._books, now - self._last_look >= SLICE * (1 - SMALL_PART)
+        self.next_look, self._last_look = math.inf, now if is_due else self._last_look
+        for floor in books.floors.values():
+            if floor.slice_ends <= now:
+                floor.end_slice(now)
+            for account in floor.accounts if is_due else ():
+                account.change(now)
+                if account.waiting and (asked := spreading.note_waiting(account, now)):
+                    self._commands.append(asked)
+            if is_due:
+                floor.begin_slice(now)
+            self.next_look = min(self.next_look, floor.slice_ends)
+            books.changed |= floor.budgets
+        books.wake(books.deferred)
 
-    def recall_outranked(self) -> list[ScheduledJob]:
-        """The held jobs that are not to run after all. Their workers are to be told."""
-        return [self.recall(job, tell=True) for job in list(self.held.values()) if self._should_recall(job)]
+    def look_within_a_slice(self, now: float) -> None:
+        due = self._last_look + SLICE
+        self.next_look = min(self.next_look, due if due > now else now + SLICE)
 
-    def recall(self, before: ScheduledJob, *, tell: bool) -> ScheduledJob:
-        """Queue again what is held behind this job. Unless the worker is to be told, it does not have it."""
-        held = before.next
-        assert held is not None
-        members, held.members = held.members, []
-        for member in members:
-            member.execution.jobs.remove(held)
-            if member.execution.live:
-                self.enqueue(member.execution, member.step, solo=member.solo)
-        if tell:
-            held.limit = GRACE
-        else:
-            del self.held[held.number]
-            before.next, before.may_lead = None, False
-        return held
-
-    def begin_next(self, ended: ScheduledJob, when: float) -> ScheduledJob | None:
-        """The job that its worker has gone on to."""
-        if job := ended.next:
-            del self.held[job.number]
-            job.begin(when)
-            job.killed = ended.killed
-            self.jobs[job.number] = self.workers.jobs[job.worker] = job
-            if job.limit < math.inf and not job.killed:
-                self.aborted.put(job, when + job.limit)
-            for member in job.members:
-                member.execution.has_started = True
-        return job
-
-    def _should_recall(self, before: ScheduledJob) -> bool:
-        assert before.next is not None
-        if not (live := [member for member in before.next.members if member.execution.live]):
+    def serve_at_once(self, execution: ScheduledExecution, now: float) -> bool:
+        """For one of a single step, that has just come. If it would be the first to be served, it need not queue."""
+        flow = self._books.flow_for(execution, 0, execution.route.plan.steps[0].devices[0][0].device, now)
+        claim, head = flow.claims[0], ReadyStep(execution, flow, now, solo=False)
+        account, budget = claim.account, claim.budgets[-1]
+        if account.waiting or len(flow.claims) > 1 or head.group is not None or claim.flow.needs.is_offline:
             return False
-        # A batch that has lost a member would be refused whole, once that one's deadline had passed.
-        if len(live) < len(before.next.members) or before.limit < math.inf:
-            return True
-        if any(member.execution.consumers for member in (*before.members, *live)):
-            return True
-        return lookahead.should_give_way(before, live[-1], self.queues.values(), self.workers)
+        # Its turn among those with no deadline is settled only as it joins them.
+        if budget.moved or (account.level.accounts and not flow.is_timed):
+            return False
+        rank = account.precedence, execution.urgency[1], account.turn, execution.arrival, 0
+        for line in budget.lines.values():
+            if line.items and line.entries[0][0] < rank:
+                return False
+        room = claim.budgets[0].size if budget.free == budget.size else room_for(claim.budgets, rank)
+        if room >= claim.widths[-1].threads:
+            self._serve(claim, head, rank, room, now)
+        return bool(execution.jobs)
 
-    def _hold_next(self, before: ScheduledJob, now: float) -> ScheduledJob | None:
-        queue = self.queues.get((before.needs.step_set, before.program))
-        if not queue or not (members := lookahead.next_for(before, queue, self.queues.values(), self.workers, now)):
-            return None
-        job = before.next = ScheduledJob(next(self._numbers), before.worker, members, now)
-        self.held[job.number] = before
-        job.hold(now)
-        for member in members:
-            self.dequeue(member)
-            member.execution.jobs.append(job)
-        job.crowded = bool(queue.lines[job.priority].items)
-        return job
-
-    def _deal(self, grants: Grants, favoured: Favoured, started: list[ScheduledJob], now: float) -> None:
-        """It stops at the first execution that is too late, whose end may change the urgency of others."""
-        is_shared = self.shares.is_needed and self.shares.is_contested(self.work())
-        self.next_change = now + LEAD / 2 if is_shared else math.inf
-        claims: list[tuple[_Rank, int, ScheduledJob | Line]] = []
-        for job in self.jobs.values():
-            if job.needs.pausable:
-                claims.append((self._rank(job, now), len(claims), job))
-            else:
-                grants.grant(job)
-        for flow, kept_free in favoured.items():
-            started += self._deal_to_starved(flow, grants, now)
-            if kept_free and not any(job.flow == flow for job in grants.granted) and grants.claim(kept_free, _STARVED):
-                grants.take(kept_free)
-        for line in self._lines():
-            claims.append((self._rank_of_first(line), len(claims), line))
-        heapq.heapify(claims)
-        while claims:
-            _, place, claimant = heapq.heappop(claims)
-            if isinstance(claimant, ScheduledJob):
-                if claimant not in grants.granted and grants.claim(claimant.needs, claimant.urgency):
-                    grants.grant(claimant)
-            elif new := self._deal_to(claimant.first(), grants, now):
-                started.append(new)
-                if claimant.items:
-                    heapq.heappush(claims, (self._rank_of_first(claimant), place, claimant))
-            elif grants.late:
-                return
-
-    def _deal_to_starved(self, flow: Flow, grants: Grants, now: float) -> list[ScheduledJob]:
-        for job in self.jobs.values():
-            if job.flow == flow and job not in grants.granted and grants.claim(job.needs, _STARVED):
-                grants.grant(job)
-        started = []
-        for line in self._lines():
-            while (ready := line.first_of(flow)) and grants.claim(ready.needs, _STARVED):
-                if self.back_pressure.holds_back(ready.execution):
+    def deal(self, now: float) -> Late | None:
+        """If it gives a late step, deal with that, and call it again."""
+        books = self._books
+        while books.changed:
+            budget = next(iter(books.changed))
+            blocked: list[Line] = []
+            while True:
+                if budget.moved:
+                    self._take_turns(budget)
+                    blocked.clear()
+                first: Line | None = None
+                for (_, its_threads), line in budget.lines.items():
+                    if line.items and (first is None or line.entries[0] < first.entries[0]) and line not in blocked:
+                        first, threads = line, its_threads
+                if first is None:
                     break
-                firsts = [each.first() for each in self._lines()]
-                firsts += [job.members[0] for job in self.jobs.values() if job.members]
-                rivals = [each for each in firsts if each.urgency <= ready.urgency and each.flow != flow]
-                worker = self.workers.spare_for(ready, grants.granted, rivals if flow.is_pausable else [])
-                if worker is None:
-                    break
-                started.append(job := self._start_from_queue(ready, worker, now))
-                grants.grant(job)
-        return started
+                rank, _, claimant = first.entries[0]
+                budgets = claimant.budgets
+                room = budgets[0].size if budgets[-1].free == budgets[-1].size else room_for(budgets, rank)
+                if room < threads:
+                    blocked.append(first)
+                elif isinstance(claimant, ScheduledJob):
+                    if claimant.variant.threads > budgets[0].free or len(budgets) > 1:
+                        self._pause(in_the_way(budgets, claimant.variant.threads), now)
+                    books.change(claimant, RUNNING, now)
+                elif isinstance(
+                    outcome := self._serve(claimant, claimant.flow.queue.entries[0][2], rank, room, now), Late
+                ):
+                    return outcome
+                elif not outcome:
+                    blocked.append(first)
+            del books.changed[budget]
+            if blocked or books.deferred:
+                self.look_within_a_slice(now)
+        return None
 
-    def _lines(self) -> list[Line]:
-        return [line for queue in self.queues.values() for line in queue.lines if line.items]
+    def _take_turns(self, budget: Budget) -> None:
+        while budget.moved:
+            account = budget.moved.popitem()[0]
+            account.take_turn()
+            for claim in account.claims:
+                self._books.line_up(claim)
+            for job in account.jobs:
+                self._books.rerank(job)
 
-    def work(self) -> Iterator[Work]:
-        """The jobs, and the first step of each line."""
-        yield from self.jobs.values()
-        yield from map(Line.first, self._lines())
+    def _serve(self, claim: Claim, head: ReadyStep, rank: Rank, room: int, now: float) -> bool | Late:
+        """It could have so many threads.
 
-    def flows(self) -> set[Flow]:
-        """Those that have work to do."""
-        return {job.flow for job in self.jobs.values()}.union(*(line.flows() for line in self._lines()))
+        Start its head, or have it wait elsewhere. False if it is to stay in its line.
+        """
+        flow, widths = claim.flow, claim.widths
+        execution, times = head.execution, head.times
+        if execution.deadline <= now:
+            return Late(head, claim, math.inf)
+        if execution.route.under_way and back_pressure.holds_back(execution):
+            execution.route.held_back[claim] = None
+            return self.defer(claim)
 
-    def _rank(self, job: ScheduledJob, now: float) -> _Rank:
-        if job.is_paused:
-            return -job.priority, job.deadline, self.shares.turn(job), _PAUSED, job.number
-        if (until := patience.spared_until(job, self.queues.values(), self.jobs.values(), now)) > now:
-            self.next_change = min(self.next_change, until)
-            return -job.priority, -math.inf, 0.0, _RUNNING, job.number
-        return -job.priority, job.deadline, self.shares.turn(job) - LEAD, _RUNNING, job.number
+        # The seconds in which the step has to end, and those in which it should.
+        spare = seconds = math.inf
+        if execution.urgency[1] < math.inf or execution.deadline < math.inf:
+            least_after, safe_after = admission.after(execution, head.step) if flow.needs.successors else (0.0, 0.0)
+            spare = execution.deadline - now - safe_after
+            # By all the time that it was given. To widen each job that has had to queue would only lengthen the queue.
+            since = head.since if flow.needs.waits or flow.needs.nested else execution.released or 0.0
+            seconds = min(execution.urgency[1], execution.deadline) - since - safe_after
+        if len(flow.claims) > 1 and (claim.away or flow.bound is None):
+            limit = spreading.time_to_beat(claim, head, now)
+            if not spreading.is_worth_starting(claim, head, min(limit, spare / ROOM if claim.away else spare)):
+                return self.defer(claim)
+            seconds = min(seconds, limit * ROOM)
+            if flow.bound is None and flow.jobs > 1:
+                spreading.note_worth(claim, head, now)
 
-    def _rank_of_first(self, line: Line) -> _Rank:
-        deadline, arrival, step = (first := line.first()).rank
-        return -line.priority, deadline, self.shares.turn(first), arrival, step
+        place = unhurried = width_choice.wanted(claim, head, now) if len(widths) > 1 else 0
+        if place and seconds < math.inf:
+            place = min(place, width_choice.narrowest_in_time(times, widths, seconds))
+        if spare < math.inf and not claim.away:
+            # A long shot is worth a try, and so are more threads, but not if that would make the next request late.
+            is_contested = claim.budgets[0].load.latest[flow.priority] > 1 or claim.account.level.waiting > 1
+            while not is_contested and place > times.widest.get(widths[0], 0) and times[widths[place]].safe > spare:
+                place -= 1
+            estimate = times[widths[place]]
+            needed = estimate.safe + safe_after if is_contested else estimate.least + least_after
+            if needed > execution.deadline - now and not execution.is_let_through:
+                return Late(head, claim, needed)
 
-    def _deal_to(self, ready: ReadyStep, grants: Grants, now: float) -> ScheduledJob | None:
-        """Start it, if there are cores and a worker for it, and it is not too late."""
-        if self.back_pressure.holds_back(ready.execution) or not grants.claim(ready.needs, ready.urgency):
-            return None
-        if ready.execution.deadline < math.inf:
-            budgets = ready.needs.budgets
-            rivals = sum(each.lines[ready.priority].timed for each in self.queues.values() if each.budgets == budgets)
-            if needed := admission.time_if_too_late(ready, now, contested=rivals > 1):
-                grants.late = Late(ready.execution, needed)
-                return None
-        if (worker := self.workers.free_for(ready, grants.granted)) is None:
-            self.workers.make_way(ready, grants.granted, now)
-            self._hurry_a_holder(ready, grants)
-            return None
-        grants.grant(job := self._start_from_queue(ready, worker, now))
-        return job
+        variant = widths[place]
+        if variant.threads > room:
+            narrower = next(each for each in widths[place:] if each.threads <= room)
+            if not self._is_sooner(narrower, variant, head, rank, now) or times[narrower].safe > spare:
+                self._books.line_up(claim, variant.threads)
+                self._books.deferred[claim] = None
+                return True
+            variant = narrower
+        elif (
+            len(widths) > 1
+            and (other := width_choice.to_try(times, widths, place, seconds, is_forced=place < unhurried))
+            and other.threads <= room
+        ):
+            if self._workers.free_for(claim, other) is not None:
+                variant = other
+            elif not other.holders.workers:
+                has_gaps = claim.budgets[0].load.latest[flow.priority] < 1 - OFTEN
+                self._workers.ask(claim, other.holders, can_wait=has_gaps)
 
-    def _hurry_a_holder(self, ready: ReadyStep, grants: Grants) -> None:
-        """Every worker that could take this step has a job. A paused one runs on its behalf, or might never end."""
-        holders = filter(None, map(self.workers.jobs.get, self.workers.holders(ready)))
-        if paused := [job for job in holders if job not in grants.granted]:
-            job = max(paused, key=lambda job: (job.is_displaced, not job.is_paused, job.priority))
-            if grants.claim(job.needs, ready.urgency):
-                grants.grant(job)
+        worker = self._workers.free_for(claim, variant)
+        if worker is None:
+            wanted, (variant, worker) = variant, self._stand_in(claim, head, variant, room, spare)
+            if worker is None:
+                return self._wait_for_a_worker(claim, head, wanted, rank, room, now)
+            self._workers.note_missed(claim, head, wanted, now)
+        if variant.threads > variant.budgets[0].free or len(variant.budgets) > 1:
+            jobs = in_the_way(variant.budgets, variant.threads)
+            until = _patience(head, variant, rank, jobs, now)
+            if until > now:
+                self.next_look = min(self.next_look, until)
+                return False
+            self._pause(jobs, now)
+        self._start(claim, head, variant, worker, now)
+        return True
 
-    def _start_from_queue(self, head: ReadyStep, worker: int, now: float) -> ScheduledJob:
-        members, queue = [head], self.queues[head.needs.step_set, head.program]
-        if head.group is not None:
-            members = batching.gather(head, queue, self.queues.values(), self.jobs.values(), now=now)
-        for member in members:
-            self.dequeue(member)
-        job = self._start(members, worker, now)
-        job.crowded = bool(queue.lines[head.priority].items)
-        return job
+    def defer(self, claim: Claim) -> bool:
+        self._books.step_aside(claim)
+        self._books.deferred[claim] = None
+        return True
 
-    def _start(self, members: list[ReadyStep], worker: int, now: float) -> ScheduledJob:
-        job = ScheduledJob(next(self._numbers), worker, members, now)
-        self.jobs[job.number] = self.workers.jobs[worker] = job
-        for member in members:
-            member.execution.jobs.append(job)
-            member.execution.has_started = True
-            if len(job.plan.steps) > 1:
-                self.back_pressure.add(member.execution)
-        return job
+    def _is_sooner(self, narrower: Variant, wanted: Variant, head: ReadyStep, rank: Rank, now: float) -> bool:
+        """Whether to take the threads that there are, rather than wait for the next job that is in the way."""
+        budget = next(each for each in wanted.budgets if each.running)
+        job = budget.running[max(0, bisect.bisect_left(budget.running, (rank, math.inf)) - 1)][3]
+        wait = abs(job.estimate.typical - job.elapsed(now)) + now - head.since
+        return head.times[narrower].typical <= wait + head.times[wanted].typical
+
+    def _stand_in(
+        self, claim: Claim, head: ReadyStep, wanted: Variant, room: int, spare: float
+    ) -> tuple[Variant, int | None]:
+        """The nearest width that has a free worker, and would be in time. It never waits for one to be prepared."""
+        place = claim.widths.index(wanted)
+        for distance in range(1, len(claim.widths)):
+            for variant in (*claim.widths[place + distance :][:1], *claim.widths[: max(0, place - distance + 1)][-1:]):
+                is_in_time = head.times[variant].safe <= max(spare, head.times[wanted].safe)
+                if (
+                    variant.threads <= room
+                    and is_in_time
+                    and (worker := self._workers.free_for(claim, variant)) is not None
+                ):
+                    return variant, worker
+        return wanted, None
+
+    def _wait_for_a_worker(
+        self, claim: Claim, head: ReadyStep, wanted: Variant, rank: Rank, room: int, now: float
+    ) -> bool:
+        books, free = self._books, self._workers.free_for
+        job = self._workers.make_way(claim, head, wanted, room, now)
+        self.defer(claim)
+        for variant in reversed(claim.widths):
+            variant.holders.waiting[claim] = None
+            if not claim.line and variant.threads > room and free(claim, variant) is not None:
+                books.line_up(claim, variant.threads)
+        # A paused job runs on behalf of those that wait for its worker, or it might never end.
+        if job and job.rank > rank:
+            claim.hurried, job.loans = job, (job.loans or {}) | {claim: rank}
+            books.rerank(job)
+        return True
+
+    def _pause(self, jobs: list[ScheduledJob], now: float) -> None:
+        for job in jobs:
+            self._books.change(job, PAUSED, now)
+
+    def _start(self, claim: Claim, head: ReadyStep, variant: Variant, worker: int, now: float) -> None:
+        members = [head] if head.group is None else batching.gather(head, variant, now)
+        job = self._books.add_job(members, claim, variant, worker, RUNNING, now)
+        if claim.flow.needs.loops:
+            self.looping.append(job)
+        self._commands.append(job.start_command(None))
+        if claim.account.precedence == STARVED and not variant.pausable:
+            claim.account.floor.end_slice(now, still_to_run=job.estimate.typical or SLICE)
+
+    def move_elsewhere(self, late: Late, now: float) -> bool:
+        """Whether another device could still have it in time."""
+        head, execution = late.head, late.head.execution
+        if len(late.claim.flow.claims) == 1 or late.claim.flow.bound is None or head.since == now:
+            return False
+        offer = admission.best_offer(execution, head.step, now, freed=execution.promises[head.step])
+        if offer.widths is late.claim.widths or offer.needed >= execution.deadline - now:
+            return False
+        admission.promise(execution, head.step, offer.widths, offer.work, is_ready=True)
+        self._books.requeue(head, now)
+        return True
+
+
+def _patience(head: ReadyStep, variant: Variant, rank: Rank, jobs: list[ScheduledJob], now: float) -> float:
+    """Until when the head waits for the jobs of its own priority that are in its way, rather than pausing them.
+
+    A pause costs two signals and cold caches. But any wait spends slack that a request yet to come may need, so only a
+    small part of it is spent: on a job that should end by then, or whose deadline is no further from its own than that.
+    """
+    (negated, deadline), slack = head.execution.urgency, LEAD
+    if deadline < math.inf:
+        slack = deadline - head.since - head.times[variant].safe - admission.after(head.execution, head.step)[1]
+    last_end, last_deadline = -math.inf, -math.inf
+    for job in jobs:
+        if job.rank[0] != rank[0]:
+            return -math.inf
+        if not job.urgency[1] - deadline <= slack * SMALL_PART:
+            is_known = job.estimate.safe and head.times.safe
+            last_end = max(last_end, now + job.estimate.safe - job.elapsed(now) if is_known else math.inf)
+        last_deadline = max(last_deadline, job.urgency[1])
+    until = head.since + slack * SMALL_PART
+    if deadline < last_deadline and max(now, last_end) < until:
+        of_all = admission.least_slack(variant.budgets[0], (negated, last_deadline), now, enough=slack)
+        until = min(until, head.since + (of_all + now - head.since) * SMALL_PART)
+    return until if last_end <= until and last_deadline > -math.inf else -math.inf

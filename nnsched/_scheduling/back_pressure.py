@@ -1,26 +1,36 @@
 """Keeps an execution of a split model from starting while its values would only pile up in front of a later step."""
 
+import bisect
+
 from nnsched._scheduling.plan import ScheduledPlan
 from nnsched._scheduling.state import ScheduledExecution
 
 
-class BackPressure:
-    def __init__(self) -> None:
-        self._under_way: dict[ScheduledPlan, set[ScheduledExecution]] = {}
+def holds_back(execution: ScheduledExecution) -> bool:
+    """Only those that go before it count, so that it never waits for one that waits for it."""
+    ahead = bisect.bisect_left(execution.route.under_way, (execution.urgency, execution.arrival))
+    return execution.place is None and ahead > 1 and ahead >= _capacity(execution.request.plan)
 
-    def holds_back(self, execution: ScheduledExecution) -> bool:
-        """Only those that go before it count, so that it never waits for one that waits for it."""
-        under_way = self._under_way.get(plan := execution.request.plan)
-        if not under_way or len(under_way) < plan.capacity or execution in under_way:
-            return False
-        own = execution.urgency, execution.arrival
-        return sum((other.urgency, other.arrival) < own for other in under_way) >= plan.capacity
 
-    def add(self, execution: ScheduledExecution) -> None:
-        self._under_way.setdefault(execution.request.plan, set()).add(execution)
+def enter(execution: ScheduledExecution) -> None:
+    if execution.place is None:
+        execution.place = execution.urgency, execution.arrival
+        bisect.insort(execution.route.under_way, execution.place)
 
-    def discard(self, execution: ScheduledExecution) -> None:
-        if under_way := self._under_way.get(execution.request.plan):
-            under_way.discard(execution)
-            if not under_way:
-                del self._under_way[execution.request.plan]
+
+def leave(execution: ScheduledExecution) -> None:
+    assert execution.place is not None
+    del execution.route.under_way[bisect.bisect_left(execution.route.under_way, execution.place)]
+    execution.place = None
+
+
+def _capacity(plan: ScheduledPlan) -> int:
+    """How many executions keep all its workers busy, with one job's worth ready for the slowest step."""
+    total = most = 0
+    for needs in plan.steps:
+        jobs = 0
+        for widths in needs.devices:
+            size = widths[0].budgets[0].size
+            jobs += max([1, *[min(len(each.holders.workers), size // each.threads) for each in widths]])
+        total, most = total + jobs * needs.max_rows, max(most, jobs * needs.max_rows)
+    return total + most

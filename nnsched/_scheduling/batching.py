@@ -1,70 +1,47 @@
 """Which waiting steps to run as one job. Nothing ever waits for a batch to fill."""
 
-import itertools
 import math
-from collections.abc import Callable, Collection
 
 from nnsched._scheduling import admission
-from nnsched._scheduling.queue import HORIZON, Queue
-from nnsched._scheduling.state import ReadyStep, ScheduledJob
+from nnsched._scheduling.flows import ReadyStep
+from nnsched._scheduling.plan import Variant
 
 
-def gather(
-    head: ReadyStep,
-    queue: Queue,
-    queues: Collection[Queue],
-    jobs: Collection[ScheduledJob],
-    *,
-    can_start: Callable[[ReadyStep], bool] = lambda ready: True,
-    now: float,
-) -> list[ReadyStep]:
+def gather(head: ReadyStep, variant: Variant, now: float) -> list[ReadyStep]:
     """`head`, and as many of its kind as can join it at no cost to a deadline."""
-    members, rows = [head], head.size.rows
-    for ready in queue.like(head):
+    members, rows, flow = [], 0, head.flow
+    for ready in flow.like(head):
         rows += ready.size.rows
-        if rows > head.needs.max_rows or not can_start(ready):
+        if rows > flow.needs.max_rows:
             break
         members.append(ready)
-    if len(members) == 1 or all(_latest_end(member) == math.inf for member in members):
+    ends = list(map(_latest_end, members))
+    if len(members) == 1 or min(ends) == math.inf:
         return members
 
-    budget = head.needs.budgets[-1]
-    # A batch runs with the deadline of its head, so it also overtakes the jobs that the head would pause.
-    paused = [job.members[0] for job in jobs if budget in job.needs.budgets and job.is_wanted() and job.needs.pausable]
-    passed = _passed_over(members, [other for other in queues if budget in other.budgets], paused)
+    # The others are judged as if the members had left the queue. A batch overtakes those that go before its last.
+    budget, promises = variant.budgets[0], [member.execution.promises[head.step] for member in members]
+    for promise in promises:
+        promise.book(-1)
+    slack = admission.least_slack(budget, members[-1].execution.urgency, now, enough=math.inf)
     best, rows, per_row, limit = 1, 0, math.inf, math.inf
     for count, member in enumerate(members, start=1):
-        rows += member.size.rows
-        limit = min(limit, _latest_end(member), *(start for other, start in passed if other.rank < member.rank))
+        rows, limit = rows + member.size.rows, min(limit, ends[count - 1])
         # A size that has not been timed takes no longer for each row than a smaller one.
-        if safe := head.size.bucket.profile(rows).steps[head.step].safe:
+        if safe := flow.route.estimates.profile(head.size.bucket, rows)[head.step][variant].safe:
             per_row = safe / rows
-        if now + per_row * rows <= limit:
+        if now + per_row * rows > limit:
+            continue
+        is_affordable = per_row * rows * variant.threads / budget.size <= slack
+        if is_affordable or not budget.promised[flow.priority].due_by(member.execution.urgency[1]):
             best = count
+    for promise in promises:
+        promise.book(1)
     return members[:best]
 
 
 def _latest_end(ready: ReadyStep) -> float:
     """For this step, if the later ones are to be safe. A deadline that was lent to it counts too."""
-    deadline = min(ready.deadline, ready.execution.deadline)
-    if deadline == math.inf:
-        return deadline
-    tails = admission.tails(ready.execution)
-    return deadline - max((tails[later][1] for later in ready.needs.successors), default=0.0)
-
-
-def _passed_over(
-    members: list[ReadyStep], queues: list[Queue], started: list[ReadyStep]
-) -> list[tuple[ReadyStep, float]]:
-    """The others with a deadline that the batch would overtake, each with the latest moment for the batch to end."""
-    head, last = members[0], members[-1]
-    others = [ready for ready in started if head.urgency < ready.urgency < last.urgency]
-    for queue in queues:
-        line = itertools.islice(queue.lines[last.priority], len(members) + HORIZON)
-        earlier = itertools.takewhile(lambda ready: ready.rank < last.rank and ready.deadline < math.inf, line)
-        others += [ready for ready in earlier if ready not in members]
-    passed, before = [], 0.0
-    for ready in sorted(others, key=lambda ready: ready.rank):
-        passed.append((ready, ready.deadline - before - admission.tails(ready.execution)[ready.step][1]))
-        before += ready.work / ready.needs.budgets[0].size
-    return passed
+    execution = ready.execution
+    deadline = min(execution.urgency[1], execution.deadline)
+    return deadline if deadline == math.inf else deadline - admission.after(execution, ready.step)[1]

@@ -1,68 +1,68 @@
-"""Keeps count of which models hold up each execution that has a deadline, so that a miss can say."""
+"""Which models held up an execution, in seconds.
+
+It is worked out only for a miss, from each budget's recent history.
+"""
 
 import collections
+import itertools
 import math
-from collections.abc import Collection, Iterable
 
-from nnsched._scheduling.plan import Budget, are_rivals
-from nnsched._scheduling.state import ReadyStep, ScheduledExecution, ScheduledJob
+from nnsched._scheduling import admission
+from nnsched._scheduling.budget import Budget
+from nnsched._scheduling.job import RUNNING
+from nnsched._scheduling.state import ScheduledExecution
 
-_Totals = dict[tuple[str, tuple[Budget, ...]], float]  # seconds, by the model and where it ran
-
-
-class Blame:
-    """Time is added to running totals, which a step notes as it joins a queue. So a long queue costs nothing more."""
-
-    def __init__(self) -> None:
-        self._totals: _Totals = {}
-        self._noted: dict[ReadyStep, _Totals] = {}
-
-    def step_queued(self, ready: ReadyStep) -> None:
-        if ready.execution.deadline < math.inf:
-            self._noted[ready] = self._totals.copy()
-
-    def step_dequeued(self, ready: ReadyStep) -> None:
-        if ready in self._noted:
-            if self._totals:
-                ready.execution.blame(self._since_queued(ready))
-            del self._noted[ready]
-            if not self._noted:
-                self._totals = {}
-
-    def pass_time(self, seconds: float, jobs: Collection[ScheduledJob]) -> None:
-        """Jobs that ran side by side divide the time by their threads."""
-        running = [job for job in jobs if not job.is_paused]
-        ran: _Totals = {}
-        for job in running:
-            threads = sum(each.needs.threads for each in running if are_rivals(each.needs.budgets, job.needs.budgets))
-            key = job.name, job.needs.budgets
-            ran[key] = ran.get(key, 0.0) + seconds * job.needs.threads / threads
-        for key, part in ran.items() if self._noted else ():
-            self._totals[key] = self._totals.get(key, 0.0) + part
-        for job in jobs:
-            paused, held = job.members if job.is_paused else [], job.next.members if job.next else []
-            for ready in paused + held:
-                if ready.execution.deadline < math.inf:
-                    ready.execution.blame(_by_model(ran.items(), ready))
-
-    def so_far(self, execution: ScheduledExecution, now: float) -> dict[str, float]:
-        """Seconds, by model. Its wait for those producers that have not ended is theirs in equal parts."""
-        behind = collections.defaultdict(float, execution.behind)
-        unexplained = now - execution.submitted - sum(behind.values())
-        for producer in execution.producers:
-            behind[producer.name] += unexplained / len(execution.producers)
-        for ready in execution.queued.values():
-            for model, seconds in self._since_queued(ready) if ready in self._noted else ():
-                behind[model] += seconds
-        return behind
-
-    def _since_queued(self, ready: ReadyStep) -> list[tuple[str, float]]:
-        noted = self._noted[ready]
-        return _by_model(((key, total - noted.get(key, 0.0)) for key, total in self._totals.items()), ready)
+_ACCOUNTS_LOOKED_AT = 32
 
 
-def _by_model(
-    times: Iterable[tuple[tuple[str, tuple[Budget, ...]], float]], ready: ReadyStep
-) -> list[tuple[str, float]]:
-    own = ready.needs.budgets
-    return [(model, seconds) for (model, budgets), seconds in times if seconds > 0 and are_rivals(budgets, own)]
+def so_far(execution: ScheduledExecution, now: float) -> dict[str, float]:
+    """Its wait for those producers that have not ended is theirs in equal parts."""
+    behind = collections.defaultdict(float, execution.waits_for_producers or {})
+    unexplained = now - execution.submitted - sum(behind.values())
+    for producer in execution.producers:
+        behind[producer.name] += unexplained / len(execution.producers)
+    waits = list(execution.waits_for_cores or ())
+    waits += [
+        (ready.since, now, execution.promises[step].widths[0].budgets) for step, ready in execution.queued.items()
+    ]
+    waits += [(job.changed, now, job.variant.budgets) for job in execution.jobs if job.state is not RUNNING]
+    for start, end, budgets in waits:
+        for model, seconds in _during(start, end, budgets, now).items():
+            behind[model] += seconds
+    return behind
+
+
+def _during(start: float, end: float, budgets: tuple[Budget, ...], now: float) -> dict[str, float]:
+    """Jobs that ran side by side divide the time by their threads."""
+    history = budgets[-1].history
+    running = ((job.name, job.variant, job.changed, now) for *_, job in budgets[-1].running)
+    work, covered = dict[str, float](), 0.0
+    for model, variant, its_start, its_end in itertools.chain(running, reversed(history)):
+        if its_end <= start:
+            break
+        seconds = min(end, its_end) - max(start, its_start)
+        if seconds > 0 and (variant.budgets[0] in budgets or budgets[0] in variant.budgets):
+            work[model], covered = work.get(model, 0.0) + seconds * variant.threads, covered + seconds
+    else:
+        if len(history) == history.maxlen:  # what has been forgotten is taken to be like the rest
+            covered = math.inf
+    return _divided(min(covered, end - start), work)
+
+
+def ahead_of(execution: ScheduledExecution, offer: admission.Offer, now: float) -> dict[str, float]:
+    """For a refusal: the models that its wait would have been for."""
+    work: dict[str, float] = collections.defaultdict(float)
+    for rest, threads, model in admission.running_before(offer.variant, execution.urgency, now):
+        work[model] += min(rest, offer.wait) * threads
+    levels = [level for level in offer.variant.budgets[-1].levels.values() if level.priority >= -execution.urgency[0]]
+    for account in itertools.islice((each for level in levels for each in level.accounts), _ACCOUNTS_LOOKED_AT):
+        for claim in account.claims:
+            head = claim.flow.queue.first()
+            if head.execution.urgency <= execution.urgency:
+                work[head.execution.name] += claim.flow.jobs * head.times[claim.widths[-1]].typical
+    return _divided(offer.wait, work)
+
+
+def _divided(seconds: float, work: dict[str, float]) -> dict[str, float]:
+    total = sum(work.values())
+    return {model: seconds * part / total for model, part in work.items() if part > 0}

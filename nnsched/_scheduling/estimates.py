@@ -1,13 +1,16 @@
-"""How long each step of one plan takes, by the size of the request."""
+"""How long each step of one plan takes: by the size of the request, the device and the width."""
 
 import collections
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
+
+from nnsched._scheduling.plan import ScheduledPlan, StepNeeds, Variant, Widths
+from nnsched._scheduling.tuning import LATELY, PAYS, ROOM, SAMPLES, SMALL_PART
 
 Shapes = tuple[tuple[int, ...], ...]
 
-_SAMPLES = 16
-_REMEMBERED = 1024
+_SIZES_KEPT = 1024
+_PRICE_OF_THREADS = math.log2(PAYS)
 
 
 class Estimate:
@@ -16,55 +19,151 @@ class Estimate:
     `least` is the best that can be hoped for, `typical` is the median, and `safe` is seldom passed.
     """
 
-    __slots__ = ("_finished", "_recent", "least", "safe", "typical")
+    __slots__ = ("_finished", "_recent", "is_measured", "least", "runs", "safe", "typical")
 
     def __init__(self) -> None:
-        self._finished: collections.deque[float] = collections.deque(maxlen=_SAMPLES)
-        self._recent: collections.deque[float] = collections.deque(maxlen=_SAMPLES)
+        self.forget()
+
+    def forget(self) -> None:
+        self._finished: collections.deque[float] = collections.deque(maxlen=SAMPLES)
+        self._recent: collections.deque[float] = collections.deque(maxlen=SAMPLES)
         self.least = self.typical = self.safe = 0.0
+        self.runs, self.is_measured = 0, False
 
-    def add(self, seconds: float) -> None:
-        self._finished.append(seconds)
-        if len(ordered := sorted(self._finished)) > 1:
-            self.least, self.typical = ordered[0], ordered[(len(ordered) - 1) // 2]
-        self._update_safe(seconds)
-
-    def add_unfinished(self, seconds: float) -> None:
-        """A run that was cut short.
-
-        Under overload, too low a `safe` starts every job too late, and then no run finishes to correct it.
-        """
-        if seconds > self.typical:
-            self._update_safe(1.5 * seconds)
-
-    def _update_safe(self, seconds: float) -> None:
+    def add(self, seconds: float, *, is_finished: bool = True) -> None:
+        if is_finished:
+            self._finished.append(seconds)
+        elif seconds > self.typical:
+            # Under overload, too low a `safe` starts every job too late, and then no run finishes to correct it.
+            seconds *= ROOM
+        else:
+            return
         self._recent.append(seconds)
-        if len(ordered := sorted(self._recent)) > 1:
-            self.safe = 1.05 * min(ordered[-2], 1.5 * ordered[(len(ordered) - 1) // 2])
+        self.runs += 1
+        if self.runs > 1:
+            finished, recent = sorted(self._finished), sorted(self._recent)
+            self.least, self.typical = (finished[0], finished[(len(finished) - 1) // 2]) if finished[1:] else (0.0, 0.0)
+            self.safe = min(recent[-2], ROOM * recent[(len(recent) - 1) // 2])
+            self.is_measured = self.safe > 0
+
+    def guess(self, like: "Estimate", factor: float, *, at_worst: float = 0.0) -> None:
+        """It probably takes `factor` times as long. A job that has room for `safe` is in time even `at_worst`."""
+        self.least, self.typical = like.least * factor, like.typical * factor
+        self.safe = like.safe * max(factor, at_worst / ROOM)
 
 
-class Profile:
-    """The estimates, by step, for requests or batches of about one size."""
+class Times(dict[Variant, Estimate]):
+    """Of one step, at about one size. A variant that has not run has a guess, from those that have."""
 
-    __slots__ = ("refused_at", "refusing_since", "steps")
+    def __init__(self, needs: StepNeeds, paces: dict[Variant, float]) -> None:
+        """`paces` has each device's time against the first's, at whatever size they were last both measured."""
+        self._needs, self._paces = needs, paces
+        self.least = self.safe = 0.0  # of the fastest variant
+        self.widest: dict[Variant, int] = {}  # by a device's first variant: the place of the widest one that pays
+        self._measured: dict[Variant, Estimate] = {}  # likewise: that one's estimate, if any has been measured there
+        # Since another width was last tried.
+        self.runs, self.core_seconds = 0, 0.0
 
-    def __init__(self) -> None:
-        self.steps: collections.defaultdict[int, Estimate] = collections.defaultdict(Estimate)
+    def __missing__(self, variant: Variant) -> Estimate:
+        self._complete()
+        return self.setdefault(variant, Estimate())
+
+    def add(self, variant: Variant, seconds: float, *, is_finished: bool) -> None:
+        estimate = self[variant]
+        estimate.add(seconds, is_finished=is_finished)
+        self.runs, self.core_seconds = self.runs + 1, self.core_seconds + seconds * variant.threads
+        if len(self) == 1 and estimate.runs > 2:
+            self.least, self.safe = estimate.least, estimate.safe
+        elif estimate.runs < SAMPLES or not estimate.runs % SAMPLES or seconds < self.least:
+            self._complete()
+
+    def is_measured(self, widths: Widths) -> bool:
+        return widths[0] in self._measured
+
+    def forget(self, variants: Iterable[Variant]) -> None:
+        for variant in variants:
+            self[variant].forget()
+            self._paces.pop(variant, None)
+        self._complete()
+
+    def doubt(self, widths: Widths, now: float) -> None:
+        """A device that has been avoided since its first few runs may have had bad luck in them. So try again."""
+        runs = sum([variant.runs for variant in widths])
+        if (
+            runs < SAMPLES
+            and self.is_measured(widths)
+            and now - max([each.last_run for each in widths]) > LATELY * 2**runs
+        ):
+            self.forget(widths)
+
+    def _complete(self) -> None:
+        known = {variant: self.get(variant) or Estimate() for widths in self._needs.devices for variant in widths}
+        self.clear()  # of replicas that have gone
+        self.update(known)
+        devices, measured = self._needs.devices, {}
+        for widths in devices:
+            if anchors := [variant for variant in widths if known[variant].is_measured]:
+                self._interpolate(widths, anchors)
+                measured[widths[0]] = known[widths[self.widest[widths[0]]]]
+        self._measured = measured
+        if not measured:
+            self.least = self.safe = 0.0
+            return
+        reference, its = next(iter(measured.items()))
+        pace = self._pace(reference)
+        for widths in devices:
+            if widths[0] in measured:
+                self._paces[widths[0]] = pace * measured[widths[0]].safe / its.safe
+            else:
+                known[widths[0]].guess(its, self._pace(widths[0]) / pace)
+                self._interpolate(widths, [widths[0]])
+        self.least, self.safe = (
+            min([each.least for each in known.values()]),
+            min([each.safe for each in known.values()]),
+        )
+
+    def _pace(self, variant: Variant) -> float:
+        return self._paces.get(variant, variant.declared_time)
+
+    def _interpolate(self, widths: Widths, anchors: list[Variant]) -> None:
+        """Past the last anchor, a wider one is hoped to gain in full, so that it is tried."""
+        wider, narrower, least_cost = None, list(reversed(anchors)), math.inf
+        for place, variant in enumerate(widths):
+            if narrower and variant is narrower[-1]:
+                wider = narrower.pop()
+            elif wider and narrower:
+                way = math.log(wider.threads / variant.threads, wider.threads / narrower[-1].threads)
+                self[variant].guess(self[wider], (self[narrower[-1]].safe / self[wider].safe) ** way)
+            elif wider:
+                likely = _usual_time_on(variant.threads) / _usual_time_on(wider.threads)
+                self[variant].guess(self[wider], likely, at_worst=wider.threads / variant.threads)
+            else:
+                self[variant].guess(self[narrower[-1]], narrower[-1].threads / variant.threads)
+            # By the fastest run, which a busy moment does not spoil. Threads are given up only on a measurement.
+            cost = (self[variant].least or self[variant].safe) * variant.threads**_PRICE_OF_THREADS
+            if cost < least_cost and (narrower or variant is wider):
+                self.widest[widths[0]], least_cost = place, cost
+
+
+class Profile(dict[int, Times]):
+    """By step, for requests or batches of about one size."""
+
+    def __init__(self, estimates: "Estimates") -> None:
+        self._steps, self._paces = estimates.plan.steps, estimates.paces
         self.refusing_since: float | None = None  # the first refusal since a request last succeeded
-        self.refused_at = -math.inf
+
+    def __missing__(self, step: int) -> Times:
+        return self.setdefault(step, Times(self._steps[step], self._paces))
 
 
-class Bucket:
-    """Requests that are alike but for their rows. `per_row` is what a row costs each step while there is a queue."""
+class Bucket(dict[int, Profile]):
+    """Requests that are alike but for their rows, by those.
 
-    __slots__ = ("_profiles", "per_row")
+    `per_row` has the core-seconds of one while there is a queue.
+    """
 
     def __init__(self) -> None:
-        self._profiles: collections.defaultdict[int, Profile] = collections.defaultdict(Profile)
-        self.per_row: collections.defaultdict[int, Estimate] = collections.defaultdict(Estimate)
-
-    def profile(self, rows: int) -> Profile:
-        return self._profiles[_rounded(rows)]
+        self.per_row: dict[tuple[int, str], Estimate] = collections.defaultdict(Estimate)  # by step and device
 
 
 class Size:
@@ -72,38 +171,40 @@ class Size:
 
     __slots__ = ("bucket", "profile", "row_shapes", "rows")
 
-    def __init__(self, bucket: Bucket, rows: int, row_shapes: Shapes | None) -> None:
-        self.bucket, self.rows, self.row_shapes = bucket, rows, row_shapes
-        self.profile = bucket.profile(rows)
+    def __init__(self, bucket: Bucket, profile: Profile, rows: int, row_shapes: Shapes | None) -> None:
+        self.bucket, self.profile, self.rows, self.row_shapes = bucket, profile, rows, row_shapes
 
 
-class Estimates:
-    """`by_rows` says that the first axis of every input is a batch."""
-
-    def __init__(self, *, by_rows: bool) -> None:
-        self._by_rows = by_rows
-        self.latest: dict[int, float] = {}  # by step, whatever the size
-        self.total = 0.0  # of all the jobs that have finished
-        self._sizes: dict[Shapes, Size] = {}
+class Estimates(dict[Shapes, Size]):
+    def __init__(self, plan: ScheduledPlan) -> None:
+        self.plan, self.paces = plan, dict[Variant, float]()
+        self._by_rows = any(needs.max_rows > 1 for needs in plan.steps)  # the first axis of every input is a batch
         self._buckets: dict[Hashable, Bucket] = {}
 
-    def size(self, shapes: Shapes) -> Size:
-        if (size := self._sizes.get(shapes)) is None:
-            if len(self._sizes) >= _REMEMBERED:
-                self._sizes.clear()
-            size = self._sizes[shapes] = self._measure(shapes)
-        return size
-
-    def _measure(self, shapes: Shapes) -> Size:
+    def __missing__(self, shapes: Shapes) -> Size:
+        if len(self) >= _SIZES_KEPT:
+            self.clear()
         rows, row_shapes = 1, None
         if self._by_rows and len(firsts := {shape[:1] for shape in shapes}) == 1 and firsts.isdisjoint([(), (0,)]):
             rows, row_shapes = shapes[0][0], tuple(shape[1:] for shape in shapes)
         key = row_shapes is None, tuple(tuple(map(_rounded, shape)) for shape in row_shapes or shapes)
         if key not in self._buckets:
-            if len(self._buckets) >= _REMEMBERED:
+            if len(self._buckets) >= _SIZES_KEPT:
                 del self._buckets[next(iter(self._buckets))]
             self._buckets[key] = Bucket()
-        return Size(self._buckets[key], rows, row_shapes)
+        bucket = self._buckets[key]
+        return self.setdefault(shapes, Size(bucket, self.profile(bucket, rows), rows, row_shapes))
+
+    def profile(self, bucket: Bucket, rows: int) -> Profile:
+        rows = _rounded(rows)
+        if rows not in bucket:
+            bucket[rows] = Profile(self)
+        return bucket[rows]
+
+
+def _usual_time_on(threads: int) -> float:
+    """In most models a small part of the work cannot be divided."""
+    return SMALL_PART + (1 - SMALL_PART) / threads
 
 
 def _rounded(size: int) -> int:

@@ -8,7 +8,8 @@ import msgspec
 from nnsched._errors import Error
 from nnsched._options import Priority
 from nnsched._scheduling.estimates import Shapes
-from nnsched._scheduling.plan import ScheduledPlan
+from nnsched._scheduling.plan import Holders, ScheduledPlan, Variant, Widths
+from nnsched._scheduling.state import Tenant
 
 
 class Submitted(msgspec.Struct, frozen=True):
@@ -16,6 +17,8 @@ class Submitted(msgspec.Struct, frozen=True):
 
     execution: int
     plan: ScheduledPlan
+    tenant: Tenant
+    name: str  # what its program calls the model
     priority: Priority = Priority.MEDIUM
     deadline: float = math.inf
     after_fence: float = math.inf
@@ -28,8 +31,7 @@ class Submitted(msgspec.Struct, frozen=True):
     rescuable: bool = False  # if a device fails it, it is `Stranded` rather than ended
     has_buffers: bool = False  # so each step runs in its `home` worker
     held_up: float = 0.0  # the seconds of its time that others had used before it came here
-    program: int = 0  # a server's are numbered from 1
-    name: str = ""  # what its program calls the model, if that is not the plan's own
+    devices: dict[int, str] | None = None  # by step, where its stream last ran; the scheduler keeps it so
     is_deadline_fixed: bool = False  # it was given as a moment, rather than as a timeout
 
 
@@ -94,11 +96,19 @@ class WorkersChanged(msgspec.Struct, frozen=True):
     If it `can_grow`, `NeedWorker` would bring another. With a `failure`, nothing is to wait for one.
     """
 
-    step_set: int
+    holders: Holders
     workers: tuple[int, ...] = ()
     home: int | None = None
     can_grow: bool = False
     failure: Error | None = None
+
+
+class ReplicaChanged(msgspec.Struct, frozen=True):
+    """The steps of a plan that a further device has now, each with its widths there. With none, it has gone."""
+
+    plan: ScheduledPlan
+    device: str
+    steps: dict[int, Widths]
 
 
 class WorkerLost(msgspec.Struct, frozen=True):
@@ -139,6 +149,7 @@ class StartJob(msgspec.Struct, frozen=True):
     worker: int
     executions: list[int]
     step: int
+    variant: Variant
     deadline: float
     rows: list[int] | None = None
     is_held: bool = False
@@ -169,7 +180,9 @@ class RecallJob(msgspec.Struct, frozen=True):
 
 
 class NeedWorker(msgspec.Struct, frozen=True):
-    """A step of this priority has its cores, and no worker. It is not repeated before `WorkersChanged`.
+    """A step of this priority has its cores, and no worker; `count` more would be used.
+
+    It is not repeated before `WorkersChanged`.
 
     If it `can_wait`, the new worker is to keep out of the way of urgent jobs while it loads.
     """
@@ -177,6 +190,24 @@ class NeedWorker(msgspec.Struct, frozen=True):
     step_set: int
     priority: Priority
     can_wait: bool = False
+    count: int = 1
+
+
+class NeedReplica(msgspec.Struct, frozen=True):
+    """Work like this execution's step keeps waiting: so many `jobs` now. It is repeated for as long as that goes on."""
+
+    execution: int
+    step: int
+    jobs: int
+
+
+class VariantFailed(msgspec.Struct, frozen=True):
+    """A job has lost its device or its worker, on a variant that is not the first. Its steps run again on the first."""
+
+    execution: int
+    step: int
+    variant: Variant
+    error: Error
 
 
 class KillWorker(msgspec.Struct, frozen=True):
@@ -214,16 +245,17 @@ class Stranded(msgspec.Struct, frozen=True):
 class EndExecution(msgspec.Struct, frozen=True):
     """Given exactly once for each execution. `fenced` is how long it waited for fences and producers.
 
-    `cut_short` has the steps that were under way, each with the moment of its start.
+    `cut_short` has the steps that were under way, each with its device and the moment of its start.
     """
 
     execution: int
     error: Error | None
     fenced: float
-    cut_short: tuple[tuple[int, float], ...] = ()
+    cut_short: tuple[tuple[int, str, float], ...] = ()
 
 
 _OfExecutions = Submitted | Sized | FenceSignalled | Steered | Rerouted | Stopped | Closed
-_OfProcesses = JobEnded | Spared | WorkersChanged | WorkerLost | ErrandStarted | ErrandEnded
+_OfProcesses = JobEnded | Spared | WorkersChanged | ReplicaChanged | WorkerLost | ErrandStarted | ErrandEnded
 Event = _OfExecutions | _OfProcesses | TimePassed
-Command = StartJob | Pause | Resume | AbortJob | RecallJob | NeedWorker | KillWorker | Steer | Stranded | EndExecution
+_ForJobs = StartJob | Pause | Resume | AbortJob | RecallJob | KillWorker
+Command = _ForJobs | NeedWorker | NeedReplica | VariantFailed | Steer | Stranded | EndExecution

@@ -1,35 +1,32 @@
 """An execution lends its urgency to those that it waits for. Each function returns those whose urgency it changed."""
 
+from collections.abc import Iterable
+
 from nnsched._scheduling.state import ScheduledExecution
 
 
 def lend(lender: ScheduledExecution) -> list[ScheduledExecution]:
-    changed, pending = [], list(lender.producers)
-    while pending:
-        producer = pending.pop()
-        if lender.urgency < producer.urgency:
-            producer.urgency = lender.urgency
-            changed.append(producer)
-            pending += producer.producers
-    return changed
+    return _settle(lender.producers)
 
 
 def take_back(lender: ScheduledExecution) -> list[ScheduledExecution]:
     """The lender has ended. Those that ran on its urgency fall back to the next best claim."""
     for producer in lender.producers:
-        del producer.consumers[lender]
-    changed, pending, lent = [], list(lender.producers), lender.urgency
+        assert producer.consumers is not None
+        producer.consumers.discard(lender)
+    return _settle(lender.producers)
+
+
+def _settle(producers: Iterable[ScheduledExecution]) -> list[ScheduledExecution]:
+    changed, pending = dict[ScheduledExecution, None](), list(producers)
     while pending:
         producer = pending.pop()
-        if not producer.live or producer.urgency != lent:
-            continue
-        best = -producer.request.priority, producer.deadline
-        for consumer in producer.consumers:
-            if best == lent:
-                break
-            best = min(best, consumer.urgency)
-        if best != lent:
-            producer.urgency = best
-            changed.append(producer)
+        urgency = -producer.request.priority, producer.deadline
+        if producer.consumers and producer.consumers.items:
+            urgency = min(urgency, producer.consumers.entries[0][0][0])
+        if producer.live and urgency != producer.urgency:
+            producer.urgency, changed[producer] = urgency, None
+            for earlier in producer.producers:
+                producer.wait_for(earlier)
             pending += producer.producers
-    return changed
+    return list(changed)

@@ -1,73 +1,125 @@
-"""Which job a busy worker may hold ready, so that it does not idle while its answer travels and the next job comes.
+"""Has a busy worker hold its next job ready, so that it does not idle while its answer travels and that job comes.
 
-A held job has not started, and has no cores. It is recalled as soon as anything else should go first.
+A held job has not started, and has no cores. It is recalled as soon as anything else should go first. It is only for
+jobs that run one at a time: those that run side by side keep the cores busy without it, and would start out of order.
 """
 
 import math
-from collections.abc import Collection
 
-from nnsched._scheduling import admission, batching
-from nnsched._scheduling.queue import Queue
-from nnsched._scheduling.state import ReadyStep, ScheduledJob
-from nnsched._scheduling.workers import Workers
-
-
-def next_for(job: ScheduledJob, own: Queue, queues: Collection[Queue], workers: Workers, now: float) -> list[ReadyStep]:
-    """The members of the job that would follow this one anyway, if that is certain enough."""
-    line = own.lines[job.priority]
-    if not line.items or job.is_paused or job.is_displaced or job.limit < math.inf or not _is_plain(job):
-        return []
-    head = line.first()
-    if head.execution.request.plan is not job.members[0].execution.request.plan or not _is_free(head):
-        return []
-    if any(other.is_paused and other.urgency <= head.urgency for other in workers.jobs.values()):
-        return []
-    members, start = [head], now + max(0.0, job.estimate.safe - job.elapsed(now))
-    if head.group is not None:  # a batch that could still grow waits for that
-        members = batching.gather(head, own, queues, workers.jobs.values(), can_start=_is_free, now=start)
-        if sum(member.size.rows for member in members) < head.needs.max_rows:
-            return []
-    # One that may turn out to be too late is judged when its turn comes.
-    if head.deadline < math.inf or head.execution.deadline < math.inf:
-        needed = admission.tails(head.execution)[head.step][1]
-        if not job.estimate.safe or not needed or start + needed > head.execution.deadline:
-            return []
-    return [] if should_give_way(job, members[-1], queues, workers, members) else members
+from nnsched._scheduling import batching, events, widths
+from nnsched._scheduling.books import Books
+from nnsched._scheduling.flows import Flow
+from nnsched._scheduling.job import HELD, PAUSED, RUNNING, Fate, ScheduledJob
+from nnsched._scheduling.tuning import SLICE, SMALL_PART, TRIP
 
 
-def should_give_way(
-    job: ScheduledJob, last: ReadyStep, queues: Collection[Queue], workers: Workers, members: Collection[ReadyStep] = ()
-) -> bool:
-    """Whether something other than these steps should follow the job, or they should not wait for it.
+class Lookahead:
+    def __init__(self, books: Books, commands: list[events.Command]) -> None:
+        self.leaders: dict[int, ScheduledJob] = {}  # by the numbers of the jobs that are held behind them
+        self._books, self._commands = books, commands
 
-    `last` is the least urgent of them, and `members` has those that are still queued.
-    """
-    needs, priority = job.needs, last.priority
-    if job.priority != priority or last.execution.urgency != (-priority, last.deadline):
-        return True
-    for queue in queues:
-        if needs.budgets[-1] in queue.budgets:
-            first = next((ready for ready in queue.lines[priority] if ready not in members), None)
-            if first and (first.rank < last.rank or (first.program != last.program and last.deadline == math.inf)):
-                return True
-            # Work of a higher priority pauses this worker, unless it needs it.
-            if any(line.items and job.worker in workers.holders(line.first()) for line in queue.lines[priority + 1 :]):
-                return True
-    if needs.width == 1:
-        return False
-    rivals = (other for other in workers.jobs.values() if needs.budgets[0] in other.needs.budgets)
-    taken = sum(other.needs.threads for other in rivals if other is job or other.urgency <= last.urgency)
-    return taken + needs.threads <= needs.budgets[0].size
+    def hold_next(self, flow: Flow, now: float) -> None:
+        """If that would follow the flow's one job anyway."""
+        if len(flow.claims) > 1 or len(flow.claims[0].account.jobs) != 1:
+            return
+        claim, head = flow.claims[0], flow.queue.first()
+        (leader,) = claim.account.jobs
+        if leader.flow is not flow or leader.state is not RUNNING or not _is_plain(leader):
+            return
+        wanted = claim.widths[widths.wanted(claim, head, now)] if len(claim.widths) > 1 else leader.variant
+        if wanted is not leader.variant and wanted.holders.workers:
+            return
+        members, start = [head], now + max(0.0, leader.estimate.safe - leader.elapsed(now))
+        if head.group is not None:  # a batch that could still grow waits for that
+            members = batching.gather(head, leader.variant, start)
+            if sum([member.size.rows for member in members]) < flow.needs.max_rows:
+                return
+        # One that may turn out to be too late is judged when its turn comes.
+        needed = head.times[leader.variant].safe or math.inf
+        if head.execution.deadline < math.inf and start + needed * (1 + SMALL_PART) > head.execution.deadline:
+            return
+        if any([member.execution.is_awaited for member in members]) or _has_company(leader, now):
+            return
+        if wanted is not leader.variant:
+            self._books.workers.note_missed(claim, head, wanted, now)
+        job = leader.next = self._books.add_job(members, claim, leader.variant, leader.worker, HELD, now)
+        self.leaders[job.number] = leader
+        self._commands.append(job.start_command(None))
 
+    def recall_outranked(self, now: float) -> bool:
+        """Whether it has recalled any."""
+        before = len(self._commands)
+        for leader in list(self.leaders.values()):
+            assert leader.next is not None
+            if leader.next.is_wanted() and _should_recall(leader, leader.next, now):
+                self._commands.append(events.RecallJob(leader.next.number, leader.worker))
+                self._books.abort(self._take_back(leader.next, now), now)
+        return len(self._commands) > before
 
-def _is_free(ready: ReadyStep) -> bool:
-    """Nobody lends it an urgency."""
-    return not ready.execution.consumers
+    def forget(self, leader: ScheduledJob, now: float) -> None:
+        """Its worker does not have the job that it was to hold."""
+        held, leader.next, leader.may_lead = leader.next, None, False
+        assert held is not None
+        del self.leaders[held.number]
+        self._books.end_job(self._take_back(held, now), now)
+
+    def begin_next(self, ended: ScheduledJob, when: float, now: float, *, is_paused: bool) -> ScheduledJob:
+        """The job that its worker has gone on to."""
+        job = ended.next
+        assert job is not None
+        del self.leaders[job.number]
+        if ended.fate is Fate.KILLED:
+            job.fate, job.kill_after = Fate.KILLED, 0.0
+        self._books.change(job, PAUSED if is_paused else RUNNING, now)
+        job.started = job.changed = now if is_paused else when
+        for member in job.members:
+            member.execution.has_started = True
+        return job
+
+    def _take_back(self, held: ScheduledJob, now: float) -> ScheduledJob:
+        members, held.members = held.members, []
+        for member in members:
+            member.execution.jobs.remove(held)
+            if member.execution.live:
+                self._books.enqueue(member.execution, member.step, now, solo=member.solo)
+                member.execution.queued[member.step].since = member.since
+        return held
 
 
 def _is_plain(job: ScheduledJob) -> bool:
     """Its end releases nothing that would go first, and it can be paused."""
-    execution, needs = job.members[0].execution, job.needs
-    if len(execution.request.plan.steps) > 1 or needs.loops or needs.home is not None or not needs.pausable:
-        return False
-    return job.may_lead and not any(member.execution.consumers for member in job.members)
+    variant, is_whole = job.variant, len(job.flow.route.plan.steps) == 1 and not job.flow.needs.loops
+    return job.may_lead and is_whole and variant.budgets[0].is_cpu and variant.pausable
+
+
+def _leaves_idle(leader: ScheduledJob, now: float) -> bool:
+    """Whether other cores, or another device, might do better for the next job than to wait for this one."""
+    free = leader.budgets[0].free
+    for variant in leader.widths if free else ():
+        if variant.threads <= free and len(variant.holders.workers) > (variant is leader.variant):
+            return True
+    is_quick = leader.elapsed(now) < SLICE and widths.workers_worth_having(leader.estimate.typical or TRIP) == 1
+    return not is_quick and (leader.flow.route.plan.may_spread or free > 0)
+
+
+def _has_company(leader: ScheduledJob, now: float) -> bool:
+    """Whether anything but its own flow's head has a claim to what comes after it, or it is no longer as it was."""
+    account, level = leader.account, leader.account.level
+    if leader.fate is not Fate.WANTED or leader.loans or _leaves_idle(leader, now):
+        return True
+    timed = level.budget.levels.get((level.priority, True), level)
+    if len(level.accounts) > 1 or len(account.claims) > 1 or (timed is not level and timed.waiting):
+        return True
+    return any([member.execution.is_awaited for member in leader.members])
+
+
+def _should_recall(leader: ScheduledJob, held: ScheduledJob, now: float) -> bool:
+    # A batch that has lost a member would be refused whole, once that one's deadline had passed.
+    for member in held.members:
+        if not member.execution.live or member.execution.is_awaited:
+            return True
+    queue = held.flow.queue
+    if queue.items and queue.entries[0][0] < (held.members[-1].execution.urgency[1], held.arrival):
+        return True
+    is_overtaken = len(leader.account.jobs) > 2 or any([claim.flow is not held.flow for claim in leader.account.claims])
+    return is_overtaken or len(held.flow.claims) > 1 or leader.account is not held.account or _has_company(leader, now)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from nnsched._errors import DeadlineMissedError, Error, Phase
 from nnsched._scheduling import admission
+from nnsched._scheduling.job import HELD
 from nnsched._scheduling.state import ScheduledExecution
 
 Behind = Mapping[str, float]  # the seconds for which each model held it up, or would have
@@ -25,14 +26,14 @@ def too_slow(execution: ScheduledExecution, needed: float, left: float, behind: 
 
 def expiry(execution: ScheduledExecution, behind: Behind) -> Error:
     request = execution.request
-    is_running = any(not job.is_held for job in execution.jobs)
+    is_running = any(job.state is not HELD for job in execution.jobs)
     phase: Phase = "fenced" if execution.released is None else "running" if is_running else "queued"
     # A wait for fences used up time unless the deadline was counted from them.
     late_start = execution.released != execution.submitted and execution.deadline == request.deadline
     usually_fits = 0 < admission.time_alone(execution) <= execution.allowance()
     hopeless = phase == "running" and execution.alone and not late_start and not usually_fits
-    steps = [job.step for job in execution.jobs] or execution.queued
-    devices = ", ".join(sorted({request.plan.steps[step].device for step in steps}))
+    waited_for = {claim.widths[0].device for ready in execution.queued.values() for claim in ready.flow.claims}
+    devices = ", ".join(sorted({job.variant.device for job in execution.jobs} or waited_for))
     message = (
         f"a request to {execution.name} missed its deadline of "
         f"{(execution.deadline - execution.submitted) * 1000:.1f} ms while {phase}"

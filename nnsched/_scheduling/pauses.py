@@ -1,51 +1,62 @@
 """Which processes are paused: those whose job has no cores, and those whose errand would disturb an urgent job."""
 
-from collections.abc import Collection
-
+from nnsched._options import Priority
 from nnsched._scheduling import events
-from nnsched._scheduling.state import ScheduledJob
+from nnsched._scheduling.accounts import STARVED, Account, Level
+from nnsched._scheduling.books import Books
+from nnsched._scheduling.budget import Budget
+from nnsched._scheduling.job import PAUSED
 
 
 class Pauses:
-    def __init__(self) -> None:
-        self.is_active = False  # if not, and no job is paused, `update` would find nothing to do
-        self.has_paused_errand = self.has_running_errand = False  # of those that can wait
+    def __init__(self, books: Books, cores: int) -> None:
+        self.errands: dict[int, events.ErrandStarted] = {}
+        self._books, self._cores = books, cores
         self._paused: set[int] = set()
-        self._errands: dict[int, events.ErrandStarted] = {}
+        # No job is paused for an errand, so it is one more thread among those on the cores.
+        level = Level(Budget(1), Priority.LOW, is_timed=False)
+        self.account = Account(level, books.floors[None], 0, is_compiling=True, weight=1 / (cores + 1))
 
     def add_errand(self, errand: events.ErrandStarted) -> None:
-        self._errands[errand.errand] = errand
-        self.is_active = True
+        self.errands[errand.errand] = errand
 
     def remove_errand(self, errand: int) -> None:
-        del self._errands[errand]
+        self._books.touched[self.errands.pop(errand).process] = None
 
     def forget(self, process: int) -> None:
         """It has gone."""
         self._paused.discard(process)
 
-    def update(self, jobs: Collection[ScheduledJob], commands: list[events.Command], *, is_errands_turn: bool) -> None:
-        """Add the commands that pause and resume."""
-        wanted = {job.worker for job in jobs if job.is_paused}
-        self.has_paused_errand = self.has_running_errand = False
-        if self._errands:
-            urgent = {job.worker for job in jobs if job.is_urgent}
-            patient = {each.process for each in self._errands.values() if each.can_wait} - urgent
-            # Or an errand would wait for as long as its worker's job is starved.
-            wanted -= {each.process for each in self._errands.values()}
-            if urgent and not is_errands_turn:
-                wanted |= patient
-                self.has_paused_errand = bool(patient)
-            else:
-                self.has_running_errand = bool(patient)
-        before, self._paused = self._paused, wanted
-        self.is_active = bool(wanted or self._errands)
-        if to_pause := sorted(wanted - before):
-            # Ahead of the starts, so that they find their cores free.
-            first = next((place for place, command in enumerate(commands) if _is_new_start(command)), len(commands))
-            commands[first:first] = map(events.Pause, to_pause)
-        commands += map(events.Resume, sorted(before - wanted))
+    def update(self, now: float) -> tuple[list[events.Command], list[events.Command]]:
+        """The commands that pause, and those that resume."""
+        books, jobs = self._books, self._books.workers.jobs
+        wanted = {process: process in jobs and jobs[process].state is PAUSED for process in books.touched}
+        books.touched.clear()
+        if self.errands or self.account.waiting or self.account.running:
+            wanted |= self._for_errands(now)
+        pauses, resumptions = list[events.Command](), list[events.Command]()
+        for process, is_paused in wanted.items():
+            if is_paused and process not in self._paused:
+                self._paused.add(process)
+                pauses.append(events.Pause(process))
+            elif process in self._paused and not is_paused:
+                self._paused.remove(process)
+                resumptions.append(events.Resume(process))
+        return pauses, resumptions
 
+    def _for_errands(self, now: float) -> dict[int, bool]:
+        """Whether each of their processes is to be paused.
 
-def _is_new_start(command: events.Command) -> bool:
-    return isinstance(command, events.StartJob) and command.since is None
+        Its job does not decide, or the errand could starve with it.
+        """
+        books, account, jobs = self._books, self.account, self._books.workers.jobs
+        processes = {each.process: False for each in self.errands.values()}
+        # The latest first, since an earlier one may be waiting for it.
+        patient = dict.fromkeys(each.process for each in reversed(self.errands.values()) if each.can_wait)
+        patient = {process: None for process in patient if not (process in jobs and jobs[process].is_urgent)}
+        may_run = len(patient)
+        if books.urgent_jobs and account.precedence != STARVED:
+            may_run = min(may_run, max(0, self._cores - books.busy_cores))
+        waiting, running = int(may_run < len(patient)), int(may_run > 0)
+        account.change(now, waiting - account.waiting, running - account.running, 1)
+        return processes | dict.fromkeys(list(patient)[may_run:], True)

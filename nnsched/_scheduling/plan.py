@@ -1,74 +1,98 @@
-"""A plan as the scheduler sees it."""
+"""A plan as the scheduler sees it: its steps, and the ways in which each can be run."""
 
 import dataclasses
+from typing import TYPE_CHECKING
 
-from nnsched._scheduling.estimates import Estimates
+from nnsched._errors import Error
+from nnsched._scheduling.budget import Budget
 
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Budget:
-    """Cores that jobs compete for. Hardware of its own has a budget of one."""
-
-    size: int
+if TYPE_CHECKING:
+    from nnsched._scheduling.flows import Claim
 
 
-def are_rivals(one: tuple[Budget, ...], other: tuple[Budget, ...]) -> bool:
-    """Whether jobs that take from these budgets run on the same cores."""
-    return one[0] in other or other[0] in one
+@dataclasses.dataclass(eq=False, slots=True)
+class Holders:
+    """The workers of one step set, as `WorkersChanged` last gave them. Only the scheduler changes it."""
+
+    step_set: int
+    workers: tuple[int, ...] = ()
+    home: int | None = None
+    can_grow: bool = False
+    failure: Error | None = None
+    is_asked: bool = False  # for more workers
+    waiting: dict["Claim", None] = dataclasses.field(default_factory=dict)  # for one of them
+    missed: float = 0.0  # the seconds of recent jobs that ran at another width for want of one
+    missed_at: float = 0.0
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
-class StepNeeds:
-    """What one step needs in order to run.
+@dataclasses.dataclass(eq=False, slots=True)
+class Variant:
+    """One way to run a step: on this device, at this width.
 
-    While it runs it takes `threads` from each of `budgets`: its device's own, then every one that includes that.
-    Its `step_set` numbers all the steps that its plan has on its device, which a worker holds together. Up to `width`
-    of their jobs of one priority run side by side. `home` is the lane of its device buffers, if it can have any.
-
-    A step with `bodies` needs no device. It runs the steps of one body or another, as often as it is steered to. Those
-    are `nested`, come before it, and do not have it among their `successors`.
-
-    If the engine of a step that `is_guest` rejects a request's data, another is to be asked.
+    While it runs it takes `threads` from each of `budgets`: its device's own, then every one that includes that. `home`
+    is the lane of its device buffers, if it can have any. `declared_time` is what its driver says of the device's
+    speed. If the engine of one that `is_guest` rejects a request's data, another is to be asked.
     """
 
     device: str
     budgets: tuple[Budget, ...]
-    waits: int = 0  # for how many other steps
-    successors: tuple[int, ...] = ()
+    holders: Holders
     threads: int = 1
-    step_set: int = -1
-    width: int = 1
     home: int | None = None
     pausable: bool = False
+    is_guest: bool = False
+    declared_time: float = 1.0
+    runs: int = 0
+    last_run: float = 0.0
+
+
+Widths = tuple[Variant, ...]  # those of one step on one device, widest first
+
+
+def has_workers(widths: Widths) -> bool:
+    return any([variant.holders.workers for variant in widths])
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class StepNeeds:
+    """`first` is the variant that was compiled. `devices` has the widths on its device, and then those on each replica.
+
+    A step with `bodies` needs no device. It runs the steps of one body or another, as often as it is steered to. Those
+    are `nested`, come before it, and do not have it among their `successors`.
+    """
+
+    first: Variant | None = None
+    devices: list[Widths] = dataclasses.field(default_factory=list)
+    waits: int = 0  # for how many other steps
+    successors: tuple[int, ...] = ()
     max_rows: int = 1
     bodies: tuple[tuple[int, ...], ...] = ()
     nested: bool = False
     loops: bool = False
-    is_guest: bool = False
+
+    def can_promise(self, widths: Widths) -> bool:
+        """A replica may have gone, or lost its workers. Those of the first device are always replaced."""
+        return widths is self.devices[0] or (widths in self.devices and has_workers(widths))
 
     @property
-    def is_on_cpu(self) -> bool:
-        return self.pausable and self.home is None
-
-    @property
-    def own_device(self) -> Budget | None:
-        """None on the CPU."""
-        return None if self.is_on_cpu else self.budgets[0]
+    def is_offline(self) -> bool:
+        return self.first is not None and self.first.holders.failure is not None
 
 
 class ScheduledPlan:
-    """The needs of its steps, each after those that it waits for, and what has been learnt of their times."""
+    """Its steps come each after those that it waits for.
 
-    def __init__(self, model: str, steps: tuple[StepNeeds, ...], *, on_trial: bool = False) -> None:
-        self.model, self.steps, self.on_trial = model, steps, on_trial
-        self.unpausable = {needs.budgets[0] for needs in steps if needs.budgets and not needs.pausable}
+    One that `leans_narrow` takes more threads only to be in time.
+    """
+
+    def __init__(self, steps: tuple[StepNeeds, ...], *, leans_narrow: bool = False) -> None:
+        self.steps, self.leans_narrow = steps, leans_narrow
+        self.may_spread = self.is_retired = False
         self.waits = [needs.waits for needs in steps]
         self.entries = [step for step, needs in enumerate(steps) if not needs.waits and not needs.nested]
         self.owners = {inner: step for step, needs in enumerate(steps) for body in needs.bodies for inner in body}
         # The steps that every execution runs on a device.
         self.certain = [step for step, needs in enumerate(steps) if not needs.nested and not needs.bodies]
         self.length = len(steps) - len(self.owners)
-        # How many executions keep all its steps busy, with one job's worth ready for the slowest.
-        held = [needs.width * needs.max_rows for needs in steps if not needs.bodies]
-        self.capacity = sum(held) + max(held, default=1)
-        self.estimates = Estimates(by_rows=any(needs.max_rows > 1 for needs in steps))
+        self.latest: dict[int, float] = {}  # the seconds of each step's last job, whatever its size
+        self.total = 0.0  # of all the jobs that have finished

@@ -1,105 +1,122 @@
-"""Which workers hold which steps, and what to do for a step whose workers are all taken."""
+"""Which workers are free, and what to do for a step whose workers are all taken."""
 
+import itertools
 import math
-from collections.abc import Container
-
-import msgspec
+import operator
 
 from nnsched._options import Priority
 from nnsched._scheduling import events
-from nnsched._scheduling.state import ReadyStep, ScheduledJob, is_urgent
+from nnsched._scheduling.accounts import LEAD, STARVED, Account
+from nnsched._scheduling.flows import Claim, ReadyStep, Tie
+from nnsched._scheduling.job import Fate, ScheduledJob
+from nnsched._scheduling.plan import Holders, Variant
+from nnsched._scheduling.tuning import LATELY, SLICE
+from nnsched._scheduling.widths import workers_worth_having
+
+_least_wanted = operator.attrgetter("urgency", "account.turn", "started")
 
 
 class Workers:
-    def __init__(self) -> None:
+    def __init__(self, commands: list[events.Command]) -> None:
         self.jobs: dict[int, ScheduledJob] = {}  # by worker
-        self.commands: list[events.Command] = []  # for the scheduler to take
-        self._holding: dict[int, events.WorkersChanged] = {}  # by step set
-        self._asked: set[int] = set()  # the step sets that a worker has been asked for
+        self.holding: dict[int, list[Holders]] = {}  # by worker: the step sets that it has
+        self.last_user: dict[int, Account] = {}
+        self._commands = commands
 
     def update(self, change: events.WorkersChanged) -> None:
-        self._asked.discard(change.step_set)
-        if change.workers:
-            self._holding[change.step_set] = change
-        else:
-            self._holding.pop(change.step_set, None)
+        holders, before = change.holders, set(change.holders.workers)
+        for worker in before.difference(change.workers):
+            self.holding[worker].remove(holders)
+            if not self.holding[worker]:
+                del self.holding[worker]
+                self.last_user.pop(worker, None)
+        for worker in set(change.workers) - before:
+            self.holding.setdefault(worker, []).append(holders)
+        holders.workers, holders.home, holders.failure = change.workers, change.home, change.failure
+        holders.can_grow, holders.is_asked = change.can_grow, False
 
-    def remove(self, worker: int) -> None:
-        for change in [each for each in self._holding.values() if worker in each.workers]:
-            left = tuple(other for other in change.workers if other != worker)
-            home = None if change.home == worker else change.home
-            self._holding[change.step_set] = msgspec.structs.replace(change, workers=left, home=home)
+    def remove(self, worker: int) -> list[Holders]:
+        """Gives those that have lost it."""
+        self.last_user.pop(worker, None)
+        for holders in (losers := self.holding.pop(worker, [])):
+            holders.workers = tuple(other for other in holders.workers if other != worker)
+            holders.home = None if holders.home == worker else holders.home
+        return losers
 
-    def holders(self, ready: ReadyStep) -> tuple[int, ...]:
-        """Those that could run it, best first."""
-        if (holding := self._holding.get(ready.needs.step_set)) is None:
-            return ()
-        if ready.is_tied_to_home:
-            return () if holding.home is None else (holding.home,)
-        return holding.workers
+    def free_for(self, claim: Claim, variant: Variant) -> int | None:
+        workers = _usable(claim, variant) if claim.flow.tie else variant.holders.workers
+        if claim.account.precedence == STARVED and variant.pausable:
+            # It keeps its worker when its slice ends, so it must not take one that more urgent work is using.
+            workers = tuple(worker for worker in workers if not self._is_needed_by_betters(worker, claim.account))
+        return next(itertools.filterfalse(self.jobs.__contains__, workers), None)
 
-    def free_for(self, ready: ReadyStep, ahead: Container[ScheduledJob]) -> int | None:
-        """`ahead` has the jobs that got their cores before it."""
-        holders = self.holders(ready)
-        if len(holders) > ready.needs.width and self._is_at_full_width(ready, ahead):
-            return None
-        for worker in holders:
-            if worker not in self.jobs:
-                return worker
-        return None
+    def _is_needed_by_betters(self, worker: int, account: Account) -> bool:
+        user, own = self.last_user.get(worker), account.level
+        is_active = user is not None and bool(user.waiting or user.running)
+        return bool(user and is_active and (user.level.priority, user.level.is_timed) > (own.priority, own.is_timed))
 
-    def spare_for(self, ready: ReadyStep, ahead: Container[ScheduledJob], rivals: list[ReadyStep]) -> int | None:
-        """For a starved step, which keeps its worker when its slice ends: one that more urgent steps will not miss."""
-        if self._is_at_full_width(ready, ahead):
-            return None
-        for worker in self.holders(ready):
-            if worker not in self.jobs and all(self._can_do_without(rival, worker) for rival in rivals):
-                return worker
-        if (holding := self._holding.get(ready.needs.step_set)) and holding.can_grow and not ready.is_tied_to_home:
-            self._ask(ready)
-        return None
+    def note_missed(self, claim: Claim, head: ReadyStep, variant: Variant, now: float) -> None:
+        """A job runs at another width for want of a worker. Starting one costs a few slices, so wait until it pays."""
+        holders, seconds = (
+            variant.holders,
+            head.times[variant].typical or claim.flow.route.plan.latest.get(head.step, 0),
+        )
+        holders.missed = holders.missed * math.exp((holders.missed_at - now) / LATELY) + seconds
+        holders.missed_at = now
+        if holders.missed >= LEAD:
+            self._grow(claim, variant, seconds, room=0)  # it is about to take the cores that more would load on
 
-    def _can_do_without(self, ready: ReadyStep, worker: int) -> bool:
-        others = [self.jobs.get(other) for other in self.holders(ready) if other != worker]
-        usable = sum(job is None or job.flow == ready.flow or job.urgency <= ready.urgency for job in others)
-        return worker not in self.holders(ready) or usable >= ready.needs.width
+    def make_way(self, claim: Claim, head: ReadyStep, variant: Variant, room: int, now: float) -> ScheduledJob | None:
+        """It has its cores, and no worker.
 
-    def make_way(self, ready: ReadyStep, ahead: Container[ScheduledJob], now: float) -> None:
-        """It has its cores, and no worker. Ask for another, if that would let it start sooner.
+        Ask for more, if that would let it start sooner. Gives a job that it waits for.
 
-        Preparing one takes a while. So meanwhile a less urgent job is aborted, if it has the time to run again later.
+        Preparing a worker takes a while. So meanwhile a less urgent job is aborted, if it has the time to run again
+        later.
         """
-        step_set = ready.needs.step_set
-        if not self.holders(ready):
-            self._ask(ready)
-            return
-        if ready.is_tied_to_home or not self._holding[step_set].can_grow or self._is_at_full_width(ready, ahead):
-            return
-        jobs = [self.jobs[worker] for worker in self.holders(ready)]
-        last = max(jobs, key=lambda job: (job.urgency, job.started))
+        urgency, budget, workers = head.execution.urgency, claim.budgets[0], _usable(claim, variant)
+        if not workers or claim.account.precedence == STARVED:
+            if variant.holders.can_grow or (variant is claim.flow.needs.first and not workers):
+                self._grow(claim, variant, head.times[variant].typical, room=room, is_due=True)
+            workers = tuple(itertools.chain.from_iterable(_usable(claim, each) for each in claim.widths))
+        jobs = list(filter(None, map(self.jobs.get, workers)))
+        if not jobs or claim.account.precedence == STARVED:
+            return None
+        last = max(jobs, key=_least_wanted)
+        if claim.flow.tie is Tie.HOME_WORKER or not variant.holders.can_grow:
+            return last
         # Other hardware has a worker for each priority, and no more.
-        is_due_later = ready.needs.is_on_cpu and last.urgency > ready.urgency and last not in ahead
-        if last.priority < ready.priority or is_due_later:
-            self._ask(ready)
-            has_time = last.deadline - ready.deadline > 2 * max(last.estimate.safe, last.elapsed(now))
-            is_first = last.limit == math.inf and not any(job.is_displaced for job in jobs)
-            if is_first and (last.priority < ready.priority or has_time):
-                last.is_displaced = True
-                self.commands.append(events.AbortJob(last.number, last.worker, is_displaced=True))
-        elif ready.needs.is_on_cpu and all(job.needs.step_set == step_set for job in jobs):
-            # Programs that take turns leave some workers for more urgent requests.
-            of_others = sum(job.program != ready.program for job in jobs)
-            if of_others <= ready.needs.width:
-                self._ask(ready)
+        if last.urgency[0] > urgency[0] or (budget.is_cpu and last.urgency > urgency):
+            self.ask(claim, variant.holders)
+            has_time = last.urgency[1] - urgency[1] > 2 * max(last.estimate.safe, last.elapsed(now))
+            is_first = last.fate is Fate.WANTED and Fate.DISPLACED not in [job.fate for job in jobs]
+            if is_first and (last.urgency[0] > urgency[0] or has_time):
+                last.fate = Fate.DISPLACED
+                self._commands.append(events.AbortJob(last.number, last.worker, is_displaced=True))
+        elif budget.is_cpu:
+            elapsed = max(last.elapsed(now), jobs[0].elapsed(now))
+            seconds = max(head.times[variant].typical, last.estimate.typical, elapsed if elapsed >= SLICE else 0.0)
+            if seconds:
+                self._grow(claim, variant, seconds, room=room)
+        return last
 
-    def _ask(self, ready: ReadyStep) -> None:
-        if (step_set := ready.needs.step_set) not in self._asked:
-            self._asked.add(step_set)
-            can_wait = not is_urgent(ready.priority, ready.deadline)
-            self.commands.append(events.NeedWorker(step_set, Priority(ready.priority), can_wait))
+    def _grow(self, claim: Claim, variant: Variant, seconds: float, *, room: int, is_due: bool = False) -> None:
+        """By as many as its jobs could use at once. Programs that take turns leave some for more urgent requests."""
+        have, at_once = len(variant.holders.workers), claim.budgets[0].size // variant.threads
+        most = min(workers_worth_having(seconds) if seconds else 1, 2 * at_once)
+        count = min(most - have, claim.flow.jobs, max(1, room // variant.threads))
+        if is_due or (count > 0 and variant.holders.can_grow):
+            self.ask(claim, variant.holders, count=max(1, count))
 
-    def _is_at_full_width(self, ready: ReadyStep, ahead: Container[ScheduledJob]) -> bool:
-        """Any further workers are for jobs that are paused, or that pause these."""
-        jobs = (job for job in map(self.jobs.get, self.holders(ready)) if job and job in ahead)
-        alike = (job.priority == ready.priority and job.needs.step_set == ready.needs.step_set for job in jobs)
-        return sum(alike) >= ready.needs.width
+    def ask(self, claim: Claim, holders: Holders, *, count: int = 1, can_wait: bool = False) -> None:
+        if not holders.is_asked:
+            holders.is_asked, level = True, claim.account.level
+            can_wait = can_wait or not level.is_urgent
+            self._commands.append(events.NeedWorker(holders.step_set, Priority(level.priority), can_wait, count))
+
+
+def _usable(claim: Claim, variant: Variant) -> tuple[int, ...]:
+    """Best first."""
+    if claim.flow.tie is not Tie.HOME_WORKER:
+        return variant.holders.workers
+    return () if variant.holders.home is None else (variant.holders.home,)

@@ -110,7 +110,8 @@ class ProgramCalls:
 
     async def _compile(self, message: to_server.Compile, files: list[Descriptor]) -> to_server.Outcome:
         check_text(message.name)
-        require(message.max_batch > 0 and not math.isnan(message.deadline), "a compile's options are out of range")
+        counts = message.max_batch, 1 if message.replicas is None else message.replicas
+        require(min(counts) > 0 and not math.isnan(message.deadline), "a compile's options are out of range")
         content, samples = await in_thread(self._read, message.external, files, abandon_on_cancel=True)
 
         async def placement(operations: list[Operation], devices: list[str]) -> dict[int, str]:
@@ -128,6 +129,7 @@ class ProgramCalls:
                 session=given.session,
             ),
             max_batch=message.max_batch,
+            replicas=message.replicas,
             samples=samples,
             token=message.token,
         )

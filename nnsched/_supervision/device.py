@@ -13,6 +13,7 @@ import msgspec
 from nnsched._errors import DeviceLostError, Error
 from nnsched._loop import Loop, Tasks
 from nnsched._options import Priority
+from nnsched._os import machine
 from nnsched._os.descriptors import HasDescriptor
 from nnsched._planning.setup import DeviceConfig
 from nnsched._protocol import questions
@@ -26,12 +27,15 @@ from nnsched.driver import Description
 
 # Each worker takes four of the caller's descriptors. Past so many of an owner's models on one device, they share.
 MOST_OWN_WORKERS = 32
-# Of one owner, with those for second jobs, trials and compiles.
-_MOST_WORKERS = 64
 # Off the CPU, an owner has at most one lane in each of these slots. Lanes for trials have negative numbers.
 _SLOTS_BY_PRIORITY = 2, 0, 1
 _TRIAL_SLOT = -1
 _SECONDS_A_DEAR_WORKER_STAYS = 3  # long enough for the next of several compiles to find it
+
+
+def most_workers(cores: int) -> int:
+    """Of one owner on one device, with those for trials and compiles. A core may have a running and a paused job."""
+    return max(64, MOST_OWN_WORKERS + 2 * cores)
 
 
 class DeviceFailedError(Error):
@@ -92,6 +96,10 @@ class DeviceWorkers:
         lanes = (lane for lane in list(self._lanes.values()) if lane.number >= 0)
         return [worker for lane in lanes if (worker := lane.worker.running)]
 
+    @property
+    def models(self) -> int:
+        return len(self._tenants)
+
     def failure_for(self, programs: Set[Owner]) -> Error | None:
         """It may be only their models that keep workers from starting, so other programs try for themselves."""
         if self.failure and self._offline_for:
@@ -147,20 +155,29 @@ class DeviceWorkers:
             return _join(lane, user, ownership)
         homes = [lane for lane in self._lanes_of(ownership) if lane.is_home]
         if on_trial or len(homes) < MOST_OWN_WORKERS:
-            lane = self.further_lane(user, ownership, priority, taken=())
+            lane = self.any_lane(user, ownership, priority)
             lane.is_home |= not on_trial
             return lane
         return _join(min(homes, key=lambda lane: (len(lane.users), lane.number)), user, ownership)
 
-    def further_lane(self, user: object, ownership: Ownership, priority: Priority, *, taken: Collection[Lane]) -> Lane:
-        """One that is not `taken`. On a GPU there is one for each priority."""
+    def any_lane(self, user: object, ownership: Ownership, priority: Priority) -> Lane:
+        lane = self.further_lane(user, ownership, priority, taken=())
+        assert lane is not None
+        return lane
+
+    def further_lane(
+        self, user: object, ownership: Ownership, priority: Priority, *, taken: Collection[Lane]
+    ) -> Lane | None:
+        """One that is not `taken`, if there can be any. On a GPU there is one for each priority."""
         if not self.is_cpu:
             slots, filled = (_SLOTS_BY_PRIORITY[priority], *_SLOTS_BY_PRIORITY), set(map(_slot_of, taken))
             lane = self._lane_in(next(slot for slot in slots if slot not in filled), ownership)
-        elif len(own := self._lanes_of(ownership)) < _MOST_WORKERS:
+        elif len(own := self._lanes_of(ownership)) < most_workers(machine.usable_cores()):
             lane = self._new_lane(itertools.count(), ownership)
+        elif others := [lane for lane in own if lane not in taken]:
+            lane = min(others, key=lambda lane: len(lane.users))
         else:
-            lane = min((lane for lane in own if lane not in taken), key=lambda lane: len(lane.users))
+            return None
         return _join(lane, user, ownership)
 
     def lane(self, number: int) -> Lane | None:

@@ -1,10 +1,10 @@
-"""The steps that one plan has on one device, and the workers that hold them."""
+"""The steps that one plan has on one device at one width, and the workers that hold them."""
 
 import functools
 import itertools
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import anyio
 import msgspec
@@ -12,10 +12,12 @@ import msgspec
 from nnsched._errors import DeviceLostError, Error, ResourceExhaustedError, duplicate
 from nnsched._loop import LateScope
 from nnsched._options import Priority
+from nnsched._os import machine
 from nnsched._os.descriptors import Descriptor
 from nnsched._os.held import HeldFile
 from nnsched._protocol import messages, to_worker
 from nnsched._scheduling.events import WorkersChanged
+from nnsched._scheduling.plan import Holders
 from nnsched._supervision.backoff import RestartBackoff
 from nnsched._supervision.device import DeviceFailedError, DeviceWorkers
 from nnsched._supervision.lane import Lane
@@ -26,34 +28,53 @@ from nnsched._supervision.worker import Worker
 # For how many seconds without a job a further worker stays: while the others have none either, and while they have.
 _STAYS_IF_IDLE, _STAYS_IF_BUSY = 10, 60
 _SECONDS_BEFORE_GROWING_AGAIN = 10
+_MOST_MEMORY = 1 / 4  # of the machine's, for the workers of one model that run side by side
 
 
 class StepSet:
-    """One worker holds them, in the `home` lane, and is replaced if it dies. More are added when the scheduler asks."""
+    """One worker holds them, in the `home` lane, and is replaced if it dies. More are added when the scheduler asks.
+
+    One that comes from `at_width` has no home, and no worker until it is asked for one. Workers know each by its
+    `number`.
+    """
 
     _numbers = itertools.count()
     request: to_worker.Prepare
     files: Sequence[HeldFile] = ()
+    home: Lane | None = None
 
     def __init__(
-        self,
-        device: DeviceWorkers,
-        ownership: Ownership,
-        *,
-        plan: int,
-        priority: Priority,
-        most_workers: int,
-        on_trial: bool,
+        self, device: DeviceWorkers, ownership: Ownership, *, priority: Priority, most_workers: int, gauge: MemoryGauge
     ) -> None:
         self.number, self.device, self.ownership = next(self._numbers), device, ownership
-        self.home = device.first_lane(self, ownership, priority, on_trial=on_trial)
+        self.holders = Holders(self.number)
         self.failure: Error | None = None  # why no worker is to be expected soon
-        self._plan, self._priority, self._most_workers = plan, priority, most_workers
+        self._priority, self._most_workers, self._gauge = priority, most_workers, gauge
         self._held: dict[Lane, Worker] = {}
         self._keepers: dict[Lane, LateScope] = {}
         self._backoff = RestartBackoff()
         self._wanted = anyio.Event()
         self._seconds_until_it_may_grow = 0
+        self._is_loaded = False
+        self._family = [self]  # of all widths, with the one that has a home first
+        self._threads: Mapping[int, int] = {}  # by step, if they are not the plan's
+
+    def find_home(self, *, on_trial: bool) -> Lane:
+        self.home = self.device.first_lane(self, self.ownership, self._priority, on_trial=on_trial)
+        return self.home
+
+    def at_width(self, threads: Mapping[int, int], *, most_workers: int) -> "StepSet":
+        """These steps, each on so many threads, from the same files. It is loaded and closed with this one."""
+        other = StepSet(
+            self.device, self.ownership, priority=self._priority, most_workers=most_workers, gauge=self._gauge
+        )
+        self._family.append(other)
+        other._family, other._threads = self._family, threads
+        return other
+
+    @property
+    def has_job(self) -> bool:
+        return any(worker.process.has_job for each in self._family for worker in each.workers)
 
     @property
     def workers(self) -> list[Worker]:
@@ -64,15 +85,17 @@ class StepSet:
         """Whether another program has written to its files, so that it has to be compiled again."""
         return any(file.is_damaged for file in self.files)
 
-    def resident_bytes(self, gauge: MemoryGauge) -> int:
-        """A worker that models share counts for each in equal parts."""
-        return sum(gauge.of(worker.process.pid) // len(lane.users) for lane, worker in self._held.items())
+    def resident_bytes(self) -> int:
+        """At all widths. A worker that models share counts for each in equal parts."""
+        held = (pair for each in self._family for pair in each._held.items())  # noqa: SLF001
+        return sum(self._gauge.of(worker.process.pid) // len(lane.users) for lane, worker in held)
 
     async def save(self, request: to_worker.Prepare, held: Sequence[HeldFile], empty: Sequence[Descriptor]) -> None:
         """Compile into cache files. On the CPU that gets a worker of its own, which takes the leftovers with it."""
+        assert self.home is not None
         user, lane = object(), self.home
         if self.device.is_cpu:
-            lane = self.device.further_lane(user, self.ownership, self._priority, taken=())
+            lane = self.device.any_lane(user, self.ownership, self._priority)
         try:
             await self._prepare_first(lane, request, [*_descriptors(held), *empty], can_wait=True)
         finally:
@@ -80,49 +103,79 @@ class StepSet:
 
     async def load(self, request: to_worker.Prepare, held: Sequence[HeldFile], *, can_wait: bool = True) -> None:
         """Later workers get only what has succeeded here: a crash would repeat for ever."""
+        assert self.home is not None
         if self.home in self._keepers:  # it is loaded anew, as another device has failed at its part
             self._keepers.pop(self.home).cancel()
         worker = await self._prepare_first(self.home, request, _descriptors(held), can_wait=can_wait)
-        options = msgspec.structs.replace(request.options, deadline=math.inf)
-        self.request, self.files = msgspec.structs.replace(request, options=options), held
+        request = msgspec.structs.replace(request, options=msgspec.structs.replace(request.options, deadline=math.inf))
         self._held[self.home] = worker
         self.device.add_tenant(self)
-        self._announce()
+        for each in self._family:
+            each.take_files(request, held)
         self._start_keeping(self.home)
 
-    async def load_like(self, other: "StepSet", threads: int, *, can_wait: bool) -> None:
-        """The same steps from the same files, with at most so many threads."""
-        replace, steps = msgspec.structs.replace, other.request.steps.items()
-        narrow = {number: replace(step, threads=min(step.threads, threads)) for number, step in steps}
-        await self.load(replace(other.request, model=self._plan, steps=narrow), other.files, can_wait=can_wait)
+    def take_files(self, request: to_worker.Prepare, held: Sequence[HeldFile]) -> None:
+        replace = msgspec.structs.replace
+        steps = {
+            number: replace(step, threads=self._threads.get(number, step.threads))
+            for number, step in request.steps.items()
+        }
+        self.request, self.files, self._is_loaded = replace(request, model=self.number, steps=steps), held, True
+        self._announce()
 
-    def add_worker(self, priority: Priority, *, can_wait: bool) -> None:
-        """A job of this priority has its cores, and no worker."""
-        if len(self.workers) < len(self._keepers):  # one is on its way
-            self._wanted.set()
-        elif self._keepers and self._can_grow():  # with none, it has been closed
-            lane = self.device.further_lane(self, self.ownership, priority, taken=self._keepers)
-            self._start_keeping(lane, can_wait=can_wait)
+    def add_workers(self, count: int, priority: Priority, *, can_wait: bool) -> None:
+        """Jobs of this priority have their cores, and no worker. Those that are on their way count."""
+        self._wanted.set()
+        coming = len(self._keepers) - len(self.workers)
+        count = min(count - coming, self._most_workers - len(self._keepers)) if self._can_grow() else 0
+        if count > 0 and not (count := min(count, self._workers_that_fit())):
+            self._seconds_until_it_may_grow = _SECONDS_BEFORE_GROWING_AGAIN
+        for _ in range(count):
+            if lane := self.device.further_lane(self, self.ownership, priority, taken=self._keepers):
+                self._start_keeping(lane, can_wait=can_wait)
+            else:
+                self._seconds_until_it_may_grow = _SECONDS_BEFORE_GROWING_AGAIN
+        if self._is_loaded and len(self._keepers) == len(self.workers):
+            self._announce()
+
+    def _workers_that_fit(self) -> int:
+        """One for each priority always does."""
+        workers = [worker for each in self._family for worker in each.workers]
+        size = max((self._gauge.of(worker.process.pid) for worker in workers), default=0)
+        room = int(machine.usable_memory() * _MOST_MEMORY // max(1, size)) - len(workers)
+        return max(0, room, len(Priority) - len(self._keepers) if self.home else 0)
 
     def close(self) -> None:
-        self.device.remove_tenant(self)
-        self.failure, self.files = None, ()
-        for lane in {self.home, *self._keepers}:
+        if self.home:
+            self.device.remove_tenant(self)
+            for other in self._family[1:]:
+                other.close()
+        self.failure, self.files, self._is_loaded = None, (), False
+        for lane in {*filter(None, [self.home]), *self._keepers}:
             self._leave(lane)
         self._announce()
 
     def tidy(self) -> None:
-        """To be called once a second."""
+        """To be called once a second, for the one that has a home."""
+        idle = min((worker.process.seconds_idle for each in self._family for worker in each.workers), default=0)
+        for each in self._family:
+            is_brief = each is not self or (self.device.is_cpu and idle >= _STAYS_IF_IDLE)
+            each.dismiss_idle_workers(_STAYS_IF_IDLE if is_brief else _STAYS_IF_BUSY)
+
+    def dismiss_idle_workers(self, seconds: int) -> None:
         if self._seconds_until_it_may_grow:
             self._seconds_until_it_may_grow -= 1
             self._announce()
-        if len(self._held) > 1:
-            idle = {lane: worker.process.seconds_idle for lane, worker in self._held.items()}
-            stays = _STAYS_IF_IDLE if self.device.is_cpu and min(idle.values()) >= _STAYS_IF_IDLE else _STAYS_IF_BUSY
-            for lane, worker in list(self._held.items()):
-                if lane is not self.home and idle[lane] >= stays and not worker.process.has_job:
-                    self._leave(lane)
-                    self._announce()
+        for lane, worker in list(self._held.items()):
+            is_last = self.home is not None and len(self._held) == 1
+            if (
+                lane is not self.home
+                and not is_last
+                and worker.process.seconds_idle >= seconds
+                and not worker.process.has_job
+            ):
+                self._leave(lane)
+                self._announce()
 
     async def _prepare_first(
         self, lane: Lane, request: to_worker.Prepare, files: Sequence[Descriptor], *, can_wait: bool
@@ -172,7 +225,9 @@ class StepSet:
                     self._backoff.failed_to_start()
                 if scope.cancel_called:
                     return
-                if self.device.is_cpu and self.home not in self._held:
+                if not self.home:  # its loss may be for want of memory, and another width can do its work
+                    self._seconds_until_it_may_grow = _SECONDS_BEFORE_GROWING_AGAIN
+                elif self.device.is_cpu and self.home not in self._held:
                     self.home = next(iter(self._held), self.home)
                     self.home.is_home = True
                 if lane is not self.home:
@@ -217,12 +272,12 @@ class StepSet:
             scope.cancel()
         self._held.pop(lane, None)
         if worker := lane.worker.running:
-            worker.process.tell(to_worker.Release(self._plan))
-            worker.sizes_run = {step: sizes for step, sizes in worker.sizes_run.items() if step[0] != self._plan}
+            worker.process.tell(to_worker.Release(self.number))
+            worker.sizes_run = {step: sizes for step, sizes in worker.sizes_run.items() if step[0] != self.number}
         self.device.leave(self, lane)
 
     def _can_grow(self) -> bool:
-        return len(self._keepers) < self._most_workers and not self._seconds_until_it_may_grow
+        return self._is_loaded and len(self._keepers) < self._most_workers and not self._seconds_until_it_may_grow
 
     def _announce(self) -> None:
         ids = {lane: worker.process.id for lane, worker in self._held.items() if not worker.is_doomed}
@@ -231,9 +286,9 @@ class StepSet:
             what = f"device {name!r} is offline" if self.device.failure else f"no worker of {name!r} can start for it"
             failure = type(failure)(f"{what}: {failure}")
         change = WorkersChanged(
-            self.number,
+            self.holders,
             workers=tuple(ids[lane] for lane in sorted(ids, key=lambda lane: lane is not self.home)),
-            home=ids.get(self.home),
+            home=ids.get(self.home) if self.home else None,
             can_grow=self._can_grow() or self._keepers.keys() > self._held.keys(),
             failure=failure,
         )

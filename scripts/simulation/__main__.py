@@ -10,7 +10,7 @@ from simulation.runtime import SimulatedRuntime
 from simulation.workloads import BULK, Capacity, mixed
 
 IN_TIME, BULK_PART, OVERLOADED = 0.999, 0.9, 0.97
-REQUESTS, WARM_UP = 20_000, 8.0  # for each run; and seconds in which workers, replicas and estimates come about
+REQUESTS, WARM_UP = 10_000, 12.0  # for each run; and seconds in which workers, replicas and estimates come about
 
 
 def play(policy, capacity: Capacity, load: float, *, bulk: bool, seed: int) -> Outcome:

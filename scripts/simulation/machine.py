@@ -8,14 +8,8 @@ import random
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
+from simulation.costs import NOISE, PAUSE, SUBMIT, TRIP
 from simulation.workloads import Kind, Traffic
-
-# Seconds, as measured on the machine of docs/benchmarks.md. The `simulator` benchmark checks what they add up to.
-SUBMIT, RESULT, LOOK = 0.00006, 0.00006, 0.00004  # of the event loop: for a request, its end, and any other event
-TRIP = 0.0001  # to a worker and back
-PAUSE = 0.0002  # that a job loses by one
-WORKER_START, REPLICA_START = 0.1, 1.0  # of one core
-NOISE = 0.06  # the standard deviation of the logarithm of a job's time
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -89,9 +83,10 @@ class Machine:
         self.at(self._loop_free, call, *arguments)
 
     def take_a_core(self, seconds: float) -> None:
-        """If none is free, some job loses that time."""
+        """If none is free, some job loses that time. One with many threads can shift some of it to the others."""
         if self._cores_taken >= self.cores:
-            self._pick.choice(self._on_cores).left += seconds
+            run = self._pick.choice(self._on_cores)
+            run.left += seconds * min(1, 2 / run.cores)
 
     def finish(self, request: Request, *, succeeded: bool) -> None:
         traffic = request.traffic

@@ -7,7 +7,8 @@ import math
 import random
 from collections.abc import Sequence
 
-from simulation.machine import NOISE, RESULT, TRIP, Machine, Request, Run
+from simulation.costs import NOISE, RESULT, TRIP
+from simulation.machine import Machine, Request, Run
 from simulation.workloads import BULK, Kind, Traffic
 
 
@@ -87,7 +88,7 @@ def best_partition(traffic: Sequence[Traffic], cores: int, accelerators: int, se
                 most[both] = max(most.get(both, 0), count + served)
     total = sum(map(len, arrivals.values()))
     results = [
-        (count / total, (cores - taken[0]) / BULK.seconds + (accelerators - taken[1]) / BULK.on_accelerator)
+        (count / total, (cores - taken[0]) / BULK.core_cost + (accelerators - taken[1]) / BULK.accelerator_cost)
         for taken, count in most.items()
     ]
     return max(results, key=lambda result: (min(result[0], 0.999), result[1]))

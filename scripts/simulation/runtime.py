@@ -7,71 +7,71 @@ import math
 from collections.abc import Sequence
 
 from nnsched import ExecutionError, Priority
-from nnsched._dispatch.backlog import Backlog, side_by_side
+from nnsched._planning.threads import widths_up_to
 from nnsched._scheduling import events
-from nnsched._scheduling.plan import Budget, ScheduledPlan, StepNeeds
+from nnsched._scheduling.budget import Budget
+from nnsched._scheduling.plan import Holders, ScheduledPlan, StepNeeds, Variant, Widths
 from nnsched._scheduling.scheduler import Scheduler
-from simulation.machine import LOOK, RESULT, WORKER_START, Machine, Request, Run
+from nnsched._scheduling.state import Tenant
+from nnsched._supervision.device import most_workers
+from simulation.costs import LOOK, REPLICA_START, RESULT, WORKER_START
+from simulation.machine import Machine, Request, Run
 from simulation.workloads import Traffic
 
+_SECONDS_A_WORKER_STAYS = 10
 _STRIDE = 0.005  # of an errand, between looks at whether it is paused
 
 
 class SimulatedRuntime:
-    """Every model has default settings, unless all are for `throughput`."""
+    """Every model has default settings, unless all are for `throughput`. The accelerators are GPUs, all alike."""
 
     def __init__(self, machine: Machine, traffic: Sequence[Traffic], *, throughput: bool = False) -> None:
         self._machine, self._scheduler = machine, Scheduler(min_share=0.05, cores=machine.cores)
-        self._numbers, self._alarm = itertools.count(), math.inf
-        self._cpu, self._card = (Budget(machine.cores),), (Budget(1),)
+        self._numbers, self._alarm, self._throughput = itertools.count(), math.inf, throughput
+        self._budgets = {f"gpu{index}": Budget(1) for index in range(machine.accelerators)}
+        self._budgets["cpu"] = Budget(machine.cores, is_cpu=True)
+        self._gpu_workers = {name: next(self._numbers) for name in self._budgets}
         self._requests: dict[int, Request] = {}
-        self._workers: dict[int, list[int]] = {}  # by step set
-        self._most_workers: dict[int, int] = {}
+        self._variants: dict[int, Variant] = {}  # by step set, like the next two
+        self._workers: dict[int, list[int]] = collections.defaultdict(list)
+        self._coming: collections.Counter[int] = collections.Counter()
         self._jobs: dict[int, collections.deque[tuple[int, Run]]] = collections.defaultdict(collections.deque)
         self._paused: set[int] = set()
         self._aborted: set[int] = set()
-        self._plans_of: dict[int, ScheduledPlan] = {}
-        threads = -(-machine.cores // 8) if throughput else machine.cores
-        self._plans = {each: self._plan(each, threads) for each in traffic}
-        self._twins: dict[Traffic, ScheduledPlan | None] = {}
-        self._backlogs = {each: Backlog(0.0) for each in traffic if not (throughput or machine.accelerators)}
+        self._tenants = {each: Tenant() for each in traffic}
+        self._plans: dict[Traffic, ScheduledPlan] = {}
+        self._unused: dict[Traffic, list[str]] = {}  # the devices that each could still be prepared on
+        self._spreading: set[Traffic] = set()
+        self._last_used: dict[tuple[int, int], float] = {}  # each further worker, by its step set
+        self._dismiss_idle_workers()
+        for number, each in enumerate(traffic):
+            gpus = [f"gpu{(number + index) % machine.accelerators}" for index in range(machine.accelerators)]
+            first, *self._unused[each] = *gpus, "cpu"
+            widths = self._prepare(first)
+            needs = StepNeeds(widths[-1 if throughput else 0], [widths])
+            self._plans[each] = ScheduledPlan((needs,), leans_narrow=throughput)
+            self._plans[each].may_spread = True
 
-    def _plan(self, traffic: Traffic, threads: int) -> ScheduledPlan:
-        number, width = next(self._numbers), min(self._machine.cores // threads, 8)
-        if self._machine.accelerators:
-            needs = StepNeeds("gpu", self._card, step_set=number, home=0, pausable=True)
-            self._workers[number], self._most_workers[number] = [-1], 1
-        else:
-            needs = StepNeeds("cpu", self._cpu, threads=threads, step_set=number, width=width, pausable=True)
-            self._workers[number], self._most_workers[number] = [next(self._numbers)], 3 * width
-        self._announce(number)
-        return ScheduledPlan(traffic.model, (needs,))
+    def _prepare(self, device: str) -> Widths:
+        budget, widths = self._budgets[device], []
+        for threads in widths_up_to(budget.size):
+            holders = Holders(next(self._numbers))
+            declared = 1.0 if budget.is_cpu else 0.2
+            widths.append(Variant(device, (budget,), holders, threads, pausable=True, declared_time=declared))
+            self._variants[holders.step_set] = widths[-1]
+            self._announce(holders.step_set)
+        first = widths[-1 if self._throughput else 0].holders.step_set
+        self._workers[first].append(next(self._numbers) if budget.is_cpu else self._gpu_workers[device])
+        self._announce(first)
+        return tuple(widths)
 
     def submit(self, request: Request) -> None:
-        traffic, plan = request.traffic, self._plans[request.traffic]
-        if self._count(traffic, 1) and (twin := self._twins.get(traffic)):
-            plan = twin if traffic.kind.timeout >= 1.5 * traffic.kind.on_cores(twin.steps[0].threads) else plan
-        self._requests[request.number], self._plans_of[request.number] = request, plan
-        self._tell(events.Submitted(request.number, plan, Priority(traffic.priority), request.deadline))
-
-    def _count(self, traffic: Traffic, change: int) -> bool:
-        """Whether a queue persists, for which the model gets a narrow twin."""
-        if (backlog := self._backlogs.get(traffic)) is None:
-            return False
-        cores, twin, timeout = self._machine.cores, self._twins.get(traffic), traffic.kind.timeout
-        backlog.requests, backlog.seconds = backlog.requests + change, traffic.kind.on_cores(cores)
-        alike = {
-            each: its for each, its in self._backlogs.items() if (each.kind.timeout < math.inf) == (timeout < math.inf)
-        }
-        backlog.update(alike, twin.steps[0].width if twin else 2, self._machine.now)
-        if backlog.persists and traffic not in self._twins and backlog.seconds >= 0.001:
-            width = side_by_side(backlog.usual_jobs, cores)
-            while width > 1 and timeout < 1.5 * width * backlog.seconds:
-                width = side_by_side(width - 1, cores)
-            if width > 1:
-                self._twins[traffic] = None
-                self._errand(lambda: self._twins.update({traffic: self._plan(traffic, cores // width)}), can_wait=False)
-        return backlog.persists
+        traffic, self._requests[request.number] = request.traffic, request
+        plan, tenant, priority = self._plans[traffic], self._tenants[traffic], Priority(traffic.priority)
+        held_up = self._machine.now - request.arrival
+        self._tell(
+            events.Submitted(request.number, plan, tenant, traffic.model, priority, request.deadline, held_up=held_up)
+        )
 
     def _tell(self, event: events.Event) -> None:
         for command in self._scheduler.handle(event, self._machine.now):
@@ -89,15 +89,15 @@ class SimulatedRuntime:
         machine = self._machine
         match command:
             case events.StartJob(since=None):
-                kind, needs = self._requests[command.executions[0]].traffic.kind, self._plans_of[command.executions[0]]
-                cores = needs.steps[0].threads if needs.steps[0].is_on_cpu else 0
+                kind = self._requests[command.executions[0]].traffic.kind
+                cores = command.variant.threads if command.variant.device == "cpu" else 0
                 run = machine.job(kind, cores, functools.partial(self._job_ended, command.worker))
                 self._jobs[command.worker].append((command.job, run))
                 self._go_on(command.worker)
+                if (key := (command.variant.holders.step_set, command.worker)) in self._last_used:
+                    self._last_used[key] = machine.now
             case events.EndExecution():
-                del self._plans_of[command.execution]
-                self._count((request := self._requests.pop(command.execution)).traffic, -1)
-                machine.finish(request, succeeded=command.error is None)
+                machine.finish(self._requests.pop(command.execution), succeeded=command.error is None)
             case events.Pause():
                 self._paused.add(command.process)
                 if jobs := self._jobs[command.process]:
@@ -110,8 +110,25 @@ class SimulatedRuntime:
                     if number == command.job:
                         self._aborted.add(number)
                         machine.abort(run)
-            case events.NeedWorker() if len(self._workers[command.step_set]) < self._most_workers[command.step_set]:
-                self._errand(functools.partial(self._add_worker, command.step_set), can_wait=command.can_wait)
+            case events.NeedWorker():
+                for _ in range(command.count - self._coming[command.step_set]):
+                    self._coming[command.step_set] += 1
+                    self._errand(functools.partial(self._add_worker, command.step_set), can_wait=command.can_wait)
+            case events.NeedReplica():
+                self._spread(self._requests[command.execution].traffic, command)
+
+    def _spread(self, traffic: Traffic, command: events.NeedReplica) -> None:
+        def add(devices: list[str]) -> None:
+            self._spreading.remove(traffic)
+            for device in devices:
+                self._tell(events.ReplicaChanged(self._plans[traffic], device, {0: self._prepare(device)}))
+
+        unused = self._unused[traffic]
+        if unused and traffic not in self._spreading:
+            count = min(command.jobs, max(1, len(unused) - 1))  # the GPUs together, and then the CPU
+            self._spreading.add(traffic)
+            self._errand(functools.partial(add, unused[:count]), REPLICA_START, can_wait=True)
+            del unused[:count]
 
     def _go_on(self, worker: int) -> None:
         if (jobs := self._jobs[worker]) and worker not in self._paused and jobs[0][1].since is None:
@@ -124,12 +141,26 @@ class SimulatedRuntime:
         self._go_on(worker)
 
     def _add_worker(self, step_set: int) -> None:
-        self._workers[step_set].append(next(self._numbers))
+        self._coming[step_set] -= 1
+        users = collections.Counter(worker for workers in self._workers.values() for worker in workers)
+        others = users.keys() - {*self._workers[step_set], *self._gpu_workers.values()}
+        is_full = len(users) >= most_workers(self._machine.cores) and others
+        self._workers[step_set].append(min(others, key=users.get) if is_full else next(self._numbers))
+        self._last_used[step_set, self._workers[step_set][-1]] = self._machine.now
         self._announce(step_set)
 
+    def _dismiss_idle_workers(self) -> None:
+        for (step_set, worker), used in list(self._last_used.items()):
+            if self._machine.now - used > _SECONDS_A_WORKER_STAYS and not self._jobs[worker]:
+                del self._last_used[step_set, worker]
+                self._workers[step_set].remove(worker)
+                self._announce(step_set)
+        self._machine.at(self._machine.now + 1, self._dismiss_idle_workers)
+
     def _announce(self, step_set: int) -> None:
-        workers = tuple(self._workers[step_set])
-        self._tell(events.WorkersChanged(step_set, workers, can_grow=len(workers) < self._most_workers[step_set]))
+        variant, workers = self._variants[step_set], tuple(self._workers[step_set])
+        can_grow = variant.device == "cpu" and len(workers) < len(Priority) * (self._machine.cores // variant.threads)
+        self._tell(events.WorkersChanged(variant.holders, workers, can_grow=can_grow))
 
     def _errand(self, then, seconds: float = WORKER_START, *, can_wait: bool) -> None:
         machine, number = self._machine, next(self._numbers)

@@ -5,6 +5,8 @@ import math
 import random
 from collections.abc import Iterator, Sequence
 
+from simulation.costs import RESULT, TRIP
+
 
 @dataclasses.dataclass(frozen=True)
 class Kind:
@@ -16,6 +18,14 @@ class Kind:
     on_accelerator: float
     timeout: float = math.inf
     period: float | None = None  # of one stream; with none, requests come at random
+
+    @property
+    def core_cost(self) -> float:
+        return self.seconds + TRIP + RESULT
+
+    @property
+    def accelerator_cost(self) -> float:
+        return self.on_accelerator + TRIP + RESULT
 
     def on_cores(self, threads: int) -> float:
         waking = 0.00002 * (threads - 1)
@@ -61,7 +71,7 @@ def mixed(work: float, *, cores: int, accelerators: int, bulk: bool) -> list[Tra
     """`work` is in cores. A larger machine has more models: 16 with deadlines, at 64 cores."""
     models = {CAMERA: max(1, cores // 8), AUDIO: max(1, cores // 16), QUERY: max(1, cores // 16)}
     traffic = [
-        Traffic(f"{kind.name} {number}", kind, rate=work * part / kind.seconds / models[kind])
+        Traffic(f"{kind.name} {number}", kind, rate=work * part / kind.core_cost / models[kind])
         for kind, part in MIX.items()
         for number in range(models[kind])
     ]
@@ -72,7 +82,7 @@ def mixed(work: float, *, cores: int, accelerators: int, bulk: bool) -> list[Tra
 class Capacity:
     """What the best set-up completes with no deadlines: one thread a job, and on accelerators what gains most there.
 
-    It pays nothing for the event loop, for pauses or for trips to workers.
+    It pays for each job's way to its device and back, as every set-up here does, and for nothing else.
     """
 
     cores: int
@@ -84,16 +94,20 @@ class Capacity:
 
     def rest(self, work: float) -> float:
         """Bulk jobs a second, beside so much of the mix."""
-        return self._most(lambda bulk: {BULK: bulk} | {kind: work * part for kind, part in MIX.items()}) / BULK.seconds
+        return (
+            self._most(lambda bulk: {BULK: bulk} | {kind: work * part for kind, part in MIX.items()}) / BULK.core_cost
+        )
 
     def part_used_by(self, rates: dict[Kind, float]) -> float:
         """Each completion counts for the least of the machine that it could take, priced as when the mix fills it."""
         price, left = 0.0, float(self.accelerators)
         for kind in _best_first(list(MIX)):
             if left > 0:
-                price = kind.seconds / kind.on_accelerator
+                price = kind.core_cost / kind.accelerator_cost
                 left -= self.work() * MIX[kind] / price
-        used = sum(rate * min(kind.seconds, price * kind.on_accelerator or math.inf) for kind, rate in rates.items())
+        used = sum(
+            rate * min(kind.core_cost, price * kind.accelerator_cost or math.inf) for kind, rate in rates.items()
+        )
         return used / (self.cores + price * self.accelerators)
 
     def _most(self, demand) -> float:
@@ -106,11 +120,11 @@ class Capacity:
     def _fits(self, demand: dict[Kind, float]) -> bool:
         left, on_cores = float(self.accelerators), 0.0
         for kind in _best_first(list(demand)):
-            moved = min(demand[kind], left * kind.seconds / kind.on_accelerator)
-            left -= moved * kind.on_accelerator / kind.seconds
+            moved = min(demand[kind], left * kind.core_cost / kind.accelerator_cost)
+            left -= moved * kind.accelerator_cost / kind.core_cost
             on_cores += demand[kind] - moved
         return on_cores <= self.cores
 
 
 def _best_first(kinds: Sequence[Kind]) -> list[Kind]:
-    return sorted(kinds, key=lambda kind: kind.on_accelerator / kind.seconds)
+    return sorted(kinds, key=lambda kind: kind.accelerator_cost / kind.core_cost)

@@ -50,7 +50,7 @@ async def listed():
 async def test_an_engine_on_the_cpu_is_raced_only_if_it_is_named(found):
     assert "openvino" in found.devices
     unnamed = await found.compile(FREE, sample=SAMPLE)
-    assert devices(unnamed) == ["onnxruntime"] and "openvino" not in str(unnamed.plan)
+    assert devices(unnamed) == ["onnxruntime"] and "openvino" not in str(unnamed.plan.trials)
     assert devices(await found.compile(FREE, sample=SAMPLE, devices=["onnxruntime", "openvino"])) == ["openvino"]
     first_there = await found.compile(FREE, sample=SAMPLE, placement=lambda op: None if op.index else "openvino")
     assert layout(first_there) == [("openvino", ["Relu", "Neg"])]

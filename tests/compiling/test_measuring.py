@@ -1,7 +1,5 @@
 """Placement by measured time. The devices differ by a delay far larger than any noise."""
 
-import asyncio
-
 import numpy as np
 import pytest
 
@@ -16,7 +14,6 @@ FIXED = parse("(float[4] x) => (float[4] y) { a = Neg(x)  b = Relu(a)  y = Neg(b
 async def mixed():
     devices = [
         Device("simulated", name="slow", delay=0.06),
-        Device("simulated", name="twin", delay=0.06),
         Device("simulated", name="partial", ops=["Relu"], delay=0.02),
         Device("simulated", name="stuck", delay=1000),
         Device("scripted", name="wrong", act="claim everything"),
@@ -56,14 +53,6 @@ async def test_placement_binds_every_candidate(mixed):
     placement = lambda op: "slow" if op.type == "Relu" else None  # noqa: E731
     model = await mixed.compile(FIXED, devices=["slow", "onnxruntime"], placement=placement)
     assert ["Relu" in types for device, types in layout(model) if device == "slow"] == [True]
-
-
-async def test_throughput_uses_replicas_on_devices_that_share_nothing(mixed):
-    model = await mixed.compile(RELU, devices=["slow", "twin"], sample=X, preference=Preference.THROUGHPUT)
-    assert {steps[0].device for steps in (model.plan.steps, *model.plan.replicas)} == {"slow", "twin"}
-    results = await asyncio.gather(*[model.submit(X) for _ in range(6)])
-    assert {result.timing.steps[0].device for result in results} == {"slow", "twin"}
-    assert [result["y"].tolist() for result in results] == [RELU_OF_X] * 6
 
 
 @pytest.mark.parametrize("other", ["onnxruntime", "slow"])

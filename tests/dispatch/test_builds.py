@@ -13,7 +13,7 @@ from tests.graphs import X
 @pytest.fixture
 async def building(monkeypatch):
     """A runtime whose only worker is in a build that nobody wants any more, and has been due to be killed twice."""
-    monkeypatch.setattr("nnsched._scheduling.assignment.GRACE", 0.3)
+    monkeypatch.setattr("nnsched._scheduling.books.GRACE", 0.3)
     monkeypatch.setattr("nnsched._supervision.worker._SIGN_OF_LIFE", 1e-9)
     started, gate, looks, is_spared = Fence(), Gate(), [Fence(), Fence()], Build.is_spared
     pending = iter(looks)

@@ -20,7 +20,11 @@ BRANCH = parse("""(float[N] x, bool c) => (float[N] y) {
 }""")
 
 
-@pytest.mark.parametrize("kind", typing.get_args(events.Command), ids=lambda kind: kind.__name__)
+# No request waits for these two.
+COMMANDS = [kind for kind in typing.get_args(events.Command) if kind not in (events.NeedReplica, events.VariantFailed)]
+
+
+@pytest.mark.parametrize("kind", COMMANDS, ids=lambda kind: kind.__name__)
 async def test_every_request_ends_whichever_command_raises(kind, monkeypatch):
     perform, raised, is_armed = Dispatcher._perform, asyncio.Event(), False
 
@@ -31,7 +35,7 @@ async def test_every_request_ends_whichever_command_raises(kind, monkeypatch):
         perform(self, command, now)
 
     monkeypatch.setattr(Dispatcher, "_perform", fail_once)
-    monkeypatch.setattr("nnsched._scheduling.assignment.GRACE", 0.01)
+    monkeypatch.setattr("nnsched._scheduling.books.GRACE", 0.01)
     gate, started = Gate(), Fence()
     devices = [
         Device("simulated", name="faulty", ops=["Neg"], fail="device"),

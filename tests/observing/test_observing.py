@@ -18,7 +18,7 @@ from nnsched._scheduling.events import StartJob
 from nnsched._timing import StepTiming, Timing
 from tests.gates import Gate
 from tests.graphs import CHAIN, RELU, X, alternating
-from tests.scheduling.routes import stage
+from tests.scheduling.routes import Bench
 
 pytestmark = pytest.mark.both_kinds
 
@@ -54,6 +54,7 @@ async def test_every_way_to_end_is_counted_and_only_trouble_is_logged():
         "missed": 1,
         "missed_by_phase": {"refused": 1, "fenced": 0, "queued": 0, "running": 0},
         "retried": 0,
+        "jobs": {"simulated": 2},
         "latency": {"p50": fast, "p90": slow, "p99": slow, "max": slow},
     }
     assert stats["time"][model.name]["running"] == pytest.approx(stats["devices"]["simulated"]["busy"])
@@ -127,10 +128,11 @@ def test_from_a_blocking_runtime(tmp_path):
     assert [span[2] for span in read_json(tmp_path / "run.json")] == ["model 'test'", "completed"]
 
 
-def test_each_models_time_is_queued_or_running_and_its_share_is_of_the_last_seconds():
-    observer, narrow = Observer(Log(None)), stage("cpu", threads=1)
+def test_each_models_time_is_queued_or_running_and_its_share_is_of_the_last_seconds(monkeypatch):
+    monkeypatch.setattr("nnsched._os.machine.usable_cores", lambda: 2)
+    observer, narrow = Observer(Log(None)), Bench().variant("cpu", threads=1)
     observer.add_model(0, "m", program := ObservedProgram(), now=0)
-    observer.job_started(StartJob(0, 7, [0], 0, math.inf), narrow, model=0, lane=0, is_paused=False, now=1)
+    observer.job_started(StartJob(0, 7, [0], 0, narrow, math.inf), model=0, lane=0, is_paused=False, now=1)
     observer.process_paused(7, True, now=3)
     observer.process_paused(7, False, now=4)
     assert observer.stats(program, [], now=5)["time"] == {

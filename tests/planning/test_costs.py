@@ -27,15 +27,6 @@ def test_noise_does_not_unseat_the_first_plan():
     assert [costs.choose(each) for each in ([0.0101, 0.01], [0.0002, 0.00015], [0.012, 0.01])] == [0, 0, 1]
 
 
-def test_replicas_share_no_cores_and_are_not_far_slower():
-    rivals = {"a": ["b"], "b": ["a"], "gpu": [], "snail": []}
-    assert costs.replicas([3, 2, 1, 50], [{name} for name in rivals], rivals) == [2, 1]
-
-
-def test_a_pipeline_is_balanced_by_speed():
-    assert "".join(proposals.pipeline([1] * 6 + [3], {"a": 2, "b": 1}).values()) == "aaaaaab"
-
-
 def test_large_branches_go_to_different_devices():
     fork = graph("sx", "as", "ba", "cs", "dc", "ybd")
     assert "".join(proposals.branches(fork, [1, 5, 5, 4, 4, 1], {"p": 1, "q": 1}).values()) == "pppqqp"

@@ -1,17 +1,16 @@
 """Values do not pile up in front of a split model's slow step."""
 
-import dataclasses
-
 from nnsched import ExecutionCancelledError
 from nnsched import Priority as P
 from nnsched._scheduling import events as e
-from nnsched._scheduling.plan import ScheduledPlan
-from tests.scheduling.routes import Bench, chain, stage
+from nnsched._scheduling.plan import StepNeeds
+from tests.scheduling.routes import Bench, Model
 
 
 def backed_up():
     """The second step is stuck on request 0, and the first has run for all that it may."""
-    bench, route = Bench(), chain("a", "b")
+    bench = Bench()
+    route = bench.chain("a", "b")
     for number in range(9):
         bench.submit(number, route)
     for number in range(3):
@@ -38,7 +37,7 @@ def test_a_more_urgent_request_is_not_held_back_by_them():
 
 def test_another_model_has_the_first_device_meanwhile():
     bench, _ = backed_up()
-    bench.send(e.WorkersChanged("c", (0,)))
-    other = ScheduledPlan("other", (dataclasses.replace(stage("a"), step_set="c"),))
+    bench.workers("c", 0)
+    other = Model("other", [StepNeeds(variant := bench.variant("a", step_set="c"), [(variant,)])])
     bench.submit("low", other, P.LOW)
     assert bench.running == {0, "low"}

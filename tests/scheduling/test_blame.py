@@ -3,7 +3,7 @@
 import pytest
 
 from nnsched import Priority as P
-from tests.scheduling.routes import Bench, chain
+from tests.scheduling.routes import Bench
 
 
 @pytest.fixture
@@ -12,7 +12,7 @@ def bench():
 
 
 def test_a_refusal_names_what_would_have_gone_first(bench):
-    camera, vad = chain("cpu", model="camera"), chain("other", model="vad")
+    camera, vad = bench.chain("cpu", model="camera"), bench.chain("other", model="vad")
     bench.teach(camera, 0.04, 0.04), bench.teach(vad, 0.001, 0.001)
     bench.submit("frame", camera, P.HIGH)
     bench.wait(0.009)
@@ -22,44 +22,44 @@ def test_a_refusal_names_what_would_have_gone_first(bench):
 
 
 def test_a_wait_in_the_queue_is_charged_to_those_that_ran_there_meanwhile(bench):
-    bench.submit("elsewhere", chain("a", model="elsewhere"))
-    bench.submit("first", chain("cpu", model="first"), P.HIGH)
-    bench.submit("other late", chain("b", model="late"), timeout=99)
-    bench.submit("still later", chain("b", model="late"), timeout=99)
+    bench.submit("elsewhere", bench.chain("a", model="elsewhere"))
+    bench.submit("first", high := bench.chain("cpu"), P.HIGH, name="first")
+    bench.submit("other late", bench.chain("b", model="late"), timeout=99)
+    bench.submit("still later", bench.chain("b", model="late"), timeout=99)
     bench.wait(0.25)
-    bench.submit("late", chain("other", model="late"), timeout=0.5)
-    bench.submit("second", chain("cpu", model="second"), P.HIGH)
+    bench.submit("late", bench.chain("other", model="late"), timeout=0.5)
+    bench.submit("second", high, P.HIGH, name="second")
     bench.finish("first", after=0.125)
     bench.wait(0.375)
     assert list(bench.ends["late"].behind.items()) == [("second", 0.375), ("first", 0.125)]
 
 
 def test_a_pause_is_charged_and_its_own_running_is_not(bench):
-    bench.submit("beside", chain("cpu", model="beside", threads=1), P.HIGH)
-    bench.submit("late", chain("other", model="late", threads=1), timeout=1)
+    bench.submit("beside", bench.chain("cpu", model="beside", threads=1), P.HIGH)
+    bench.submit("late", bench.chain("other", model="late", threads=1), timeout=1)
     bench.wait(0.25)
-    bench.submit("urgent", chain("cpu", model="urgent", threads=1), P.HIGH)
+    bench.submit("urgent", bench.chain("cpu", model="urgent", threads=1), P.HIGH)
     bench.finish("urgent", after=0.5)
     bench.wait(0.25)
     assert (bench.ends["late"].phase, bench.ends["late"].behind) == ("running", {"beside": 0.25, "urgent": 0.25})
 
 
 def test_its_own_model_can_be_the_culprit(bench):
-    bench.submit("first", route := chain("a"))
+    bench.submit("first", route := bench.chain("a"))
     bench.submit("late", route, timeout=1)
     bench.wait(1)
     assert str(bench.ends["late"]).endswith("it was behind other requests to m (1000.0 ms)")
 
 
 def test_a_wait_for_producers_is_theirs(bench):
-    bench.submit("quick", chain("a", model="quick")), bench.submit("slow", chain("b", model="slow"))
-    bench.submit("late", chain("cpu"), timeout=1, producers=("quick", "slow"))
+    bench.submit("quick", bench.chain("a", model="quick")), bench.submit("slow", bench.chain("b", model="slow"))
+    bench.submit("late", bench.chain("cpu"), timeout=1, producers=("quick", "slow"))
     bench.finish("quick", after=0.25)
     bench.wait(0.75)
     assert bench.ends["late"].behind == {"slow": 0.75, "quick": 0.25}
 
 
 def test_one_that_ran_alone_blames_nobody(bench):
-    bench.submit("late", chain("cpu"), timeout=1)
+    bench.submit("late", bench.chain("cpu"), timeout=1)
     bench.wait(1)
     assert bench.ends["late"].behind == {} and "behind" not in str(bench.ends["late"])

@@ -7,16 +7,15 @@ import pytest
 
 from nnsched import Priority as P
 from nnsched._scheduling import events as e
-from nnsched._scheduling.plan import Budget, ScheduledPlan, StepNeeds
-from tests.scheduling.routes import Bench, chain
+from tests.scheduling.routes import Bench
 
 
 @pytest.mark.parametrize("device", ["cpu", "other"])
 def test_each_deadline_pushes_the_later_ones_aside_and_they_go_on_afterwards(device):
     bench = Bench()
-    bench.submit("none", chain("cpu"))
-    assert [type(each) for each in bench.submit("later", chain(device), timeout=9)] == [e.Pause, e.StartJob]
-    bench.submit("sooner", chain("cpu"), timeout=1)
+    bench.submit("none", bench.chain("cpu"))
+    assert [type(each) for each in bench.submit("later", bench.chain(device), timeout=9)] == [e.Pause, e.StartJob]
+    bench.submit("sooner", bench.chain("cpu"), timeout=1)
     for name in "sooner", "later", "none":
         assert bench.running == {name}
         bench.finish(name)
@@ -25,30 +24,32 @@ def test_each_deadline_pushes_the_later_ones_aside_and_they_go_on_afterwards(dev
 
 def test_no_deadline_pushes_a_higher_priority_aside():
     bench = Bench()
-    bench.submit("high", chain("cpu"), P.HIGH)
-    assert bench.submit("soon", chain("other"), timeout=0.5) == []
+    bench.submit("high", bench.chain("cpu"), P.HIGH)
+    assert bench.submit("soon", bench.chain("other"), timeout=0.5) == []
 
 
 def test_a_lent_deadline_resumes_the_job_that_it_waits_for():
     bench = Bench()
-    bench.submit("producer", chain("cpu"))
-    bench.submit("later", chain("other"), timeout=9)
-    bench.submit("consumer", chain("a"), timeout=1, producers=("producer",))
+    bench.submit("producer", bench.chain("cpu"))
+    bench.submit("later", bench.chain("other"), timeout=9)
+    bench.submit("consumer", bench.chain("a"), timeout=1, producers=("producer",))
     assert bench.running == {"producer"}
 
 
 def test_of_two_narrow_jobs_the_one_that_is_due_later_is_paused():
-    bench, narrow = Bench(), chain("cpu", threads=1)
+    bench = Bench()
+    narrow = bench.chain("cpu", threads=1)
     bench.submit("later", narrow, timeout=9)
     bench.submit("sooner", narrow, timeout=5)
-    bench.submit("soonest", chain("other", threads=1), timeout=1)
+    bench.submit("soonest", bench.chain("other", threads=1), timeout=1)
     assert bench.running == {"sooner", "soonest"}
 
 
 @pytest.fixture
 def nearly_done():
     """A job has 0.02 s left to run, and a request that takes 0.01 s is about to come."""
-    bench, long, short = Bench(), chain("cpu"), chain("other")
+    bench = Bench()
+    long, short = bench.chain("cpu"), bench.chain("other")
     bench.teach(long, 0.2, 0.2), bench.teach(short, 0.01, 0.01)
     bench.submit("long", long)
     bench.wait(0.18)
@@ -65,8 +66,8 @@ def test_a_job_may_finish_if_that_takes_little_of_the_slack(nearly_done, timeout
 def test_it_is_paused_after_all_if_it_overruns(nearly_done):
     bench, short = nearly_done
     bench.submit("short", short, timeout=0.5)
-    assert bench.scheduler.next_deadline - bench.now < 0.05
-    bench.wait(0.05)
+    assert bench.scheduler.next_deadline - bench.now < 0.07
+    bench.wait(0.07)
     assert bench.running == {"short"}
 
 
@@ -80,14 +81,15 @@ def test_the_slack_is_that_of_all_who_wait(nearly_done):
 def test_deadlines_that_are_about_equal_do_not_thrash():
     bench = Bench()
     for number in range(4):
-        bench.submit(number, chain(["cpu", "other"][number % 2]), timeout=1 - number / 100)
+        bench.submit(number, bench.chain(["cpu", "other"][number % 2]), timeout=1 - number / 100)
     for number in 0, 3, 2, 1:
         bench.finish(number, after=0.1)
     assert not any(isinstance(command, e.Pause | e.AbortJob) for command in bench.log)
 
 
 def test_work_that_would_be_paused_is_no_reason_to_refuse():
-    bench, long, short = Bench(), chain("cpu"), chain("other")
+    bench = Bench()
+    long, short = bench.chain("cpu"), bench.chain("other")
     bench.teach(long, 9, 9), bench.teach(short, 1, 1)
     bench.submit("long", long, timeout=60)
     bench.submit("short", short, timeout=1.1)
@@ -95,10 +97,11 @@ def test_work_that_would_be_paused_is_no_reason_to_refuse():
 
 
 def test_a_batch_leaves_time_for_the_job_that_it_pauses():
-    bench, rows, other = Bench(), chain("cpu", max_rows=4), chain("other")
+    bench = Bench()
+    rows, other = bench.chain("cpu", max_rows=4), bench.chain("other")
     bench.teach(rows, 1, 1, shapes=((1, 4),)), bench.teach(other, 2, 2)
-    bench.submit("paused", other, timeout=5)
-    bench.submit("high", chain("cpu"), P.HIGH)
+    bench.submit("paused", other, timeout=4.9)
+    bench.submit("high", bench.chain("cpu"), P.HIGH)
     for number, timeout in enumerate([4.5, 50, 50, 50]):
         bench.submit(number, rows, timeout=timeout, shapes=((1, 4),))
     bench.finish("high")
@@ -107,8 +110,9 @@ def test_a_batch_leaves_time_for_the_job_that_it_pauses():
 
 @pytest.mark.parametrize(("timeout", "is_displaced"), [(math.inf, True), (9, True), (2, False)])
 def test_the_only_worker_is_taken_from_a_job_that_has_the_time_to_run_again(timeout, is_displaced):
-    (bench := Bench()).send(e.WorkersChanged("cpu", (2,), can_grow=True))
-    bench.teach(route := chain("cpu"), 1, 1)
+    bench = Bench()
+    bench.workers("cpu", 2, can_grow=True)
+    bench.teach(route := bench.chain("cpu"), 1, 1)
     bench.submit("later", route, timeout=timeout)
     commands = [type(each) for each in bench.submit("sooner", route, timeout=1.5)]
     assert commands == ([e.NeedWorker, e.AbortJob] if is_displaced else [e.NeedWorker])
@@ -152,7 +156,7 @@ def play_on_one_core(bench, routes, jobs):
 @pytest.mark.parametrize("seed", range(200))
 def test_what_earliest_deadline_first_can_serve_on_one_core_is_served(seed):
     """Any wait could be fatal to a set with no slack at all. So each job here has a tenth of its time to spare."""
-    pick, bench, core = random.Random(seed), Bench(), (Budget(1),)
+    pick, bench = random.Random(seed), Bench(cores=1)
     jobs, release = [], 0.0
     for _ in range(60):
         release += pick.expovariate(2)
@@ -162,8 +166,8 @@ def test_what_earliest_deadline_first_can_serve_on_one_core_is_served(seed):
             jobs = tried
     routes = []
     for number, (_, length, _) in enumerate(jobs):
-        routes.append(ScheduledPlan(f"m{number}", (StepNeeds("core", core, step_set=number, pausable=True),)))
-        bench.send(e.WorkersChanged(number, (100 + number,)))
+        routes.append(bench.chain(f"m{number}", threads=1))
+        bench.workers(f"m{number}", 100 + number)
         bench.teach(routes[-1], *[length] * pick.choice([0, 2]))
     play_on_one_core(bench, routes, jobs)
     assert [bench.ends[number] for number in range(len(jobs))] == [None] * len(jobs)

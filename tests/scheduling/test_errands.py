@@ -4,7 +4,7 @@ import pytest
 
 from nnsched import Priority as P
 from nnsched._scheduling import events as e
-from tests.scheduling.routes import Bench, chain
+from tests.scheduling.routes import Bench
 
 HELPER = 100
 
@@ -16,7 +16,7 @@ HELPER = 100
 def test_an_errand_is_paused_while_an_urgent_job_runs(priority, timeout, is_paused):
     bench = Bench()
     bench.send(e.ErrandStarted(0, HELPER, can_wait=True))
-    bench.submit("job", chain("cpu"), priority, timeout=timeout)
+    bench.submit("job", bench.chain("cpu"), priority, timeout=timeout)
     assert (HELPER in bench.paused) == is_paused
     bench.finish("job")
     assert not bench.paused
@@ -24,8 +24,8 @@ def test_an_errand_is_paused_while_an_urgent_job_runs(priority, timeout, is_paus
 
 def test_a_paused_worker_is_resumed_for_an_errand_that_cannot_wait():
     bench = Bench()
-    bench.submit("low", chain("cpu"), P.LOW)
-    bench.submit("high", chain("other"), P.HIGH)
+    bench.submit("low", bench.chain("cpu"), P.LOW)
+    bench.submit("high", bench.chain("other"), P.HIGH)
     (worker,) = bench.paused
     assert bench.send(e.ErrandStarted(0, worker, can_wait=False)) == [e.Resume(worker)]
     assert bench.send(e.ErrandEnded(0)) == [e.Pause(worker)]

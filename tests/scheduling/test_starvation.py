@@ -6,10 +6,10 @@ import math
 
 import pytest
 
+from nnsched import ExecutionCancelledError
 from nnsched import Priority as P
 from nnsched._scheduling import events as e
-from nnsched._scheduling.plan import ScheduledPlan
-from tests.scheduling.routes import Bench, chain, stage
+from tests.scheduling.routes import Bench
 
 HELPER = 100
 
@@ -74,8 +74,8 @@ HIGH, LOW = {"model": "high"}, {"model": "low"}
 )
 def test_starved_work_gets_its_share_and_no_more(share, urgent):
     traffic = Traffic(share)
-    traffic.stream("high", chain("cpu", **HIGH), 0.01, P.HIGH, **urgent)
-    traffic.stream("low", chain("other", **LOW), 0.2, P.LOW)
+    traffic.stream("high", traffic.chain("cpu", **HIGH), 0.01, P.HIGH, **urgent)
+    traffic.stream("low", traffic.chain("other", **LOW), 0.2, P.LOW)
     traffic.play(60)
     assert 0.95 * share < traffic.ran["low"] < 1.05 * share + 2 * urgent.get("gap", 0) / 0.01
     assert not traffic.missed["high"]
@@ -83,31 +83,32 @@ def test_starved_work_gets_its_share_and_no_more(share, urgent):
 
 def test_it_waits_a_second_first():
     traffic = Traffic()
-    traffic.stream("high", chain("cpu", **HIGH), 0.01, P.HIGH)
-    traffic.stream("low", chain("other", **LOW), 0.2, P.LOW)
+    traffic.stream("high", traffic.chain("cpu", **HIGH), 0.01, P.HIGH)
+    traffic.stream("low", traffic.chain("other", **LOW), 0.2, P.LOW)
     traffic.play(2)
     assert traffic.first_ran["low"] == pytest.approx(1, abs=0.001)
 
 
 def test_with_no_share_priority_is_strict():
     traffic = Traffic(0)
-    traffic.stream("high", chain("cpu", **HIGH), 0.01, P.HIGH)
-    traffic.stream("low", chain("other", **LOW), 0.2, P.LOW)
+    traffic.stream("high", traffic.chain("cpu", **HIGH), 0.01, P.HIGH)
+    traffic.stream("low", traffic.chain("other", **LOW), 0.2, P.LOW)
     traffic.play(10)
     assert traffic.ran["low"] == 0
 
 
 def test_those_that_starve_divide_the_share():
     traffic = Traffic(0.1)
-    traffic.stream("high", chain("cpu", **HIGH), 0.01, P.HIGH)
-    traffic.stream("medium", chain("cpu", model="medium"), 0.2, P.MEDIUM)
-    traffic.stream("low", chain("other", **LOW), 0.2, P.LOW)
+    traffic.stream("high", traffic.chain("cpu", **HIGH), 0.01, P.HIGH)
+    traffic.stream("medium", traffic.chain("cpu", model="medium"), 0.2, P.MEDIUM)
+    traffic.stream("low", traffic.chain("other", **LOW), 0.2, P.LOW)
     traffic.play(60)
     assert [traffic.ran["medium"], traffic.ran["low"]] == pytest.approx([0.05, 0.05], rel=0.05)
 
 
 def test_requests_with_no_deadline_get_theirs_behind_those_of_their_own_model_with_one():
-    traffic, route = Traffic(), chain("cpu")
+    traffic = Traffic()
+    route = traffic.chain("cpu")
     traffic.stream("timed", route, 0.01, P.MEDIUM, timeout=1, callers=4)
     traffic.stream("bulk", route, 0.01, P.MEDIUM)
     traffic.play(60)
@@ -116,18 +117,18 @@ def test_requests_with_no_deadline_get_theirs_behind_those_of_their_own_model_wi
 
 def test_a_camera_loses_no_time_to_it():
     traffic = Traffic()
-    traffic.send(e.WorkersChanged("third", (10,)))
-    traffic.stream("camera", chain("third", model="camera"), 0.02, P.HIGH, every=0.033, timeout=0.0201)
-    traffic.stream("high", chain("cpu", **HIGH), 0.01, P.HIGH)
-    traffic.stream("low", chain("other", **LOW), 0.2, P.LOW)
+    traffic.workers("third", 10)
+    traffic.stream("camera", traffic.chain("third", model="camera"), 0.02, P.HIGH, every=0.033, timeout=0.0201)
+    traffic.stream("high", traffic.chain("cpu", **HIGH), 0.01, P.HIGH)
+    traffic.stream("low", traffic.chain("other", **LOW), 0.2, P.LOW)
     traffic.play(60)
     assert traffic.missed["camera"] == 0 and traffic.ran["low"] == pytest.approx(0.05, rel=0.05)
 
 
 def test_deadlines_that_leave_no_slack_leave_no_share():
     traffic = Traffic()
-    traffic.stream("high", chain("cpu", **HIGH), 0.01, P.HIGH, timeout=0.021)
-    traffic.stream("low", chain("other", **LOW), 0.2, P.LOW)
+    traffic.stream("high", traffic.chain("cpu", **HIGH), 0.01, P.HIGH, timeout=0.021)
+    traffic.stream("low", traffic.chain("other", **LOW), 0.2, P.LOW)
     traffic.play(10)
     assert (traffic.missed["high"], traffic.ran["low"]) == (0, 0)
 
@@ -135,41 +136,41 @@ def test_deadlines_that_leave_no_slack_leave_no_share():
 @pytest.mark.parametrize(("timeout", "share"), [(math.inf, 0.05), (1000, 0)])
 def test_other_hardware_gives_whole_jobs_unless_it_has_deadlines_to_keep(timeout, share):
     traffic = Traffic()
-    traffic.stream("high", chain("a", **HIGH), 0.01, P.HIGH, timeout=timeout)
-    traffic.stream("low", chain("a", **LOW), 0.1, P.LOW)
+    traffic.stream("high", traffic.chain("a", **HIGH), 0.01, P.HIGH, timeout=timeout)
+    traffic.stream("low", traffic.chain("a", **LOW), 0.1, P.LOW)
     traffic.play(100)
     assert traffic.ran["low"] == pytest.approx(share, rel=0.05)
 
 
 def test_it_never_takes_the_worker_that_urgent_work_needs():
-    (bench := Bench(0.05)).send(e.WorkersChanged("cpu", (2,), can_grow=True))
+    bench = Bench(0.05)
+    bench.workers("cpu", 2, can_grow=True)
+    route = bench.chain("cpu")
     for name, priority in enumerate([P.HIGH, P.HIGH, P.HIGH, P.LOW]):
-        bench.submit(name, chain("cpu"), priority)
+        bench.submit(name, route, priority)
     assert bench.wait(1) == [e.NeedWorker("cpu", P.LOW, can_wait=True)]
     bench.finish(0)
     assert bench.running == {1}
-    bench.send(e.WorkersChanged("cpu", (2, 3)))
+    bench.workers("cpu", 2, 3)
     assert bench.running == {3}
 
 
 @pytest.mark.parametrize("urgent", [{}, {"every": 0.005, "timeout": 0.025}], ids=["saturated", "overloaded"])
 def test_an_errand_gets_its_share_as_one_thread_of_three(urgent):
     traffic = Traffic()
-    traffic.stream("high", chain("cpu", **HIGH), 0.01, P.HIGH, **urgent)
+    traffic.stream("high", traffic.chain("cpu", **HIGH), 0.01, P.HIGH, **urgent)
     traffic.send(e.ErrandStarted(0, HELPER, can_wait=True))
     traffic.play(60)
     assert 2 * 0.05 < traffic.ran["helper"] < 3.1 * 0.05
 
 
-def test_a_trial_does_not_wait_a_second_of_its_own_after_an_errand():
+def test_a_slice_ends_with_the_request_that_it_was_for():
     bench = Bench(0.05)
-    bench.submit("endless", chain("cpu"), P.HIGH)
-    bench.send(e.ErrandStarted(0, HELPER, can_wait=True))
-    bench.wait(1)
-    assert not bench.paused
-    bench.send(e.ErrandEnded(0))
-    bench.submit("trial", ScheduledPlan("new", (stage("other"),), on_trial=True), P.LOW)
-    assert bench.running == {"trial"}
-    assert [type(each) for each in bench.finish("trial")] == [e.EndExecution]
-    bench.wait(0.02)
-    assert bench.running == {"endless"}
+    high, low = bench.chain("a", **HIGH), bench.chain("a", **LOW)
+    bench.submit("endless", high, P.HIGH), bench.submit("gone", low, P.LOW)
+    bench.wait(2)
+    bench.send(e.Stopped("gone", ExecutionCancelledError()))
+    bench.wait(2)
+    bench.submit("low", low, P.LOW), bench.submit("high", high, P.HIGH)
+    bench.finish("endless")
+    assert bench.running == {"high"}

@@ -33,7 +33,7 @@ def connect(server, **options):
 def workers_by_model(server, name):
     """With each model as the name that it was first opened under."""
     models = (each.model for each in server.server._core.models._open)
-    return {each.name: {worker.process.pid for worker in each.plans[0].step_sets[name].workers} for each in models}
+    return {each.name: {worker.process.pid for worker in each.plan.step_sets[name].workers} for each in models}
 
 
 @pytest.mark.parametrize("name", ["onnxruntime", "gpu", "npu", "exclusive"])

@@ -10,13 +10,13 @@ import pytest
 
 import nnsched
 from nnsched import DeadlineMissedError
-from nnsched._scheduling import assignment
+from nnsched._scheduling import books
 from tests.graphs import RELU, RELU_OF_X, X
 
 
 async def test_an_answer_that_is_waiting_is_read_before_its_worker_is_judged(held, monkeypatch):
     runtime, gate, model = held
-    monkeypatch.setattr(assignment, "GRACE", 0.0)
+    monkeypatch.setattr(books, "GRACE", 0.0)
     execution, dispatcher = model.submit(X), runtime._client.connection._core.dispatcher
     (process,) = (job.worker.process for job in dispatcher._jobs.values())
     execution.cancel()

@@ -15,7 +15,7 @@ from nnsched._planning import proposals
 from nnsched._planning.plan import Plan, Step
 from nnsched._planning.setup import HOME_ENGINES, Setup
 from nnsched._planning.steps import StepOutline
-from nnsched.driver import Preference, PreparedStep, PrepareOptions, StepModel, find_driver
+from nnsched.driver import PreparedStep, PrepareOptions, StepModel, find_driver
 
 # The boundaries of any more would cost more than a device could gain, and so would preparing them to find that out.
 _MOST_STEPS_PROPOSED = 64
@@ -60,6 +60,10 @@ class Planner:
                 raise DeviceLostError("; ".join(self._faults.values())) from None
             raise
         self._seen.append(_layout(outlines))
+        if device := self._setup.moved_to:
+            lacks: list[str] = []
+            plan = self._cut("replica", self._splitter.moved(outlines, device, lacks))
+            return msgspec.structs.replace(plan, lack=next(iter(lacks), "it could add nothing to the plan"))
         return self._cut("by declared time", outlines)
 
     def by_device(self, shapes: dict[str, Shape]) -> Iterator[Plan | None]:
@@ -80,10 +84,7 @@ class Planner:
         """Several devices at work together, given their measured speeds."""
         rivals = {name: facts.rivals for name, facts in self._setup.devices.items()}
         apart, work = proposals.apart(speeds, rivals), self._work(tuple(shapes.items()))
-        if self._setup.options.preference is Preference.THROUGHPUT:
-            if len(apart) > 1 and any(work):
-                yield self._propose("pipeline", self._splitter.split(proposals.pipeline(work, apart)))
-        elif wishes := proposals.branches(self._model.graph, work, apart if len(apart) > 1 else speeds):
+        if wishes := proposals.branches(self._model.graph, work, apart if len(apart) > 1 else speeds):
             yield self._propose("parallel branches", self._splitter.split(wishes))
 
     def narrow(self, device: str) -> Plan:

@@ -94,6 +94,26 @@ class Splitter:
         outlines = _planning.form_steps(graph, placement)
         return [dataclasses.replace(outline, bodies=bodies.get(outline.positions[0], ())) for outline in outlines]
 
+    def moved(self, outlines: Sequence[StepOutline], device: str, lacks: list[str]) -> list[StepOutline]:
+        """With every step on that device that could run there unchanged.
+
+        `lacks` gets the reason for each that cannot.
+        """
+        moved, rivals = [], self._shared.setup.devices[device].rivals
+        for outline in outlines:
+            if outline.bodies:
+                inner = zip(self._opened[outline.positions[0]][1], outline.bodies, strict=True)
+                outline = dataclasses.replace(
+                    outline, bodies=tuple(each.moved(body, device, lacks) for each, body in inner)
+                )
+            elif outline.device not in (device, *rivals) and self.pins.keys().isdisjoint(outline.positions):
+                if lack := next(filter(None, map(self._support[device].lack, outline.positions)), None):
+                    lacks.append(lack)
+                else:
+                    outline = dataclasses.replace(outline, device=device, reasons=(Reason.REPLICA,))
+            moved.append(outline)
+        return moved
+
     def all_on(self, device: str | None) -> dict[int, str]:
         return dict.fromkeys(range(len(self._model.graph.nodes)), device) if device else {}
 
@@ -220,6 +240,7 @@ class Splitter:
             subgraph=self._path,
             loops=has_loop,
             is_single_use=self._model.leaves_state(outline.positions),
+            is_seeded=any(node.is_seeded for node in nodes),
             is_at_home=self._shared.setup.is_home(outline.device),
             may_build=not has_loop and self._may_build(outline.device, cut),
             offset=offset,

@@ -96,6 +96,14 @@ class Support:
             return f"{self._device} is not known to agree with the home engine"
         return f"{self._device} differs in {self.difference(position)}" if self.is_avoided(position) else None
 
+    def lack(self, position: int) -> str | None:
+        """Why the device cannot have a node, for whatever reason."""
+        if self.flags[position] and not (self.is_unwanted(position) or self.is_avoided(position)):
+            return None
+        operation = self._model.graph.nodes[position].operation
+        obstacle = self._faults.get(self._device) or self.obstacle(position)
+        return f"it cannot run {operation}" + (f" ({obstacle})" if obstacle else "")
+
     def _reason_not_to_ask(self, position: int) -> str | None:
         device, level = self._device, self._description.level
         if position in self._barred or device in self._faults:

@@ -54,7 +54,10 @@ def wire(operation: Operation, node: NodeProto, protos: list[NodeProto], weights
     own = read if protos and protos[0] is node else node.input
     inputs = tuple(name for name in read if name not in written or name in own)
     outputs = tuple(name for name in node.output if name in written and name)
-    return Node(operation, inputs, outputs, _role(protos)), protos
+    role = _role(protos)
+    drawing = filter(_may_be_random, nested(protos)) if role == "random" else ()
+    is_seeded = any(attribute.name == "seed" for inner in drawing for attribute in inner.attribute)
+    return Node(operation, inputs, outputs, role, is_seeded=is_seeded), protos
 
 
 def connect(

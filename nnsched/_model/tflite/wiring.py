@@ -53,7 +53,7 @@ class Wiring:
         if index in self.latest:  # a copy by an operator could be made before the variable is written
             node = self.nodes[position := self._last_writer[index]]
             outputs = (*node.outputs, alias := self._alias(index))
-            self.nodes[position] = Node(node.operation, node.inputs, outputs, node.role)
+            self.nodes[position] = Node(node.operation, node.inputs, outputs, node.role, is_seeded=node.is_seeded)
             return alias
         if index in self._results or index in self.weights or index in main.inputs:
             self._variables.discard(index)
@@ -77,7 +77,8 @@ class Wiring:
         role: Literal["compute", "random"] = (
             "random" if any(node.role == "random" for node in self.nodes) else "compute"
         )
-        self.nodes, self.operators = [Node(_WHOLE, tuple(inputs), tuple(outputs), role)], [list(operators.values())]
+        whole = Node(_WHOLE, tuple(inputs), tuple(outputs), role, is_seeded=any(node.is_seeded for node in self.nodes))
+        self.nodes, self.operators = [whole], [list(operators.values())]
 
     def _add(self, operation: Operation, own: list[Part], *, implicit: bool = False) -> None:
         read = dict.fromkeys(index for index in listed(own[0].inputs) if index != -1)
@@ -88,10 +89,11 @@ class Wiring:
             self.latest[index], self._last_writer[index] = self._alias(index), len(self.nodes)
             outputs.append(self.latest[index])
         role: Literal["compute", "reshape", "random"] = "reshape" if operation.type in _RESHAPES else "compute"
-        inner = (schema.kind_of(self._root, each) for _, each in schema.nested(self._root, self._main, own))
+        inner = [schema.kind_of(self._root, each) for _, each in schema.nested(self._root, self._main, own)]
         if any(domain or kind in RANDOM for kind, domain in inner):
             role = "random"
-        self.nodes.append(Node(operation, tuple(inputs), tuple(outputs), role, implicit))
+        is_seeded = any(kind in RANDOM for kind, _ in inner)  # converters give nearly all of them a seed
+        self.nodes.append(Node(operation, tuple(inputs), tuple(outputs), role, implicit, is_seeded))
         self.operators.append([*(decoder for index in read for decoder in self.weights.get(index, ())), *own])
 
     def _alias(self, index: int) -> str:

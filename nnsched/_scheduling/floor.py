@@ -1,0 +1,94 @@
+"""The floor under every account: one that is starved goes before all others, for a slice of time.
+
+An account that has work is owed `min_share` of the time that passes, and whatever time it gets pays that off. It is
+starved when it is owed a second's worth. So the moments between another model's requests do not pass for its share.
+"""
+
+import math
+
+from nnsched._scheduling import admission
+from nnsched._scheduling.accounts import STARVED, Account
+from nnsched._scheduling.budget import Budget
+from nnsched._scheduling.job import ScheduledJob
+from nnsched._scheduling.state import Urgency
+from nnsched._scheduling.tuning import LATELY, SLICE, SMALL_PART, TRIP
+
+
+class Floor:
+    """Of all the cores, or of one other device. Those that starve there divide the share."""
+
+    def __init__(self, share: float) -> None:
+        self.share = share
+        self.budgets: dict[Budget, None] = {}
+        self.accounts: dict[Account, None] = {}  # that have work
+        self.favoured: Account | None = None
+        self.slice_ends = math.inf
+        self._slice_began = self._next_slice = -math.inf
+
+    def begin_slice(self, now: float) -> None:
+        """If one is due. The accounts have been brought up to date."""
+        if not self.share or self.favoured or now < self._next_slice:
+            return
+        starved = [each for each in self.accounts if not each.running and each.debt >= self.share * LATELY]
+        if not starved:
+            return
+        account = min(starved, key=lambda each: each.last_looked_at)
+        account.last_looked_at, length = now, self._length_for(account, now)
+        # To resume a job costs about a trip, which has to be a small part of what it gets.
+        if length * SMALL_PART >= TRIP:
+            self.favoured, self._slice_began, self.slice_ends = account, now, now + length
+            account.precedence, account.level.budget.moved[account] = STARVED, None
+
+    def end_slice(self, now: float, *, still_to_run: float = 0.0) -> None:
+        account, self.favoured, self.slice_ends = self.favoured, None, math.inf
+        assert account is not None
+        account.precedence, account.level.budget.moved[account] = -account.level.priority, None
+        # A slice that had to wait is made up for, up to one.
+        due = max(self._next_slice, self._slice_began - SLICE / self.share)
+        self._next_slice = due + (now - self._slice_began + still_to_run) * account.weight / self.share
+
+    def deadline_came(self, now: float) -> None:
+        """The slice has taken no account of it."""
+        if self.favoured and not self._ignores_deadlines(self.favoured, now):
+            self.end_slice(now)
+
+    def _ignores_deadlines(self, account: Account, now: float) -> bool:
+        """Under overload there is never any slack, and a compile would hang."""
+        return account.is_compiling and any([now - budget.load.refused_at < LATELY for budget in self.budgets])
+
+    def _length_for(self, account: Account, now: float) -> float:
+        claims = list(account.claims)
+        if claims and not claims[0].widths[0].pausable:
+            # It lasts until a job has started, which could make any request late that comes after it.
+            return math.inf if claims[0].budgets[0].load.shortest_timeout(0, now) == math.inf else 0.0
+        if self._ignores_deadlines(account, now):
+            return SLICE
+        deadlines = [claim.flow.queue.first().execution.urgency[1] for claim in claims]
+        urgency = -account.level.priority, min([math.inf, *deadlines, *(job.urgency[1] for job in account.jobs)])
+        slack = min([_least_slack(budget, urgency, now) for budget in self.budgets], default=math.inf)
+        return min(SLICE, slack * SMALL_PART)
+
+
+def _least_slack(budget: Budget, urgency: Urgency, now: float) -> float:
+    """Among the deadlines that go before this urgency. It is 0 if the time of one is unknown."""
+    least = SLICE / SMALL_PART
+    for priority in range(-urgency[0], len(budget.promised)):
+        before = -priority, urgency[1] if priority == -urgency[0] else math.inf
+        least = admission.least_slack(budget, before, now, enough=least)
+    # The promises treat the cores as one. But a job cannot be spread over more of them than it has threads.
+    for first in [
+        *(entry[3] for entry in budget.running),
+        *(line.first() for line in budget.lines.values() if line.items),
+    ]:
+        if isinstance(first, ScheduledJob):
+            heads, safe, elapsed = first.members[:1], first.estimate.safe, first.elapsed(now)
+        else:
+            heads = [first.flow.queue.first()]
+            safe, elapsed = heads[0].times.safe, 0.0
+        for head in heads:
+            execution = head.execution
+            if execution.live and execution.urgency < urgency and execution.urgency[1] < math.inf:
+                needed = safe or 2 * head.flow.route.plan.latest.get(head.step, math.inf)
+                needed = max(0.0, needed - elapsed) + admission.after(execution, head.step)[1]
+                least = min(least, min(execution.urgency[1], execution.deadline) - now - needed)
+    return max(0.0, least)

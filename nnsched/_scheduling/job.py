@@ -1,0 +1,116 @@
+"""One step, on one worker, for one or more executions."""
+
+import enum
+import math
+from typing import TYPE_CHECKING
+
+from nnsched._scheduling.accounts import Account
+from nnsched._scheduling.budget import Rank
+from nnsched._scheduling.events import StartJob
+from nnsched._scheduling.plan import Variant
+from nnsched._scheduling.state import Promise, Urgency
+from nnsched._scheduling.tuning import ROOM, TRIP
+
+if TYPE_CHECKING:
+    from nnsched._scheduling.flows import Claim, ReadyStep
+
+
+class State(enum.IntEnum):
+    """Whether a job has cores."""
+
+    READY = enum.auto()  # it is being started, or moved to another account
+    HELD = enum.auto()  # in a busy worker, to run next
+    RUNNING = enum.auto()
+    PAUSED = enum.auto()
+    ENDED = enum.auto()
+
+
+# By plain names, which are found in a fraction of the time.
+READY, HELD, RUNNING, PAUSED, ENDED = State
+TRANSITIONS = {
+    READY: (HELD, RUNNING, PAUSED),
+    HELD: (RUNNING, PAUSED, ENDED),
+    RUNNING: (READY, PAUSED, ENDED),
+    PAUSED: (READY, RUNNING, ENDED),
+}
+
+
+class Fate(enum.Enum):
+    """Whether it is to finish. Until its worker has let go, it is run and paused like any other."""
+
+    WANTED = enum.auto()
+    DISPLACED = enum.auto()  # it has been aborted to free its worker, and runs again if that stops it
+    ABORTED = enum.auto()  # nobody wants its result
+    KILLED = enum.auto()  # it would not stop
+
+
+class ScheduledJob:
+    """It outlives its executions if the worker is slow to stop."""
+
+    rank: Rank
+    due = math.inf  # the deadline in its rank
+    state, fate = READY, Fate.WANTED
+    spent = 0.0  # running, before it was last paused
+    aborted_after = kill_after = math.inf  # in seconds of running
+    next: "ScheduledJob | None" = None  # which its worker holds
+    may_lead = True
+    promise: Promise | None = None  # for the rest of it, while it is not running
+    loans: "dict[Claim, Rank] | None" = None  # from those that wait for its worker
+
+    def __init__(
+        self, number: int, members: list["ReadyStep"], claim: "Claim", variant: Variant, worker: int, now: float
+    ) -> None:
+        head = members[0]
+        self.number, self.members, self.variant, self.worker = number, members, variant, worker
+        self.flow, self.widths, self.account = claim.flow, claim.widths, claim.account
+        self.step, self.name, self.arrival = head.step, head.execution.name, head.execution.arrival
+        self.budgets, self.urgency = variant.budgets, head.execution.urgency
+        self.is_urgent = variant.pausable and claim.account.level.is_urgent
+        self.rows, self.times = head.size.rows, head.times
+        if len(members) > 1:
+            self.rows = sum([member.size.rows for member in members])
+            self.times = self.flow.route.estimates.profile(head.size.bucket, self.rows)[head.step]
+        self.estimate = self.times[variant]
+        self.is_crowded = len(members) > 1 or len(self.flow.queue.items) > 1
+        self.started = self.changed = now  # the second is when its state last changed
+
+    def take_urgency(self, urgency: Urgency, account: Account) -> None:
+        del self.account.jobs[self]
+        self.urgency, self.account, account.jobs[self] = urgency, account, None
+        self.is_urgent = self.variant.pausable and account.level.is_urgent
+
+    def elapsed(self, now: float) -> float:
+        """For how long it has run."""
+        return self.spent + now - self.changed if self.state is RUNNING else self.spent
+
+    def start_command(self, since: float | None) -> StartJob:
+        numbers, deadline = [], math.inf
+        for member in self.members:
+            numbers.append(member.execution.request.execution)
+            deadline = min(deadline, member.execution.deadline)
+        rows = [member.size.rows for member in self.members] if len(numbers) > 1 else None
+        is_held = self.state is HELD
+        return StartJob(self.number, self.worker, numbers, self.step, self.variant, deadline, rows, is_held, since)
+
+    def is_wanted(self) -> bool:
+        return any([member.execution.live for member in self.members])
+
+    def learn(self, now: float, start: float, end: float, *, is_finished: bool) -> None:
+        """Add its time to the estimates. `start` and `end` are the worker's, and either may be unknown."""
+        if not self.members or not (is_finished or self.aborted_after < math.inf):  # it was recalled, or has failed
+            return
+        unread = max(0.0, (now if self.state is RUNNING else self.changed) - end)
+        # Its way to its worker counts as its own time, but not a hold-up there, which says nothing of the step.
+        held_up = max(0.0, start - self.started - TRIP) if self.changed == self.started else 0.0
+        seconds = max(0.0, self.elapsed(now) - unread - held_up)
+        if is_finished and self.members[0].execution.is_let_through and seconds * ROOM < self.estimate.safe:
+            self.times.forget(list(self.times))  # requests were being refused on estimates that no longer hold
+        self.times.add(
+            self.variant, seconds if is_finished else min(seconds, self.aborted_after), is_finished=is_finished
+        )
+        if is_finished:
+            plan = self.flow.route.plan
+            plan.latest[self.step], plan.total = seconds, plan.total + seconds
+            if self.flow.needs.max_rows > 1 and self.is_crowded:
+                per_row = self.members[0].size.bucket.per_row[self.step, self.variant.device]
+                per_row.add(seconds * self.variant.threads / self.rows)

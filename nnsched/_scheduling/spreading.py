@@ -1,0 +1,109 @@
+"""Steps that several devices could run: when an idle one takes a waiting step, and when to ask for one more."""
+
+import math
+
+from nnsched._scheduling import admission
+from nnsched._scheduling.accounts import Account
+from nnsched._scheduling.events import NeedReplica
+from nnsched._scheduling.flows import Claim, ReadyStep
+from nnsched._scheduling.plan import Variant, has_workers
+from nnsched._scheduling.state import ScheduledExecution
+from nnsched._scheduling.tuning import LATELY, PAYS, REMEMBERED, ROOM, SLICE, SMALL_PART, TRIP
+
+
+def time_to_beat(claim: Claim, head: ReadyStep, now: float) -> float:
+    """The seconds within which this device has to run the head, for that to be better than leaving it to the others."""
+    flow, execution = claim.flow, head.execution
+    if claim.away and head.since == now:  # its own device has just been chosen, and has yet to be asked
+        return -math.inf
+    usual = admission.usual_device(execution, head.step)
+    soonest, rate, backlog = math.inf, 0.0, float(flow.jobs)
+    for other in flow.claims:
+        variant = _fastest(other, head)
+        if other is claim or other.away or not has_workers(other.widths):
+            continue
+        if head.times[variant].typical > _longest_that_deadlines_allow(other, head, now):
+            continue
+        seconds = max(TRIP, head.times[variant].typical) * (1 if variant.device == usual else PAYS)
+        wait = admission.wait_for(variant, execution.urgency, now)
+        soonest = min(soonest, wait + seconds)
+        its_rate = _jobs_a_second(other, head) / max(1, len(other.account.level.accounts))
+        rate, backlog = rate + its_rate, backlog + wait * its_rate
+    if not rate:
+        return math.inf if claim.away else _longest_that_deadlines_allow(claim, head, now)
+    # Estimates aside, a queue that has stalled has use for any device. So has one that is fed, and never drains.
+    limit = max(soonest, backlog / rate) + now - flow.last_start
+    if claim.away:  # what it takes over was in time where it was
+        return limit / ROOM
+    limit = max(limit, flow.last_arrival - flow.busy_since) / (1 if claim.widths[0].device == usual else PAYS)
+    return min(limit, _longest_that_deadlines_allow(claim, head, now))
+
+
+def is_worth_starting(claim: Claim, head: ReadyStep, limit: float) -> bool:
+    return max(TRIP, head.times[_fastest(claim, head)].typical) <= limit
+
+
+def note_worth(claim: Claim, head: ReadyStep, now: float) -> None:
+    """Work with no deadline is waiting for several devices.
+
+    What each would do for it is the price of that one's time.
+    """
+    rates = [_jobs_a_second(each, head) for each in claim.flow.claims]
+    for each, rate in zip(claim.flow.claims, rates, strict=True):
+        each.budgets[0].load.worth, each.budgets[0].load.worth_at = rate / sum(rates), now
+
+
+def _fastest(claim: Claim, head: ReadyStep) -> Variant:
+    return claim.widths[head.times.widest.get(claim.widths[0], 0)]
+
+
+def _jobs_a_second(claim: Claim, head: ReadyStep) -> float:
+    narrowest = claim.widths[-1]
+    return claim.budgets[0].size / narrowest.threads / max(TRIP, head.times[narrowest].typical)
+
+
+def _longest_that_deadlines_allow(claim: Claim, head: ReadyStep, now: float) -> float:
+    """Off the CPU, nothing of its own priority can pause it. So it stays away from deadlines that it would break."""
+    budget = claim.budgets[0]
+    if budget.is_cpu:
+        return math.inf
+    own = budget.load.shortest_timeout(claim.flow.priority, now)
+    if claim.widths[0].pausable and own == budget.load.shortest_timeout(claim.flow.priority + 1, now):
+        return math.inf
+    has_elsewhere = any(
+        each.budgets[0].is_cpu or each.budgets[0].load.shortest_timeout(claim.flow.priority, now) > own
+        for each in claim.flow.claims
+        if has_workers(each.widths)
+    )
+    return own / ROOM if has_elsewhere else math.inf
+
+
+def note_waiting(account: Account, now: float) -> NeedReplica | None:
+    """To be called once a slice, while the account has work that waits."""
+    head: ReadyStep | None
+    if account.claims:
+        head = next(iter(account.claims)).flow.queue.first()
+    else:
+        head = next((job.members[0] for job in account.jobs if job.members and job.promise), None)
+    if head is None or not head.execution.live:
+        return None
+    # If it waits only for its own quick jobs, it is the event loop that holds it up.
+    if 0 < head.times.safe < 2 * TRIP and len(account.floor.accounts) == 1:
+        return None
+    jobs = max(1, head.flow.jobs)
+    # A short burst, however large, is not worth a compile.
+    return note_pressure(head.execution, head.step, now, waited=SLICE * min(jobs, 1 / SMALL_PART), jobs=jobs)
+
+
+def note_pressure(
+    execution: ScheduledExecution, step: int, now: float, *, waited: float = LATELY, jobs: int = 1
+) -> NeedReplica | None:
+    """A second of waiting within the last few is reason enough, and so is one request that others have made late."""
+    route = execution.route
+    if not route.plan.may_spread or now < route.pressure_at:
+        return None
+    route.pressure, route.pressure_at = route.pressure * math.exp((route.pressure_at - now) / REMEMBERED) + waited, now
+    if route.pressure < LATELY:
+        return None
+    route.pressure, route.pressure_at = 0.0, now + LATELY * SMALL_PART
+    return NeedReplica(execution.request.execution, step, jobs)
