@@ -1,11 +1,12 @@
 """Who runs when, on real processes."""
 
 import asyncio
+import time
 
 import pytest
 
 import nnsched
-from nnsched import DeadlineMissedError, Device, Fence, Priority, ResourceExhaustedError, SupersededError
+from nnsched import Device, Fence, Priority, ResourceExhaustedError, SupersededError
 from tests.graphs import CHAIN, NEG, RELU, RELU_OF_X, X, layout, parse
 
 pytestmark = pytest.mark.both_kinds
@@ -78,19 +79,36 @@ async def test_a_busy_device_still_compiles(held):
 async def test_the_queue_is_bounded_for_each_priority(held):
     runtime, gate, _ = held
     model = await runtime.compile(RELU, max_queued=2)
-    accepted = [model.submit(X) for _ in range(3)]  # the first is running
+    accepted = [model.submit(X, deadline=due) for due in [time.monotonic() + 100] * 3]  # the first is running
     with pytest.raises(ResourceExhaustedError, match="2 requests waiting at priority MEDIUM") as caught:
         model.submit(X)
     assert caught.value.transient
-    with pytest.raises(DeadlineMissedError, match="waiting for room") as missed:
-        await model.run(X, timeout=0.01)
-    assert missed.value.phase == "queued"
     accepted.append(model.submit(X, priority=Priority.HIGH))
     patient = [asyncio.create_task(model.run(X)) for _ in range(10)]
     await asyncio.sleep(0)
     patient.pop(0).cancel()
     gate.open()
     assert [result["y"].tolist() for result in await asyncio.gather(*accepted, *patient)] == [RELU_OF_X] * 13
+
+
+async def test_callers_that_wait_for_room_keep_the_schedulers_order(held):
+    runtime, gate, _ = held
+    model = await runtime.compile(RELU, max_queued=2)
+    timeouts = {"running": None, "bulk 1": None, "bulk 2": None, "bulk 3": None, "later": 95, "soon": 80}
+    tasks = {name: asyncio.create_task(model.run(X, timeout=timeout)) for name, timeout in timeouts.items()}
+    await asyncio.sleep(0)
+    gate.open()
+    assert await order_of(**tasks) == ["running", "soon", "later", "bulk 1", "bulk 2", "bulk 3"]
+
+
+async def test_however_their_deadlines_lie_few_callers_pass_the_bound_and_one_with_none_is_among_them(held):
+    runtime, gate, _ = held
+    model = await runtime.compile(RELU, max_queued=2)
+    tasks = [asyncio.create_task(model.run(X, timeout=timeout)) for timeout in (*range(99, 80, -1), None, None)]
+    await asyncio.sleep(0)
+    assert 2 * 2 + 1 <= runtime.stats()["models"][model.name]["active"] <= 2 * 2 + 2  # with the one that is running
+    gate.open()
+    await asyncio.gather(*tasks)
 
 
 async def test_a_newer_frame_supersedes_one_that_has_not_started(held):

@@ -39,10 +39,12 @@ async def test_the_timing_has_the_wait_for_a_fence(held):
     assert caught.value.timing.fenced > 0 == caught.value.timing.on_device
 
 
-async def test_a_wait_for_room_is_behind_its_own_model(held):
+async def test_a_wait_for_room_is_behind_its_own_model(held, monkeypatch):
     model = await held[0].compile(RELU, max_queued=1)
-    model.submit(X), model.submit(X)
-    with pytest.raises(DeadlineMissedError) as caught:
-        await model.run(X, timeout=0.01)
-    assert caught.value.behind == {model.name: caught.value.timing.total}
+    # It waits only behind earlier deadlines. So it misses there only if their ends are late to be heard of.
+    model.submit(X), model.submit(X, timeout=0.2)
+    monkeypatch.setattr("nnsched._api.requests.queue_limit.QueueLimit.give_back", lambda *given: None)
+    with pytest.raises(DeadlineMissedError, match="waiting for room") as caught:
+        await model.run(X, timeout=0.21)
+    assert (caught.value.phase, caught.value.behind) == ("queued", {model.name: caught.value.timing.total})
     await model.aclose()

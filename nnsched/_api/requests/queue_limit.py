@@ -1,45 +1,66 @@
 """The bound on one model's queue at one priority."""
 
-import collections
+import bisect
+import math
 
 import anyio
 
+from nnsched._heap import Heap
+
 
 class QueueLimit:
-    """Counts the requests that have not started. Callers that wait for a place get one in order of arrival."""
+    """Counts the requests that have not started. It has to be here, as a caller that waits has copied no inputs yet.
+
+    It leaves the order to the scheduler. So a caller that can wait is let into a full queue, up to twice its size,
+    unless a whole queue would go before it anyway. And one with no deadline always has a place, or it could get no
+    share.
+    """
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self._free = size
-        self._waiting: collections.OrderedDict[anyio.Event, None] = collections.OrderedDict()
+        self._taken = 0
+        self._deadlines: list[float] = []  # of those that have a place and a deadline, in order
+        self._timed: Heap[anyio.Event] = Heap()  # the callers that wait, by their deadlines
+        self._untimed: Heap[anyio.Event] = Heap()
 
     @property
     def is_full(self) -> bool:
-        return self._free <= 0
+        return self._taken >= self.size
 
-    def take(self, *, force: bool = False) -> bool:
+    def take(self, deadline: float = math.inf, *, force: bool = False) -> bool:
         """`force` is for a request that is about to free a place."""
-        if self._free <= 0 and not force:
+        if self._taken >= self.size and not force:
             return False
-        self._free -= 1
+        self._taken += 1
+        if deadline < math.inf:
+            bisect.insort(self._deadlines, deadline)
         return True
 
-    async def wait_and_take(self) -> None:
-        if self.take():
+    async def wait_and_take(self, deadline: float = math.inf) -> None:
+        if self._take_in_turn(deadline):
             return
-        turn = anyio.Event()
-        self._waiting[turn] = None
+        turn, waiting = anyio.Event(), self._timed if deadline < math.inf else self._untimed
+        waiting.put(turn, deadline)
         try:
             await turn.wait()
         except BaseException:
+            waiting.discard(turn)
             if turn.is_set():
-                self.give_back()
-            else:
-                del self._waiting[turn]
+                self.give_back(deadline)
             raise
 
-    def give_back(self) -> None:
-        if self._waiting and self._free >= 0:
-            self._waiting.popitem(last=False)[0].set()
-        else:
-            self._free += 1
+    def give_back(self, deadline: float = math.inf) -> None:
+        self._taken -= 1
+        if deadline < math.inf:
+            del self._deadlines[bisect.bisect_left(self._deadlines, deadline)]
+        for waiting in self._timed, self._untimed:
+            while waiting.items and self._take_in_turn(waiting.lowest(math.inf)):
+                turn = waiting.first()
+                waiting.discard(turn)
+                turn.set()
+
+    def _take_in_turn(self, deadline: float) -> bool:
+        if deadline == math.inf:
+            return self.take(force=self._taken == len(self._deadlines))
+        has_few_ahead = bisect.bisect_right(self._deadlines, deadline) < self.size
+        return self.take(deadline, force=has_few_ahead and self._taken < 2 * self.size)

@@ -57,7 +57,7 @@ class Submitter:
         self.info, self.plan = info, info.plan
         self._client, self._priority, self._binder = client, priority, InputBinder(info, client)
         self._limits = {priority: QueueLimit(max_queued) for priority in Priority}
-        self._waiting: dict[int, tuple[Priority, Hashable]] = {}  # the executions that have not started
+        self._waiting: dict[int, tuple[Priority, float, Hashable]] = {}  # the executions that have not started
         self._by_key: dict[Hashable, int] = {}  # the latest of those with each `supersede` key
         self._closed: str | None = None
         self._is_to_warn = bool(info.variables) or info.has_unreachable_state
@@ -167,10 +167,10 @@ class Submitter:
 
     def execution_started(self, execution: int) -> None:
         if place := self._waiting.pop(execution, None):
-            priority, key = place
+            priority, deadline, key = place
             if key is not None and self._by_key.get(key) == execution:
                 del self._by_key[key]
-            self._limits[priority].give_back()
+            self._limits[priority].give_back(deadline)
 
     def _missed_for_room(self, waited: float) -> Error:
         name = self.info.name
@@ -190,13 +190,13 @@ class Submitter:
             return False
         replaced = self._by_key.get(terms.key)
         frees_one = replaced is not None and self._waiting[replaced][0] is terms.priority
-        return self._limits[terms.priority].take(force=frees_one)
+        return self._limits[terms.priority].take(terms.deadline, force=frees_one)
 
     async def _wait_for_place(self, terms: Terms) -> None:
         entrance = terms.state.entrance if terms.state else QueueLimit(1)
         await entrance.wait_and_take()
         try:
-            await self._limits[terms.priority].wait_and_take()
+            await self._limits[terms.priority].wait_and_take(terms.deadline)
         finally:
             entrance.give_back()
 
@@ -218,12 +218,12 @@ class Submitter:
             if pending or terms.wait_for is not NO_FENCES:
                 waits = Waits(client, self.info, wait_for=terms.wait_for, pending=pending)
         except BaseException:
-            self._limits[terms.priority].give_back()
+            self._limits[terms.priority].give_back(terms.deadline)
             raise
 
         record = ExecutionRecord(self.info, into, client.loop, stop=client.connection.stop, label=terms.label)
         record.has_handle = has_handle
-        self._waiting[record.number] = terms.priority, terms.key
+        self._waiting[record.number] = terms.priority, terms.deadline, terms.key
         request = Request(
             execution=record.number,
             submitted=terms.submitted,
