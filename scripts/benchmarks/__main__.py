@@ -7,6 +7,7 @@ from benchmarks import (
     commands,
     coverage,
     decoding,
+    devices,
     faults,
     footprint,
     gpu,
@@ -20,6 +21,7 @@ from benchmarks import (
     serving,
     sharing,
     tflite,
+    widths,
 )
 
 BENCHMARKS = {
@@ -35,6 +37,8 @@ BENCHMARKS = {
         rude,
         rude_socket,
         load,
+        widths,
+        devices,
         planning,
         tflite,
         gpu,

@@ -45,7 +45,9 @@ async def overload() -> None:
     what = f"MiniLM 1x128 at twice the capacity: completions within {timeout * 1000:.0f} ms, against the best set-up"
     for whose, best in ("of its engine", on_this_engine), ("of any", max(capacity.values())):
         detail = f"{rate['nnsched']:.1f} a second of {best:.1f}"
-        report(f"{what} {whose}", 100 * rate["nnsched"] / best, detail, at_least=90, unit="%")
+        report(f"{what} {whose}", 100 * rate["nnsched"] / best, detail, at_least=95, unit="%")
+    peer = max((name for name in rate if name != "nnsched" and "AsyncInferQueue" not in name), key=rate.__getitem__)
+    report("the same against its best peer on that engine", rate["nnsched"] / rate[peer], peer, at_least=1)
     for name, value in capacity.items():
         remark(
             f"{name}: {value:.1f} a second with no deadlines" + (f", {rate[name]:.1f} in time" if name in rate else "")
