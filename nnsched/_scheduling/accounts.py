@@ -30,7 +30,7 @@ class Level:
         self.accounts: dict[Account, None] = {}  # that have work
         self.programs: dict[int, int] = {}  # how many of those each has
         self.clock = 0.0  # the most time that any has had
-        self.waiting = self.present = 0  # the sums of its accounts'
+        self.waiting = self.running = self.present = 0  # the sums of its accounts'
         self.usually_present = self.since = 0.0
         self.caught_up = -math.inf
 
@@ -77,7 +77,8 @@ class Account:
         present = waiting + running * (threads < level.budget.size)
         self.waiting, self.running = self.waiting + waiting, self.running + running
         self._threads, self._present = self._threads + running * threads, self._present + present
-        level.waiting, level.present = level.waiting + waiting, level.present + present
+        level.waiting, level.running = level.waiting + waiting, level.running + running
+        level.present += present
         if self.waiting or self.running:
             if not was_active:
                 self._wake(now, idle=seconds)
@@ -124,12 +125,13 @@ class Account:
         own = self.level
         # Deadlines that ask for little keep their threads beside work that has none, which hardly notices.
         is_light = own.is_timed and own.budget.load.latest[own.priority] < SMALL_PART
-        waiting, usual = -self.waiting, -self._usually_present * math.exp((self._since - now) / LATELY)
+        now_there = own.running - self.running - self.waiting  # its equals count however wide they run
+        usual = -self._usually_present * math.exp((self._since - now) / LATELY)
         usual += self._present * math.expm1((self._since - now) / LATELY)
         for level in own.budget.levels.values():
             if level.priority > own.priority or (level.priority == own.priority and (level.is_timed or not is_light)):
-                waiting += level.waiting
+                now_there += level.waiting
                 usual += level.present + (level.usually_present - level.present) * math.exp(
                     (level.since - now) / LATELY
                 )
-        return max(waiting, int(usual + 1 - OFTEN))
+        return max(now_there, int(usual + 1 - OFTEN))

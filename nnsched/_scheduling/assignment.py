@@ -197,6 +197,9 @@ class Assigner:
                 self.next_look = min(self.next_look, until)
                 return False
             self._pause(jobs, now)
+            for job in jobs:
+                if job.variant.threads > 1 and job.rank[:2] == rank[:2]:
+                    self._prepare_narrower(job, now)
         self._start(claim, head, variant, worker, now)
         return True
 
@@ -247,6 +250,14 @@ class Assigner:
     def _pause(self, jobs: list[ScheduledJob], now: float) -> None:
         for job in jobs:
             self._books.change(job, PAUSED, now)
+
+    def _prepare_narrower(self, job: ScheduledJob, now: float) -> None:
+        """An equal has paused it. It cannot shrink, but the next of its kind is not to find itself in the same way."""
+        for claim in job.flow.claims if job.members else ():
+            if claim.widths is job.widths and claim.account is job.account:
+                holders = claim.widths[width_choice.wanted(claim, job.members[0], now)].holders
+                if holders.can_grow and not holders.workers and job.estimate.typical + job.spent >= SLICE:
+                    self._workers.ask(claim, holders)
 
     def _start(self, claim: Claim, head: ReadyStep, variant: Variant, worker: int, now: float) -> None:
         members = [head] if head.group is None else batching.gather(head, variant, now)

@@ -135,7 +135,8 @@ class Flow:
 
     def rows_like(self, ready: ReadyStep) -> int:
         """Of the largest job that it could be part of."""
-        return min(self._groups[ready.group].rows, self.needs.max_rows)
+        group = self._groups.get(ready.group)
+        return min(group.rows if group else ready.size.rows, self.needs.max_rows)
 
     def _change_rows(self, group: _Group, rows: int) -> int:
         """Gives the change in the batches that it makes."""

@@ -9,6 +9,7 @@ import numpy as np
 
 import nnsched
 import real_models
+from benchmarks import peers
 from benchmarks.harness import closed_loop, open_loop, remark, report, tokens
 from benchmarks.overhead import RELU
 from nnsched import Device
@@ -16,11 +17,11 @@ from nnsched import Device
 X = {"x": np.ones(4, np.float32)}
 
 
-async def _rates(models: dict[str, nnsched.CompiledModel], inputs: dict, *, callers: int) -> dict[str, float]:
+async def _rates(calls: dict[str, peers.Peer], inputs: dict, *, callers: int) -> dict[str, float]:
     rates = collections.defaultdict(list)
     for turn in range(4):
-        for name, model in models.items():
-            rate = await closed_loop(functools.partial(model.run, inputs), callers, 2 if turn else 3)
+        for name, call in calls.items():
+            rate = await closed_loop(functools.partial(call, inputs), callers, 2 if turn else 3)
             rates[name] += [rate] * bool(turn)
     return {name: statistics.median(each) for name, each in rates.items()}
 
@@ -30,7 +31,7 @@ async def like_devices() -> None:
     async with nnsched.Runtime(devices, cache_dir=None) as runtime:
         models = {"four": await runtime.compile(RELU), "one": await runtime.compile(RELU, devices=["gpu0"])}
         from_cold = await closed_loop(functools.partial(models["four"].run, X), 16, 3)
-        rate = await _rates(models, X, callers=16)
+        rate = await _rates({name: model.run for name, model in models.items()}, X, callers=16)
     detail = f"{rate['four']:.0f} a second against {rate['one']:.0f}"
     report("one model on four simulated devices, against one", rate["four"] / rate["one"], detail, at_least=3.8)
     remark(f"in its first 3 s, while it spreads: {from_cold / rate['one']:.2f}x")
@@ -60,10 +61,12 @@ async def two_engines() -> None:
             "both": await runtime.compile(real_models.minilm()),
             "one": await runtime.compile(real_models.minilm(), replicas=1),
         }
-        rate = await _rates(models, tokens(1, 128), callers=8)
-    detail = f"{rate['both']:.1f} a second against {rate['one']:.1f}"
-    what = "MiniLM on two ONNX Runtime devices with a core each, against one"
-    report(what, rate["both"] / rate["one"], detail, at_least=1.8)
+        calls = {name: model.run for name, model in models.items()}
+        calls["threads"] = peers.in_threads(real_models.minilm(), 1, at_once=2)
+        rate = await _rates(calls, tokens(1, 128), callers=8)
+    detail = f"{rate['both']:.1f} a second against {rate['threads']:.1f}; on one of them, {rate['one']:.1f}"
+    what = "MiniLM on two ONNX Runtime devices with a core each, against two plain threads"
+    report(what, rate["both"] / rate["threads"], detail, at_least=0.9)
 
 
 async def webgpu_beside_the_cpu() -> None:

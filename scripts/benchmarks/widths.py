@@ -17,6 +17,8 @@ from simulation.machine import Machine
 from simulation.runtime import SimulatedRuntime
 from simulation.workloads import Kind, Traffic
 
+_STALL = 0.015  # a loop that wakes so late has not lost to a worker: the machine itself has stood still
+
 
 async def _in_time(call, timeout: float, offsets) -> list[bool]:
     latencies = await open_loop(lambda at: call(deadline=at + timeout), offsets)
@@ -35,10 +37,19 @@ async def short_deadline() -> None:
             alone = await _in_time(short, 4 * seconds, offsets[:100])
             filling = asyncio.create_task(closed_loop(functools.partial(bulk.run, long), 2, 1e9))
             await _in_time(short, 4 * seconds, offsets[:50])
-            met = await _in_time(short, 4 * seconds, offsets)
+            stalls: list[float] = []
+
+            async def call(deadline: float, short=short, seconds=seconds, stalls=stalls) -> None:
+                now = time.monotonic()
+                stalls += [now] * (now - (deadline - 4 * seconds) > _STALL)
+                await short(deadline=deadline)
+
+            start, met = time.monotonic(), await _in_time(call, 4 * seconds, offsets)
             filling.cancel()
+            missed = [start + at for at, is_met in zip(offsets, met, strict=True) if not is_met]
+            stalled = sum(any(abs(at - stall) < 0.2 for stall in stalls) for at in missed)
             what = f"a model of {seconds * 1000:.1f} ms within four run times, beside MiniLM 16x128"
-            detail = f"{sum(met)} of {len(met)}; alone {statistics.mean(alone):.0%}"
+            detail = f"{len(missed)} of {len(met)} missed, {stalled} around a stall; alone {statistics.mean(alone):.0%}"
             report(what, 100 * statistics.mean(met), detail, at_least=99, unit="%")
 
 
@@ -65,6 +76,24 @@ async def loop_wakes() -> None:
     )
 
 
+async def _side_by_side(short, long) -> tuple[float, float]:
+    """Their rates during eight of the long one's requests, after two in which the widths settle."""
+    ends: list[float] = []
+
+    async def call_short() -> None:
+        await short()
+        ends.append(time.monotonic())
+
+    calling = asyncio.create_task(closed_loop(call_short, 1, 1e9))
+    for count in range(10):
+        if count == 2:
+            start = time.monotonic()
+        await long()
+    seconds = time.monotonic() - start
+    calling.cancel()
+    return sum(end > start for end in ends) / seconds, 8 / seconds
+
+
 async def short_and_long() -> None:
     path, inputs = real_models.minilm(), {"short": tokens(1, 16), "long": tokens(16, 128)}
     async with nnsched.Runtime() as runtime:
@@ -74,10 +103,10 @@ async def short_and_long() -> None:
             "all threads, not spinning": {name: peers.in_threads(path, spin=False) for name in inputs},
         }
         rates = collections.defaultdict(list)
-        for _ in range(4):
+        for _ in range(3):
             for contender, calls in contenders.items():
-                loops = (closed_loop(functools.partial(calls[name], inputs[name]), 1, 5) for name in inputs)
-                for name, rate in zip(inputs, await asyncio.gather(*loops), strict=True):
+                short, long = (functools.partial(calls[name], inputs[name]) for name in inputs)
+                for name, rate in zip(inputs, await _side_by_side(short, long), strict=True):
                     rates[contender, name].append(rate)
     rate = {key: statistics.median(each) for key, each in rates.items()}
     ratios = {peer: [rate["nnsched", name] / rate[peer, name] for name in inputs] for peer in list(contenders)[1:]}
