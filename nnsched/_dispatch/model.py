@@ -77,7 +77,15 @@ class OpenModel:
         replicas = self.replicas
         if execution.prepared is self.plan and (devices := replicas.choose(command)):
             samples, replicas.is_adding = replicas.evidence(devices, execution), True
-            self._start(functools.partial(replicas.add, devices, samples))
+
+            async def add() -> None:
+                self._ownership.can_wait = not command.is_urgent
+                try:
+                    await replicas.add(devices, samples)
+                finally:
+                    self._ownership.can_wait = True
+
+            self._start(add)
 
     def note_success(self, execution: ExecutionState) -> None:
         if self._probation and (inputs := self._probation.pick(execution)) is not None:

@@ -25,8 +25,8 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 # Python and most C libraries have no wrapper for it.
 _SCHED_SETATTR = {"x86_64": 314, "aarch64": 274, "riscv64": 274}
 # From Linux 6.12, a thread that wakes takes the core at once from one with a longer slice. The default is at most 3 ms,
-# but with little more than that, one wake in ten still waited for the next tick. Much more, and two workers that land on
-# one core would hold each other up for as long.
+# but with little more than that, one wake in ten still waited for the next tick. Much more, and two workers that land
+# on one core would hold each other up for as long.
 _SLICE_NS = 8_000_000
 
 

@@ -21,12 +21,17 @@ LEAD = 2 * SLICE
 STARVED = -len(Priority)  # in a rank, before every priority
 
 
+def is_urgent(priority: int, is_timed: bool) -> bool:
+    """Whether compiles keep out of the way of such work."""
+    return priority == Priority.HIGH or (priority == Priority.MEDIUM and is_timed)
+
+
 class Level:
     """The accounts of one priority on one budget: those with deadlines, or those without."""
 
     def __init__(self, budget: Budget, priority: int, *, is_timed: bool) -> None:
         self.budget, self.priority, self.is_timed = budget, priority, is_timed
-        self.is_urgent = priority == Priority.HIGH or (priority == Priority.MEDIUM and is_timed)  # compiles give way
+        self.is_urgent = is_urgent(priority, is_timed)
         self.accounts: dict[Account, None] = {}  # that have work
         self.programs: dict[int, int] = {}  # how many of those each has
         self.clock = 0.0  # the most time that any has had

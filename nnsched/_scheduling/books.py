@@ -167,7 +167,7 @@ class Books:
         elif job.promise:
             self._stop_waiting(job, since, now)
         if running:
-            self.busy_cores += running * (variant.threads if budgets[0].is_cpu else job.is_urgent)
+            self.busy_cores += running * variant.threads * budgets[0].is_cpu
             self.urgent_jobs += running * job.is_urgent
             for budget in budgets:
                 budget.free -= running * variant.threads

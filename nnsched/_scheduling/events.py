@@ -199,6 +199,7 @@ class NeedReplica(msgspec.Struct, frozen=True):
     execution: int
     step: int
     jobs: int
+    is_urgent: bool
 
 
 class VariantFailed(msgspec.Struct, frozen=True):

@@ -56,7 +56,8 @@ class Pauses:
         patient = {process: None for process in patient if not (process in jobs and jobs[process].is_urgent)}
         may_run = len(patient)
         if books.urgent_jobs and account.precedence != STARVED:
-            may_run = min(may_run, max(0, self._cores - books.busy_cores))
+            # With none on the cores, the urgent jobs are on GPUs, and need one to launch their kernels.
+            may_run = min(may_run, max(0, self._cores - max(1, books.busy_cores)))
         waiting, running = int(may_run < len(patient)), int(may_run > 0)
         account.change(now, waiting - account.waiting, running - account.running, 1)
         return processes | dict.fromkeys(list(patient)[may_run:], True)

@@ -3,7 +3,7 @@
 import math
 
 from nnsched._scheduling import admission
-from nnsched._scheduling.accounts import Account
+from nnsched._scheduling.accounts import Account, is_urgent
 from nnsched._scheduling.events import NeedReplica
 from nnsched._scheduling.flows import Claim, ReadyStep
 from nnsched._scheduling.plan import Variant, has_workers
@@ -106,4 +106,6 @@ def note_pressure(
     if route.pressure < LATELY:
         return None
     route.pressure, route.pressure_at = 0.0, now + LATELY * SMALL_PART
-    return NeedReplica(execution.request.execution, step, jobs)
+    return NeedReplica(
+        execution.request.execution, step, jobs, is_urgent(-execution.urgency[0], execution.urgency[1] < math.inf)
+    )

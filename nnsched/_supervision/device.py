@@ -131,8 +131,8 @@ class DeviceWorkers:
         lane = self.first_lane(user := object(), ownership, Priority.MEDIUM, on_trial=True)
 
         async def ask() -> questions.Answer:
-            process = (await lane.ready(can_wait=True)).process
-            with self.listener.errand(process):
+            process = (await lane.ready(can_wait=ownership.can_wait)).process
+            with self.listener.errand(process, can_wait=ownership.can_wait):
                 return await process.call(questions.Consult(), files).result(questions.Answer)
 
         try:

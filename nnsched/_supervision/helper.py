@@ -51,7 +51,7 @@ class Helper:
     async def ask(self, request: to_helper.Request, expected: type[Expected], *files: HasDescriptor) -> Expected:
         process, where = self._process, self._where
         try:
-            with self._errands.errand(process):
+            with self._errands.errand(process, can_wait=self._ownership.can_wait):
                 return await process.call(request, files).result(expected)
         except Error as error:
             if not isinstance(error, DeviceLostError) or not process.gone.is_set():

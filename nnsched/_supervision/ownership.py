@@ -27,3 +27,4 @@ class Ownership:
     def __init__(self, program: Owner) -> None:
         self.owner, self.programs = program, {program}
         self.is_shared = False
+        self.can_wait = True  # whether its compiles give way to urgent jobs: not while its own are in need of a replica

@@ -97,16 +97,16 @@ class StepSet:
         if self.device.is_cpu:
             lane = self.device.any_lane(user, self.ownership, self._priority)
         try:
-            await self._prepare_first(lane, request, [*_descriptors(held), *empty], can_wait=True)
+            await self._prepare_first(lane, request, [*_descriptors(held), *empty])
         finally:
             self.device.leave(user, lane)
 
-    async def load(self, request: to_worker.Prepare, held: Sequence[HeldFile], *, can_wait: bool = True) -> None:
+    async def load(self, request: to_worker.Prepare, held: Sequence[HeldFile]) -> None:
         """Later workers get only what has succeeded here: a crash would repeat for ever."""
         assert self.home is not None
         if self.home in self._keepers:  # it is loaded anew, as another device has failed at its part
             self._keepers.pop(self.home).cancel()
-        worker = await self._prepare_first(self.home, request, _descriptors(held), can_wait=can_wait)
+        worker = await self._prepare_first(self.home, request, _descriptors(held))
         request = msgspec.structs.replace(request, options=msgspec.structs.replace(request.options, deadline=math.inf))
         self._held[self.home] = worker
         self.device.add_tenant(self)
@@ -177,9 +177,8 @@ class StepSet:
                 self._leave(lane)
                 self._announce()
 
-    async def _prepare_first(
-        self, lane: Lane, request: to_worker.Prepare, files: Sequence[Descriptor], *, can_wait: bool
-    ) -> Worker:
+    async def _prepare_first(self, lane: Lane, request: to_worker.Prepare, files: Sequence[Descriptor]) -> Worker:
+        can_wait = self.ownership.can_wait
         if failure := self.device.failure_for(self.ownership.programs):
             raise DeviceFailedError(duplicate(failure), self.device.name, list(request.steps))
         try:

@@ -127,7 +127,7 @@ class SimulatedRuntime:
         if unused and traffic not in self._spreading:
             count = min(command.jobs, max(1, len(unused) - 1))  # the GPUs together, and then the CPU
             self._spreading.add(traffic)
-            self._errand(functools.partial(add, unused[:count]), REPLICA_START, can_wait=True)
+            self._errand(functools.partial(add, unused[:count]), REPLICA_START, can_wait=not command.is_urgent)
             del unused[:count]
 
     def _go_on(self, worker: int) -> None:
