@@ -96,7 +96,7 @@ def best_offer(execution: ScheduledExecution, step: int, now: float, *, freed: P
     devices = list(filter(needs.can_promise, needs.devices))
     assert execution.size is not None
     times = execution.size.profile[step]
-    for widths in devices[1:]:
+    for widths in devices[1:] if devices[0][0].budgets[0].load.latest[-execution.urgency[0]] >= 1 - OFTEN else ():
         times.doubt(widths, now)
     offers = [_offer(execution, step, widths, now, freed) for widths in devices]
     usual, busiest = usual_device(execution, step), max([offer.load for offer in offers])

@@ -5,7 +5,7 @@ import math
 from collections.abc import Hashable, Iterable
 
 from nnsched._scheduling.plan import ScheduledPlan, StepNeeds, Variant, Widths
-from nnsched._scheduling.tuning import LATELY, PAYS, ROOM, SAMPLES, SMALL_PART
+from nnsched._scheduling.tuning import LATELY, PAYS, REMEMBERED, ROOM, SAMPLES, SMALL_PART
 
 Shapes = tuple[tuple[int, ...], ...]
 
@@ -83,18 +83,18 @@ class Times(dict[Variant, Estimate]):
     def forget(self, variants: Iterable[Variant]) -> None:
         for variant in variants:
             self[variant].forget()
-            self._paces.pop(variant, None)
         self._complete()
 
     def doubt(self, widths: Widths, now: float) -> None:
-        """A device that has been avoided since its first few runs may have had bad luck in them. So try again."""
-        runs = sum([variant.runs for variant in widths])
-        if (
-            runs < SAMPLES
-            and self.is_measured(widths)
-            and now - max([each.last_run for each in widths]) > LATELY * 2**runs
-        ):
-            self.forget(widths)
+        """A device that is being avoided may have been measured at a bad moment. So it is tried again now and then."""
+        runs, unused = sum([each.runs for each in widths]), now - max([each.last_run for each in widths])
+        if unused > LATELY and self.is_measured(widths):
+            # After so few runs, even a request that has little time is risked on it, though ever more seldom.
+            if runs < SAMPLES and unused > LATELY * 2**runs:
+                self._paces.pop(widths[0], None)
+                self.forget(widths)
+            elif unused > REMEMBERED and runs >= SAMPLES:
+                self.forget(widths)
 
     def _complete(self) -> None:
         known = {variant: self.get(variant) or Estimate() for widths in self._needs.devices for variant in widths}
