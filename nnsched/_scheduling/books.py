@@ -34,6 +34,7 @@ class Books:
         self.touched: dict[int, None] = {}
         self.fed: list[Flow] = []  # that have gained a step, or lost a job
         self.offline: list[tuple[ScheduledExecution, int]] = []  # steps that are ready, and whose device has failed
+        self.looping: list[ScheduledJob] = []  # that have started, and whose loops are to be timed
         self._numbers = itertools.count()
 
     def floor_of(self, budget: Budget) -> Floor:
@@ -122,6 +123,14 @@ class Books:
             claim.hurried = None
             del job.loans[claim]
             self.rerank(job)
+
+    def defer(self, claim: Claim, threads: int = 0) -> None:
+        """Out of its line, or into that for more threads, until something changes for it or a slice has passed."""
+        if threads:
+            self.line_up(claim, threads)
+        else:
+            self.step_aside(claim)
+        self.deferred[claim] = None
 
     def wake(self, waiting: dict[Claim, None]) -> None:
         while waiting:

@@ -136,7 +136,9 @@ class Times(dict[Variant, Estimate]):
                 self[variant].guess(self[wider], (self[narrower[-1]].safe / self[wider].safe) ** way)
             elif wider:
                 likely = _usual_time_on(variant.threads) / _usual_time_on(wider.threads)
-                self[variant].guess(self[wider], likely, at_worst=wider.threads / variant.threads)
+                self[variant].guess(
+                    self[wider], likely, at_worst=wider.threads / variant.threads * self[wider].is_measured
+                )
             else:
                 self[variant].guess(self[narrower[-1]], narrower[-1].threads / variant.threads)
             # By the fastest run, which a busy moment does not spoil. Threads are given up only on a measurement.

@@ -40,8 +40,8 @@ async def short_deadline() -> None:
             stalls: list[float] = []
 
             async def call(deadline: float, short=short, seconds=seconds, stalls=stalls) -> None:
-                now = time.monotonic()
-                stalls += [now] * (now - (deadline - 4 * seconds) > _STALL)
+                if time.monotonic() - (deadline - 4 * seconds) > _STALL:
+                    stalls.append(time.monotonic())
                 await short(deadline=deadline)
 
             start, met = time.monotonic(), await _in_time(call, 4 * seconds, offsets)

@@ -1,0 +1,141 @@
+"""What becomes of a step whose turn has come on some device: it gets a width and a worker, waits, or is too late."""
+
+import bisect
+import enum
+import math
+
+import msgspec
+
+from nnsched._scheduling import admission, back_pressure, spreading, widths
+from nnsched._scheduling.books import Books
+from nnsched._scheduling.budget import Rank
+from nnsched._scheduling.flows import Claim, ReadyStep
+from nnsched._scheduling.plan import Variant
+from nnsched._scheduling.tuning import OFTEN, ROOM
+
+
+class Late(msgspec.Struct, frozen=True):
+    """Its execution would need so many seconds."""
+
+    head: ReadyStep
+    claim: Claim
+    needed: float
+
+
+class Wait(enum.Enum):
+    IN_LINE = enum.auto()  # and so holds up those behind it
+    ELSEWHERE = enum.auto()
+
+
+class Chooser:
+    def __init__(self, books: Books) -> None:
+        self._books, self._workers = books, books.workers
+
+    def choose(
+        self, claim: Claim, head: ReadyStep, rank: Rank, room: int, now: float
+    ) -> tuple[Variant, int] | Late | Wait:
+        """It could have `room` threads. One that is to wait elsewhere has been put there."""
+        flow, execution = claim.flow, head.execution
+        if execution.deadline <= now:
+            return Late(head, claim, math.inf)
+        if execution.route.under_way and back_pressure.holds_back(execution):
+            execution.route.held_back[claim] = None
+            self._books.defer(claim)
+            return Wait.ELSEWHERE
+
+        # The step has to end within `spare`. Its width goes by all the time that it was given, since to widen each job
+        # that has had to queue would only lengthen the queue.
+        least_after, safe_after = admission.after(execution, head.step) if flow.needs.successors else (0.0, 0.0)
+        since = head.since if flow.needs.waits or flow.needs.nested else execution.released or 0.0
+        spare = execution.deadline - now - safe_after
+        given = min(execution.urgency[1], execution.deadline) - since - safe_after
+
+        if len(flow.claims) > 1 and (claim.away or flow.bound is None):
+            limit = spreading.time_to_beat(claim, head, now)
+            if not spreading.is_worth_starting(claim, head, min(limit, spare / ROOM if claim.away else spare)):
+                self._books.defer(claim)
+                return Wait.ELSEWHERE
+            given = min(given, limit * ROOM)
+            if flow.bound is None and flow.jobs > 1:
+                spreading.note_worth(claim, head, now)
+
+        # A long shot is worth a try, and so are more threads, but not if that would make the next request late.
+        is_contested = claim.budgets[0].load.latest[flow.priority] > 1 or claim.account.level.waiting > 1
+        variant = claim.widths[0]
+        if len(claim.widths) > 1:
+            variant = self._width(
+                claim, head, given=given, spare=math.inf if is_contested else spare, room=room, now=now
+            )
+        needed = head.times[variant].safe + safe_after if is_contested else head.times[variant].least + least_after
+        if needed > execution.deadline - now and not (execution.is_let_through or claim.away):
+            return Late(head, claim, needed)
+
+        if variant.threads > room:
+            narrower = next(each for each in claim.widths if each.threads <= room)
+            if not _is_sooner(narrower, variant, head, rank, now) or head.times[narrower].safe > spare:
+                self._books.defer(claim, variant.threads)
+                return Wait.ELSEWHERE
+            variant = narrower
+
+        worker = self._workers.free_for(claim, variant)
+        if worker is not None:
+            return variant, worker
+        if stand_in := self._stand_in(claim, head, variant, room, spare):
+            self._workers.note_missed(claim, head, variant, now)
+            return stand_in
+        self._wait_for_a_worker(claim, head, variant, rank=rank, room=room, now=now)
+        return Wait.ELSEWHERE
+
+    def _width(self, claim: Claim, head: ReadyStep, *, given: float, spare: float, room: int, now: float) -> Variant:
+        variants, times = claim.widths, head.times
+        place = unhurried = widths.wanted(claim, head, now)
+        if place and given < math.inf:
+            place = min(place, widths.narrowest_in_time(times, variants, given))
+        while place > times.widest.get(variants[0], 0) and times[variants[place]].safe > spare:
+            place -= 1
+        other = widths.to_try(times, variants, place, min(given, spare), is_forced=place < unhurried)
+        if other is None or other.threads > room:
+            return variants[place]
+        if self._workers.free_for(claim, other) is not None:
+            return other
+        if not other.holders.workers:
+            has_gaps = claim.budgets[0].load.latest[claim.flow.priority] < 1 - OFTEN
+            self._workers.ask(claim, other.holders, can_wait=has_gaps)
+        return variants[place]
+
+    def _stand_in(
+        self, claim: Claim, head: ReadyStep, wanted: Variant, room: int, spare: float
+    ) -> tuple[Variant, int] | None:
+        """The nearest width that has a free worker, and would be in time. Of two as near, the narrower."""
+        variants, place = claim.widths, claim.widths.index(wanted)
+        for distance in range(1, len(variants)):
+            for other in place + distance, place - distance:
+                if not 0 <= other < len(variants) or variants[other].threads > room:
+                    continue
+                worker = self._workers.free_for(claim, variants[other])
+                if worker is not None and head.times[variants[other]].safe <= max(spare, head.times[wanted].safe):
+                    return variants[other], worker
+        return None
+
+    def _wait_for_a_worker(
+        self, claim: Claim, head: ReadyStep, wanted: Variant, *, rank: Rank, room: int, now: float
+    ) -> None:
+        """Or for the cores of a wider variant that has one free, whichever comes first."""
+        job, threads = self._workers.make_way(claim, head, wanted, room, now), 0
+        for variant in claim.widths:
+            variant.holders.waiting[claim] = None
+            if variant.threads > room and self._workers.free_for(claim, variant) is not None:
+                threads = variant.threads
+        self._books.defer(claim, threads)
+        # A paused job runs on behalf of those that wait for its worker, or it might never end.
+        if job and job.rank > rank:
+            claim.hurried, job.loans = job, (job.loans or {}) | {claim: rank}
+            self._books.rerank(job)
+
+
+def _is_sooner(narrower: Variant, wanted: Variant, head: ReadyStep, rank: Rank, now: float) -> bool:
+    """Whether to take the threads that there are, rather than wait for the next job that is in the way."""
+    budget = next(each for each in wanted.budgets if each.running)
+    job = budget.running[max(0, bisect.bisect_left(budget.running, (rank, math.inf)) - 1)][3]
+    wait = abs(job.estimate.typical - job.elapsed(now)) + now - head.since
+    return head.times[narrower].typical <= wait + head.times[wanted].typical

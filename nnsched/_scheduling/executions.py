@@ -1,0 +1,290 @@
+"""The life of each execution, from its arrival to its end.
+
+An execution is *fenced* until all that it waits for has been signalled. Then each step whose values are ready is
+*queued*, until the `Assigner` *runs* it as a job.
+"""
+
+import collections
+import itertools
+import math
+
+import msgspec
+
+from nnsched._errors import (
+    DeviceLostError,
+    Error,
+    ExecutionError,
+    SupersededError,
+    dependency_error,
+    duplicate,
+)
+from nnsched._scheduling import admission, blame, events, lending, misses
+from nnsched._scheduling.alarms import Alarms
+from nnsched._scheduling.assignment import Assigner
+from nnsched._scheduling.books import Books
+from nnsched._scheduling.choice import Late
+from nnsched._scheduling.job import HELD, Fate, ScheduledJob
+from nnsched._scheduling.judge import Judge
+from nnsched._scheduling.plan import ScheduledPlan
+from nnsched._scheduling.state import ScheduledExecution
+from nnsched._scheduling.tuning import ENDS_IN_A_TURN
+
+
+class Executions:
+    """`now` and `ends_left` are set for each event."""
+
+    def __init__(self, books: Books, assigner: Assigner, commands: list[events.Command]) -> None:
+        self.live: dict[int, ScheduledExecution] = {}
+        self.alarms = Alarms()
+        # Those that have ended, each with its error, while some of their consumers have yet to hear of it.
+        self.unannounced: collections.deque[tuple[ScheduledExecution, Error | None]] = collections.deque()
+        self.now, self.ends_left, self.last_urgent = 0.0, 0, -math.inf
+        self._books, self._assigner, self._commands = books, assigner, commands
+        self._judge, self._arrivals = Judge(books, self.alarms, commands), itertools.count()
+
+    def submit(self, request: events.Submitted) -> None:
+        alone = not self.live and not self._books.jobs
+        if len(self.live) == 1:
+            next(iter(self.live.values())).alone = False
+        execution = ScheduledExecution(request, self.now, next(self._arrivals), alone=alone)
+        self.live[request.execution] = execution
+        if request.shapes is not None:
+            execution.size = execution.route.estimates[request.shapes]
+        replaced = None if request.replaces is None else self.live.get(request.replaces)
+        if replaced and replaced.has_started:
+            replaced = None
+        if replaced:
+            execution.arrival = replaced.arrival
+        error = self._link(execution) if request.producers or request.follows is not None else None
+        offers: list[admission.Offer] = []
+        if error := error or self._judge.refusal(execution, offers, self.now, replaced):
+            self.end(execution, error)
+            return
+        if execution.deadline < math.inf:
+            self.alarms.set(execution)
+        is_free = not execution.producers and not execution.fences
+        if replaced:
+            self.end(replaced, SupersededError(f"a newer request to {execution.name} took this one's place"))
+        if is_free:
+            execution.released = self.now
+            if len(execution.waits) > 1 or not self._assigner.serve_at_once(execution, self.now):
+                self._release(execution, offers)
+        elif execution.live and execution.producers:
+            self._update_urgencies(lending.lend(execution))
+
+    def signal_fence(self, execution: ScheduledExecution) -> None:
+        execution.fences -= 1
+        if refusal := self._release_if_free(execution):
+            self.end(execution, refusal)
+
+    def reroute(self, old: ScheduledExecution, plan: ScheduledPlan) -> None:
+        execution = self._renew(old, msgspec.structs.replace(old.request, plan=plan))
+        if execution.released is not None:
+            execution.take_size()
+            for step in plan.entries:
+                self._make_ready(execution, step)
+
+    def _update_urgencies(self, executions: list[ScheduledExecution]) -> None:
+        for execution in executions:
+            self._books.update_urgency(execution, self.now)
+
+    def _link(self, execution: ScheduledExecution) -> Error | None:
+        for number in execution.request.producers:
+            producer = self.live.get(number)
+            if producer is None:
+                # It was live when the event was sent, so it has expired in this very call.
+                ends = (command for command in self._commands if isinstance(command, events.EndExecution))
+                cause = next(end.error for end in ends if end.execution == number)
+                return dependency_error(execution.name, cause)
+            execution.wait_for(producer)
+        if execution.request.follows in self.live:
+            execution.follow(self.live[execution.request.follows])
+        return None
+
+    def _release_if_free(self, execution: ScheduledExecution) -> Error | None:
+        if execution.fences or execution.producers:
+            return None
+        execution.take_size()
+        offers: list[admission.Offer] = []
+        if refusal := self._judge.refusal(execution, offers, self.now):
+            return refusal
+        self._release(execution, offers)
+        return None
+
+    def _release(self, execution: ScheduledExecution, offers: list[admission.Offer]) -> None:
+        execution.released = self.now
+        for offer in offers:
+            is_ready = not execution.waits[offer.step]
+            admission.promise(execution, offer.step, offer.widths, offer.work, is_ready=is_ready)
+        for step in execution.request.plan.entries:
+            self._make_ready(execution, step)
+
+    def _make_ready(self, execution: ScheduledExecution, step: int) -> None:
+        needs = execution.request.plan.steps[step]
+        if not needs.bodies:
+            self._books.enqueue(execution, step, self.now)
+            return
+        execution.has_started = True
+        if needs.loops:
+            self.alarms.loop_started(execution, step, self.now)
+        self._commands.append(events.Steer(execution.request.execution, step))
+
+    def steer(self, execution: ScheduledExecution, step: int, body: int | None) -> None:
+        plan = execution.request.plan
+        if execution.size is None:  # it has been stranded since it was asked about
+            return
+        if body is None:
+            self._finish_step(execution, step)
+            return
+        execution.waits[step] = len(plan.steps[step].bodies[body])
+        for inner in plan.steps[step].bodies[body]:
+            execution.waits[inner] = plan.waits[inner]
+            if not plan.waits[inner]:
+                self._make_ready(execution, inner)
+
+    def time_loops(self, job: ScheduledJob) -> None:
+        for member in job.members:
+            self.alarms.loop_started(member.execution, job.step, self.now)
+
+    def take_outcome(
+        self, job: ScheduledJob, error: Error | None, *, again: bool = False, is_lost: bool = False
+    ) -> None:
+        if job.is_urgent:
+            self.last_urgent = self.now
+        variant = job.variant
+        is_fault = isinstance(error, DeviceLostError)
+        is_rejection = isinstance(error, ExecutionError) and variant.is_guest
+        for member in job.members:
+            execution = member.execution
+            if not execution.live:
+                continue
+            if execution.deadline <= self.now:  # it is among many whose alarms have gone off
+                self._miss(execution)
+            elif error is None:
+                self._finish_step(execution, job.step)
+            elif job.fate is Fate.DISPLACED and isinstance(error, ExecutionError):
+                self._books.enqueue(execution, job.step, self.now, solo=member.solo)
+            elif again or len(job.members) > 1:
+                # In a batch, one of them may be to blame. Each runs again by itself, so that it fails alone.
+                self._books.enqueue(execution, job.step, self.now, solo=True)
+            elif variant is not job.flow.needs.first and (is_fault or is_rejection):
+                if is_fault:
+                    self._commands.append(events.VariantFailed(execution.request.execution, job.step, variant, error))
+                execution.has_failed = True
+                self._books.enqueue(execution, job.step, self.now, solo=True)
+            elif is_fault:
+                execution.has_failed = True
+                self._strand(execution, job.step, error, events.Cause.WORKER_LOST if is_lost else events.Cause.FAULT)
+            elif is_rejection:
+                self._strand(execution, job.step, error, events.Cause.REJECTED)
+            else:
+                self.end(execution, error)
+
+    def _finish_step(self, execution: ScheduledExecution, step: int) -> None:
+        plan = execution.request.plan
+        if execution.loops and execution.loops.pop(step, None) is not None:
+            self.alarms.set(execution)
+        if (owner := plan.owners.get(step)) is not None:
+            execution.waits[owner] -= 1
+            if not execution.waits[owner]:
+                self._commands.append(events.Steer(execution.request.execution, owner))
+        else:
+            execution.unfinished -= 1
+            if not execution.unfinished:
+                assert execution.size is not None
+                execution.size.profile.refusing_since = None
+                self.end(execution, None)
+        for later in plan.steps[step].successors:
+            execution.waits[later] -= 1
+            if not execution.waits[later]:
+                self._make_ready(execution, later)
+
+    def _strand(self, execution: ScheduledExecution, step: int, error: Error, cause: events.Cause) -> None:
+        if execution.request.rescuable:
+            execution.has_started = True
+            self._renew(execution, execution.request)
+            self._commands.append(events.Stranded(execution.request.execution, step, error, cause))
+        else:
+            self.end(execution, error)
+
+    def _renew(self, old: ScheduledExecution, request: events.Submitted) -> ScheduledExecution:
+        new = self.live[request.execution] = old.afresh(request)
+        self._withdraw(old)
+        self.alarms.discard(old)
+        self.alarms.set(new)
+        return new
+
+    def _withdraw(self, execution: ScheduledExecution) -> None:
+        unwanted = self._books.withdraw(execution, self.now)
+        self._commands += [events.AbortJob(job.number, job.worker) for job in unwanted]
+
+    def fail_offline(self, execution: ScheduledExecution, step: int) -> None:
+        first = execution.request.plan.steps[step].first
+        if step in execution.queued and first and first.holders.failure:
+            self._strand(execution, step, duplicate(first.holders.failure), events.Cause.OFFLINE)
+
+    def refuse_at_its_turn(self, late: Late) -> None:
+        execution, now = late.head.execution, self.now
+        if self.ends_left <= 0:
+            self._books.defer(late.claim)
+            self._assigner.next_look = now
+        elif execution.deadline <= now:
+            self._miss(execution)
+        elif not self._assigner.move_elsewhere(late, now) and admission.turns_away(execution, now):
+            self.ends_left -= 1
+            self._judge.note_crowding(execution, late.head.step, late.claim.budgets, self.now)
+            self.end(
+                execution,
+                misses.too_slow(execution, late.needed, execution.deadline - now, blame.so_far(execution, now)),
+            )
+
+    def expire(self) -> None:
+        for execution in self.alarms.gone_off(self.now):
+            self._miss(execution)
+        # Before the event, which may be about one of their consumers.
+        self.ends_left = ENDS_IN_A_TURN
+        self.announce_ends()
+
+    def _miss(self, execution: ScheduledExecution) -> None:
+        self.ends_left -= 1
+        for step in execution.queued:
+            self._judge.note_crowding(execution, step, execution.promises[step].widths[0].budgets, self.now)
+        miss = misses.expiry if execution.deadline <= self.now else misses.runaway
+        self.end(execution, miss(execution, blame.so_far(execution, self.now)))
+
+    def end(self, execution: ScheduledExecution, error: Error | None) -> None:
+        execution.live = False
+        del self.live[execution.request.execution]
+        if execution.deadline < math.inf or execution.loops is not None:
+            self.alarms.discard(execution)
+        cut_short: tuple[tuple[int, str, float], ...] = ()
+        if error:
+            self._withdraw(execution)
+            cut_short = tuple(
+                (job.step, job.variant.device, job.started) for job in execution.jobs if job.state is not HELD
+            )
+        elif execution.place:
+            self._books.leave_route(execution)
+        if execution.producers:
+            self._update_urgencies(lending.take_back(execution))
+        fenced = (self.now if execution.released is None else execution.released) - execution.submitted
+        self._commands.append(events.EndExecution(execution.request.execution, error, fenced, cut_short))
+        if execution.consumers:
+            self.unannounced.appendleft((execution, error))
+
+    def announce_ends(self) -> None:
+        """Release or fail what waits for those that have ended: for the latest first, and the most urgent first."""
+        while self.unannounced and self.ends_left > 0:
+            producer, error = self.unannounced[0]
+            if not (producer.consumers and producer.consumers.items):
+                self.unannounced.popleft()
+                continue
+            consumer = producer.consumers.first()
+            producer.consumers.discard(consumer)
+            self.ends_left -= 1
+            if consumer.lose_producer(producer, self.now):
+                self._update_urgencies(lending.lend(consumer))
+            if error and producer.request.execution in consumer.request.producers:
+                self.end(consumer, dependency_error(consumer.name, error))
+            elif refusal := self._release_if_free(consumer):
+                self.end(consumer, refusal)
