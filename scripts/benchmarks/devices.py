@@ -71,27 +71,27 @@ async def two_engines() -> None:
 
 async def webgpu_beside_the_cpu() -> None:
     """Software Vulkan takes its time from the same cores, so there this shows only that the answers are right."""
-    path, text = real_models.minilm(), tokens(1, 16)
+    path, frame = real_models.ocr_recogniser(), {"x": np.random.default_rng(0).random((1, 3, 48, 64), np.float32)}
     async with nnsched.Runtime() as runtime:
         gpu = next((name for name in runtime.devices if "webgpu" in name), None)
         if gpu is None:
             print("skip webgpu_beside_the_cpu: there is no WebGPU device; scripts/test-webgpu shows how to make one")
             return
         home = await runtime.compile(path, devices=["onnxruntime"])
-        model, expected = await runtime.compile(path, devices=["onnxruntime", gpu]), await home.run(text)
+        model, expected = await runtime.compile(path, devices=["onnxruntime", gpu]), await home.run(frame)
         ran, wrong = collections.Counter(), 0
 
         async def run() -> None:
             nonlocal wrong
-            result = await model.run(text)
+            result = await model.run(frame)
             ran.update({step.device for step in result.timing.steps})
             wrong += any(not np.allclose(result[name], expected[name], rtol=1e-3, atol=1e-4) for name in expected)
 
-        for _ in range(12):
+        for _ in range(8):
             if len(ran) < 2:
                 await closed_loop(run, 16, 5)
         await closed_loop(run, 16, 5)
-        report("devices that MiniLM has spread to", len(ran), f"{dict(ran)}; {model.plan.unused}", at_least=2, unit="")
+        report("devices that PP-OCR recognition has spread to", len(ran), f"{dict(ran)}; {model.plan.unused}", at_least=2, unit="")
         report("results that differ from the home engine's", wrong, f"of {ran.total()}", at_most=0, unit="")
 
 
