@@ -5,12 +5,12 @@ import math
 from collections.abc import Hashable, Iterable
 
 from nnsched._scheduling.plan import ScheduledPlan, StepNeeds, Variant, Widths
-from nnsched._scheduling.tuning import LATELY, PAYS, REMEMBERED, ROOM, SAMPLES, SMALL_PART
+from nnsched._scheduling.tuning import LATELY, REMEMBERED, ROOM, SAMPLES, SMALL_PART
 
 Shapes = tuple[tuple[int, ...], ...]
 
 _SIZES_KEPT = 1024
-_PRICE_OF_THREADS = math.log2(PAYS)
+_PRICE_OF_THREADS = math.log2(1 + SMALL_PART)  # twice as many have to gain more than would be missed
 
 
 class Estimate:

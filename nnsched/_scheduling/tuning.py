@@ -11,16 +11,15 @@ LATELY = 1.0
 # After a request with a deadline, more are expected for so long. Nobody can take back a job that cannot be paused.
 REMEMBERED = 10.0
 
-# What may be spent without being missed: of a request's slack, or of a device's time. The rest is left for what cannot
-# be foreseen.
+# What may be spent without being missed: of a request's slack, of a device's time, or of a job's speed for half its
+# threads. The rest is left for what cannot be foreseen.
 SMALL_PART = 1 / 8
 
 # The part of the time from which a thing counts as usual. On two cores, a job that keeps to one core for another's sake
 # breaks even when that other is there for about this much of the time.
 OFTEN = 0.4
 
-# The gain for which a job gets twice the threads, or leaves its device. Less than this is within the noise of a few
-# runs.
+# The gain for which a job leaves its device. Less than this is within the noise of a few runs.
 PAYS = 1.3
 
 # A job gets enough threads to fit this many times into its time, since it may also have to queue. No run is expected to

@@ -91,7 +91,13 @@ async def webgpu_beside_the_cpu() -> None:
             if len(ran) < 2:
                 await closed_loop(run, 16, 5)
         await closed_loop(run, 16, 5)
-        report("devices that PP-OCR recognition has spread to", len(ran), f"{dict(ran)}; {model.plan.unused}", at_least=2, unit="")
+        report(
+            "devices that PP-OCR recognition has spread to",
+            len(ran),
+            f"{dict(ran)}; {model.plan.unused}",
+            at_least=2,
+            unit="",
+        )
         report("results that differ from the home engine's", wrong, f"of {ran.total()}", at_most=0, unit="")
 
 

@@ -55,7 +55,7 @@ def scaling(seconds, serial=0.1):
 
 
 @pytest.mark.parametrize(
-    ("cores", "serial", "widest"), [(2, 0.1, 2), (2, 0.9, 1), (64, 0.1, 16), (64, 0.001, 64), (64, 1, 1)]
+    ("cores", "serial", "widest"), [(2, 0.1, 2), (2, 0.6, 2), (2, 0.9, 1), (64, 0.25, 16), (64, 0.001, 64), (64, 1, 1)]
 )
 def test_a_lone_job_gets_the_last_doubling_that_pays(cores, serial, widest):
     bench = Timed(cores)
