@@ -75,8 +75,7 @@ class Books:
         self.fed.append(flow)
         if needs.is_offline:
             self.offline.append((execution, step))
-        for claim in flow.claims:
-            self.line_up(claim)
+        self._line_up_flow(flow)
 
     def dequeue(self, ready: ReadyStep, now: float) -> None:
         """It keeps its promise. Its flow's claims are still to be lined up again."""
@@ -90,8 +89,7 @@ class Books:
         """Its urgency or its promise has changed."""
         self.dequeue(ready, now)
         self.enqueue(ready.execution, ready.step, now, solo=ready.solo)
-        for claim in ready.flow.claims:
-            self.line_up(claim)
+        self._line_up_flow(ready.flow)
 
     def renew_claims(self, flow: Flow, now: float) -> None:
         for claim in flow.claims:
@@ -99,7 +97,12 @@ class Books:
             self.deferred.pop(claim, None)
             claim.widths = ()  # so that it is never lined up again
         flow.renew_claims(self.account_of, now)
-        for claim in flow.claims if flow.jobs else ():
+        if flow.jobs:
+            self._line_up_flow(flow)
+
+    def _line_up_flow(self, flow: Flow) -> None:
+        """Its head may have changed."""
+        for claim in flow.claims:
             self.line_up(claim)
 
     def line_up(self, claim: Claim, threads: int = 0) -> None:
@@ -158,8 +161,7 @@ class Books:
             if execution.request.devices is not None:
                 execution.request.devices[job.step] = variant.device
         for each in {flow, members[-1].flow} if was_queued else ():
-            for its_claim in each.claims:
-                self.line_up(its_claim)
+            self._line_up_flow(each)
         return job
 
     def change(self, job: ScheduledJob, state: State, now: float) -> None:
@@ -294,8 +296,7 @@ class Books:
             self.leave_route(execution)
         for ready in list(execution.queued.values()):
             self.dequeue(ready, now)
-            for claim in ready.flow.claims:
-                self.line_up(claim)
+            self._line_up_flow(ready.flow)
         while execution.promises:
             execution.promises.popitem()[1].book(-1)
         unwanted = []
