@@ -46,8 +46,8 @@ class Judge:
             admission.note_demand(execution, offer, now)
         is_refused = needed > left and admission.turns_away(execution, now)
         for offer in () if is_refused else offers:
-            floor = self._books.floors.get(None if offer.variant.budgets[0].is_cpu else offer.variant.budgets[0])
-            if floor and floor.favoured:
+            floor = self._books.floor_of(offer.variant.budgets[0])
+            if floor.favoured:
                 floor.deadline_came(now)
                 self._books.changed |= floor.budgets
         if not is_refused:

@@ -3,9 +3,7 @@
 import math
 from typing import assert_never
 
-from nnsched._errors import (
-    ClosedError,
-)
+from nnsched._errors import ClosedError
 from nnsched._scheduling import events
 from nnsched._scheduling.assignment import Assigner
 from nnsched._scheduling.books import Books
@@ -185,7 +183,7 @@ class Scheduler:
 
     def _kill_overdue(self) -> None:
         aborted = self._books.aborted
-        while aborted.items and aborted.entries[0][0] <= self._now:
+        while self.is_about_to_kill(self._now):
             job = aborted.first()
             aborted.discard(job)
             job.fate = Fate.KILLED
