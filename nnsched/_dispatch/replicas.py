@@ -26,7 +26,7 @@ Inputs = Mapping[str, Any]
 
 
 class Replica(NamedTuple):
-    """Only the steps that have moved are prepared, and only they are in `steps`."""
+    """Only the steps that have moved are prepared. `steps` has the others too."""
 
     prepared: PreparedPlan
     steps: tuple[StepReport, ...]
