@@ -57,6 +57,11 @@ if True:{BODY.replace("await ", "").replace("asyncio.sleep(0)", "sys.stdin.read(
 FORKING = UNCLOSED + "import os\nif not os.fork():\n    atexit._clear()\nelse:\n    os.wait()\n"
 
 
+def in_shared_memory():
+    """Other tests run meanwhile. Their own files there have this prefix, and a semaphore has a name for an instant."""
+    return {name for name in os.listdir("/dev/shm") if not name.startswith(("nnsched-test-", "sem."))}
+
+
 @pytest.mark.parametrize(
     ("program", "end", "last_words"),
     [
@@ -75,7 +80,7 @@ FORKING = UNCLOSED + "import os\nif not os.fork():\n    atexit._clear()\nelse:\n
 def test_nothing_is_left_behind(tmp_path, program, end, last_words):
     places = dict.fromkeys(("TMPDIR", "HOME", "XDG_CACHE_HOME"), str(tmp_path))
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    command, shared = [sys.executable, "-Werror", "-Wignore:This process", "-c", program], set(os.listdir("/dev/shm"))
+    command, shared = [sys.executable, "-Werror", "-Wignore:This process", "-c", program], in_shared_memory()
     with subprocess.Popen(
         command,
         **pipes,
@@ -101,7 +106,7 @@ def test_nothing_is_left_behind(tmp_path, program, end, last_words):
     assert printed == ("" if end in (signal.SIGTERM, signal.SIGKILL) else "[1.]\n")
     assert (complaints.splitlines() or [None])[-1] == last_words
     assert not any(word in complaints for word in ("Warning", "Group", "ignored", "never retrieved"))
-    assert (list(tmp_path.iterdir()), set(os.listdir("/dev/shm"))) == ([], shared)
+    assert (list(tmp_path.iterdir()), in_shared_memory() - shared) == ([], set())
 
 
 async def test_a_second_runtime_in_a_thread_that_ends_first(runtime):

@@ -268,7 +268,7 @@ async def test_weights_that_are_edited_through_a_mapping_are_read_again(empty, m
     runtime, _ = empty
     monkeypatch.setattr(source, "_SETTLED_NS", 0)
     proto = parse("(int64[1] i) => (float[1] y) { y = Gather(w, i) }", w=np.zeros(1 << 20, np.float32))
-    with tempfile.TemporaryDirectory(dir=folder) as name:
+    with tempfile.TemporaryDirectory(dir=folder, prefix="nnsched-test-") as name:
         onnx.save(proto, path := f"{name}/model.onnx", save_as_external_data=is_external, location="weights")
         mapped = np.memmap(f"{name}/weights" if is_external else path, np.uint8, "r+")
         start = 0 if is_external else mapped.tobytes().index(bytes(1 << 22))

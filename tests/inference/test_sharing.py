@@ -97,7 +97,7 @@ async def test_answers_that_are_larger_than_expected_do_not_pile_up(direct):
 
 def test_regions_of_shared_memory_are_bounded_and_cleared_for_each_client():
     memory, rude, other = SharedMemory(is_on=True, most_bytes=100), connection(), connection(Client("elsewhere"))
-    with tempfile.NamedTemporaryFile(dir="/dev/shm") as file:
+    with tempfile.NamedTemporaryFile(dir="/dev/shm", prefix="nnsched-test-") as file:
         file.truncate(60)
         register = functools.partial(memory.register, key=os.path.basename(file.name), offset=0, byte_size=60)
         with pytest.raises(nnsched.ResourceExhaustedError, match="too many regions"):
