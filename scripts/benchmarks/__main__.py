@@ -1,6 +1,5 @@
-"""Runs the benchmarks that are named, or all. Exits with 1 if a target is missed."""
+"""Runs the benchmarks that are named, or all. Exits with 1 if a target is missed, or 2 if one cannot run."""
 
-import asyncio
 import sys
 
 from benchmarks import (
@@ -51,9 +50,4 @@ BENCHMARKS = {
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - BENCHMARKS.keys():
         sys.exit(f"no benchmark is named {', '.join(unknown)}; choose from {', '.join(BENCHMARKS)}")
-    for name in sys.argv[1:] or BENCHMARKS:
-        before = harness.stolen_seconds()
-        asyncio.run(BENCHMARKS[name]())
-        if stolen := harness.stolen_seconds() - before:
-            harness.remark(f"the machine's host took {stolen:.1f} s of its cores during {name}")
-    sys.exit(bool(harness.missed))
+    sys.exit(harness.run({name: BENCHMARKS[name] for name in sys.argv[1:] or BENCHMARKS}))

@@ -13,7 +13,7 @@ from typing import Any
 import nnsched
 import real_models
 import servers
-from benchmarks.harness import p99_ms, remark, report
+from benchmarks.harness import p99_ms, remark, report, report_not_run
 from benchmarks.programs import Driven, driven, under_exec
 from benchmarks.sharing import FPS, frame_for
 
@@ -65,7 +65,7 @@ async def _beside(
         try:
             Path(f"/proc/{programs[_BY_HAND].pid}/autogroup").write_text("19")
         except OSError as error:
-            remark(f"there is no peer with {_BY_HAND}: {error}")
+            report_not_run(f"the peer with {_BY_HAND}", str(error))
             del programs[_BY_HAND]
         for _ in range(_ROUNDS):
             for name, program in programs.items():

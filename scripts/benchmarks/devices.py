@@ -10,7 +10,7 @@ import numpy as np
 import nnsched
 import real_models
 from benchmarks import peers
-from benchmarks.harness import closed_loop, open_loop, remark, report, tokens
+from benchmarks.harness import CannotRunError, closed_loop, open_loop, remark, report, tokens
 from benchmarks.overhead import RELU
 from nnsched import Device
 
@@ -75,8 +75,7 @@ async def webgpu_beside_the_cpu() -> None:
     async with nnsched.Runtime() as runtime:
         gpu = next((name for name in runtime.devices if "webgpu" in name), None)
         if gpu is None:
-            print("skip webgpu_beside_the_cpu: there is no WebGPU device; scripts/test-webgpu shows how to make one")
-            return
+            raise CannotRunError("there is no WebGPU device; scripts/test-webgpu shows how to make one")
         home = await runtime.compile(path, devices=["onnxruntime"])
         model, expected = await runtime.compile(path, devices=["onnxruntime", gpu]), await home.run(frame)
         ran, wrong = collections.Counter(), 0

@@ -1,4 +1,4 @@
-"""The torch driver on a real GPU. With none, nothing is measured."""
+"""The torch driver on a real GPU."""
 
 import asyncio
 import functools
@@ -13,7 +13,7 @@ import onnx.parser
 import nnsched
 import real_models
 from benchmarks import peers
-from benchmarks.harness import closed_loop, medians, open_loop, p99_ms, remark, report, tokens
+from benchmarks.harness import CannotRunError, closed_loop, medians, open_loop, p99_ms, remark, report, tokens
 from benchmarks.planning import image
 from nnsched import Priority
 
@@ -22,8 +22,7 @@ async def gpu() -> None:
     async with nnsched.Runtime(cache_dir=None) as runtime:
         device = next((name for name, info in runtime.devices.items() if info.driver == "torch"), None)
         if device is None:
-            print("skip gpu: PyTorch finds no CUDA device")
-            return
+            raise CannotRunError("PyTorch finds no CUDA device")
         remark(runtime.devices[device].version)
         for part in _agreement, _placement, _latency, _recurring_shapes, _priority:
             await part(runtime, device)

@@ -5,24 +5,57 @@ import inspect
 import os
 import statistics
 import time
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+import traceback
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 Call = Callable[[], Awaitable[Any]]
+met: list[str] = []
 missed: list[str] = []
+unmeasured: list[str] = []
+
+
+class CannotRunError(Exception):
+    """This machine lacks something that a benchmark needs. The message says what."""
 
 
 def report(
     what: str, figure: float, detail: str, *, at_most: float | None = None, at_least: float = 0, unit: str = "x"
 ) -> None:
-    met = figure >= at_least if at_most is None else figure <= at_most
+    is_met = figure >= at_least if at_most is None else figure <= at_most
     target = f">= {at_least}" if at_most is None else f"<= {at_most}"
-    print(f"{'ok  ' if met else 'MISS'} {what}: {round(figure, 2)}{unit} (target {target}{unit}; {detail})", flush=True)
-    if not met:
-        missed.append(what)
+    verdict = "ok  " if is_met else "MISS"
+    print(f"{verdict} {what}: {round(figure, 2)}{unit} (target {target}{unit}; {detail})", flush=True)
+    (met if is_met else missed).append(what)
+
+
+def report_not_run(what: str, reason: str) -> None:
+    """For a part of a benchmark, such as one of its peers. The rest goes on, but the run does not pass."""
+    print(f"NOT RUN {what}: {reason}", flush=True)
+    unmeasured.append(what)
+
+
+def run(benchmarks: Mapping[str, Callable[[], Coroutine[Any, Any, None]]]) -> int:
+    """The exit status: 1 if a target is missed, or else 2 if something could not be measured."""
+    for name, benchmark in benchmarks.items():
+        stolen_before, figures_before = stolen_seconds(), len(met) + len(missed)
+        try:
+            asyncio.run(benchmark())
+        except CannotRunError as error:
+            report_not_run(name, str(error))
+        except Exception as error:  # those after it may take an hour, and are still worth having
+            traceback.print_exc()
+            report_not_run(name, f"it failed with {error!r}")
+        else:
+            if len(met) + len(missed) == figures_before:
+                report_not_run(name, "it reported no figure")
+        if stolen := stolen_seconds() - stolen_before:
+            remark(f"the machine's host took {stolen:.1f} s of its cores during {name}")
+    print(f"{len(met)} met, {len(missed)} missed, {len(unmeasured)} not run", flush=True)
+    return 1 if missed else 2 if unmeasured else 0
 
 
 def remark(text: str) -> None:

@@ -27,7 +27,7 @@ from tritonclient.utils import np_to_triton_dtype
 
 import real_models
 import servers
-from benchmarks.harness import Call, closed_loop, medians, open_loop, p99_ms, remark, report, tokens
+from benchmarks.harness import Call, CannotRunError, closed_loop, medians, open_loop, p99_ms, remark, report, tokens
 
 _SET_UPS = "inline", "wide", "narrow"
 
@@ -83,8 +83,7 @@ async def _both() -> AsyncIterator[tuple[dict[str, Any], dict[str, Any]]]:
 
 async def standard_clients() -> None:
     if not servers.has_namespaces():
-        remark("standard_clients is left out, as this user may not make network namespaces")
-        return
+        raise CannotRunError("this user may not make network namespaces, and the peer needs one")
     async with _both() as (ours, theirs):
         for way in "HTTP", "gRPC":
             calls = {"ours": ours[way]("minilm", tokens(1, 128))}

@@ -1,7 +1,6 @@
 """TFLite models, against their engines."""
 
 import asyncio
-import contextlib
 import functools
 from pathlib import Path
 from typing import Any
@@ -39,7 +38,7 @@ async def mediapipe() -> None:
             frame[...] = np.random.default_rng(0).random(frame.shape)
             model, inputs = await runtime.compile(path), {details["name"]: frame}
             calls = {f"LiteRT on {threads}": _litert(path, threads, frame) for threads in sorted({1, CORES})}
-            with contextlib.suppress(RuntimeError):  # it lacks the selfie model's custom operation
+            if name != "selfie":  # OpenVINO lacks its custom operation
                 config = {"PERFORMANCE_HINT": "LATENCY", "EXECUTION_MODE_HINT": "ACCURACY"}
                 request = openvino.Core().compile_model(path, "CPU", config).create_infer_request()
                 calls["OpenVINO"] = functools.partial(request.infer, frame, share_inputs=True)
