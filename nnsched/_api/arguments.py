@@ -95,6 +95,18 @@ def samples(sample: object) -> list[Mapping[str, Any]]:
     return listed
 
 
+def pad(value: object) -> dict[str, bool | int | float]:
+    if not isinstance(value, Mapping | None):
+        raise InvalidRequestError(f"pad is a {type(value).__name__}; expected a mapping from input names to numbers")
+    fillers = {}
+    for name, given in (value or {}).items():
+        number = given.item() if getattr(given, "shape", None) == () else given
+        if not isinstance(number, float) and not (isinstance(number, int) and -(1 << 63) <= number < 1 << 64):
+            raise InvalidRequestError(f"pad gives {name!r} {given!r}; expected one number, of at most 64 bits")
+        fillers[_names("pad", [name])[0]] = number
+    return fillers
+
+
 def load_options(
     signature: object, *, outputs: object = None, shapes: object = None, overridable: object = None
 ) -> LoadOptions:

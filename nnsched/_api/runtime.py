@@ -127,6 +127,7 @@ class Runtime:
         sample: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
         placement: Placement | None = None,
         max_batch: int = 1,
+        pad: Mapping[str, float] | None = None,
         max_queued: int = 1024,
         replicas: int | None = None,
         cache_token: bytes | str | None = None,
@@ -146,6 +147,10 @@ class Runtime:
         With `max_batch`, waiting requests are joined up to that many rows; a model whose results that could change is
         refused. `cache_token` is mixed into the names of its cache entries. `timeout` bounds this call. `signature`
         picks one of a TFLite model's: by default its only one, or "serving_default".
+
+        `pad` is your word that adding each value at the end of that input's free axes, other than the first, changes
+        nothing else. Requests of different lengths then join one batch, and their outputs are cut back. The claim is
+        tested, on the sample or on made-up inputs, and a false one is refused.
 
         `replicas` is the number of devices that it is prepared on, at once and for good. By default it starts on one,
         and spreads to more for as long as its requests keep waiting.
@@ -168,6 +173,7 @@ class Runtime:
                 session=session,
             ),
             max_batch=arguments.count("max_batch", max_batch),
+            pad=arguments.pad(pad),
             replicas=None if replicas is None else arguments.count("replicas", replicas),
             samples=arguments.samples(sample),
             token=arguments.token(cache_token),

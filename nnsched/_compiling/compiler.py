@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -13,6 +13,7 @@ from nnsched import _wire
 from nnsched._cache import Cache
 from nnsched._compiling import retries, samples
 from nnsched._compiling.choosing import Chooser
+from nnsched._compiling.padding import PaddingClaim, with_padding
 from nnsched._compiling.preparation import Preparation
 from nnsched._compiling.reading import Reading
 from nnsched._compiling.retries import Attempt, PlanFailedError, Retries, Trust
@@ -32,6 +33,7 @@ from nnsched._graph import FORMAT_NAMES, Format
 from nnsched._loop import in_thread
 from nnsched._observing.observer import Observer
 from nnsched._os.held import HeldFile
+from nnsched._planning.padding import Padding
 from nnsched._planning.plan import Bars, Choice, Plan, Reason
 from nnsched._planning.report import PlanReport, report_on
 from nnsched._planning.setup import HOME_ENGINES, Inexact, Setup, is_home
@@ -44,7 +46,7 @@ from nnsched._supervision.ownership import Ownership
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Order:
-    """What `compile` was asked for. A later one has the `digest` of what was first compiled.
+    """What `compile` was asked for. A later one has the `digest` and the `padding` of what was first compiled.
 
     That for a fallback has its `bars`. That for checking a device on a request has the first `setup`.
     """
@@ -59,6 +61,7 @@ class Order:
     placement: AskPlacement | None
     deadline: float
     digest: bytes | None = None
+    padding: Padding | None = None
     bars: Bars = frozenset()
     setup: Setup | None = None
 
@@ -126,7 +129,14 @@ class Compiler:
             with self._sharing.least_used_first(devices) as ordered:
                 compiled = await self._build(dataclasses.replace(first, devices=ordered), None)
         options = dataclasses.replace(options, samples=[])
-        again = dataclasses.replace(first, options=options, placement=None, deadline=math.inf, digest=compiled.digest)
+        again = dataclasses.replace(
+            first,
+            options=options,
+            placement=None,
+            deadline=math.inf,
+            digest=compiled.digest,
+            padding=compiled.choice.plan.padding,
+        )
         setup = retries.for_fallbacks(compiled.setup, compiled.choice)
         build = functools.partial(self._build_fallback, again, setup)
         has_choice = len(compiled.choice.plan.devices.union(filter(setup.is_candidate, setup.devices))) > 1
@@ -257,6 +267,7 @@ class Compiler:
             pins=pins,
             options=order.options.prepare,
             batched=order.options.max_batch > 1,
+            pad=order.options.pad,
             token=order.options.token,
             sample=list(map(samples.outline, order.options.samples)),
             format=summary.format,
@@ -306,7 +317,23 @@ class Compiler:
             is_around_a_failure=attempt.setup is not None,
         )
         failures += chooser.failures
-        return choice
+        if not setup.pad:
+            return choice
+        padding = order.padding or await self._test_padding(order, setup, choice.plan, prepare)
+        return msgspec.structs.replace(choice, plan=with_padding(choice.plan, padding))
+
+    async def _test_padding(
+        self, order: Order, setup: Setup, plan: Plan, prepare: Callable[[Plan], Awaitable[PreparedPlan]]
+    ) -> Padding:
+        claim = PaddingClaim(setup.pad, plan, model=order.name, reduced_precision=setup.options.reduced_precision)
+        try:
+            prepared = await prepare(plan)
+        except DeviceFailedError as failure:
+            raise PlanFailedError(failure, setup, plan) from None
+        try:
+            return await claim.test(order.options.samples, functools.partial(self._trials.run, prepared))
+        finally:
+            prepared.retire()
 
     def _preparation(self, order: Order, plan: Plan, file: HeldFile, *, on_trial: bool = False) -> Preparation:
         prepared = self._sharing.prepared(

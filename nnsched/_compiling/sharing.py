@@ -86,7 +86,8 @@ class Sharing:
         for device in sorted({plan.steps[number].device for number in steps}):
             own = {number: needs[number] for number in steps if plan.steps[number].device == device}
             step_sets[device] = self._step_set(device, plan, own, options, ownership=ownership, on_trial=on_trial)
-        scheduled = ScheduledPlan(needs, leans_narrow=options.prepare.preference is Preference.THROUGHPUT)
+        leans_narrow = options.prepare.preference is Preference.THROUGHPUT
+        scheduled = ScheduledPlan(needs, leans_narrow=leans_narrow, padded=plan.padded_axes())
         return PreparedPlan(name, plan, scheduled, step_sets, bars=bars)
 
     def _step_set(

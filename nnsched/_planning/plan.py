@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import msgspec
 
 from nnsched._graph import Control, Format, Header, Operation, Shape, ValueInfo
+from nnsched._planning.padding import Padding
 
 Bars = frozenset[tuple[str, int, str]]  # operations, by subgraph and index, each with a device to keep off
 
@@ -40,6 +41,7 @@ class Step(msgspec.Struct, frozen=True, kw_only=True):
     format: Format = "onnx"
     threads: int = 1
     batches: bool = False  # all its values have the batch as their first axis
+    padding: Padding | None = None  # for the requests of a batch
     token: bytes | None = None
     files: tuple[int, int] = (0, 0)  # how many its driver caches it in
 
@@ -67,6 +69,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     variables: dict[str, str] = {}  # the model's own state, made an input, with the output that has its next value
     defaults: dict[str, tuple[bytes, str, Shape]] = {}  # for those, and for the inputs that a request may leave out
     overridable: tuple[str, ...] = ()  # the file's inputs that have a default, and were made constants
+    padding: Padding | None = None  # as the compile has tested it
     movable: bool = False  # some operation is not pinned
     tolerances: dict[str, float] = {}  # by output, where engines may differ by more than usual
     is_presumed: bool = False  # its one device was not asked whether it supports the model
@@ -95,6 +98,12 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
             ]
 
         return edges(self) == edges(other)
+
+    def padded_axes(self) -> list[list[tuple[int, int]]]:
+        """Those along which the requests of a batch may differ. A place of one is an input's index and a position."""
+        indices = {info.name: index for index, info in enumerate(self.inputs)}
+        axes = [axis for step in self.steps if step.padding for axis in step.padding.axes]
+        return [[(indices[name], position) for name, position in axis.inputs] for axis in axes]
 
     def steps_on(self, device: str) -> list[int]:
         return [number for number, step in enumerate(self.steps) if step.device == device]

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 import msgspec
 
 from nnsched._graph import Format, Shape
+from nnsched._planning.padding import Filler
 from nnsched.driver import Description, PrepareOptions
 
 
@@ -74,6 +75,7 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
     token: bytes | None
     sample: list[dict[str, Shape]]
     format: Format
+    pad: dict[str, Filler] = {}
     barred: list[tuple[str, int, str]] = []
     kept: list[tuple[str, int, str]] = []
     inexact: Inexact = Inexact.AT_NEED

@@ -14,6 +14,7 @@ from nnsched._graph import Header, LoadOptions, Operation, Shape, ValueInfo
 from nnsched._memory.values import Inline, Value
 from nnsched._options import Level, Priority
 from nnsched._os.descriptors import Descriptor, HasDescriptor
+from nnsched._planning.padding import Filler
 from nnsched._planning.report import PlanReport
 from nnsched._planning.setup import DeviceConfig
 from nnsched._text import printable
@@ -89,6 +90,7 @@ class CompileOptions:
     devices: list[str] | None
     prepare: PrepareOptions
     max_batch: int
+    pad: dict[str, Filler]
     replicas: int | None
     samples: list[Mapping[str, Any]]
     token: bytes | None

@@ -7,6 +7,7 @@ import msgspec
 from nnsched import _errors
 from nnsched._graph import LoadOptions, Operation, Shape
 from nnsched._options import Priority
+from nnsched._planning.padding import Filler
 from nnsched._planning.report import PlanReport
 from nnsched._protocol.client import DeviceInfo, Home, ModelInfo, RequestInfo, Role, Target
 from nnsched._protocol.loans import Loan
@@ -15,7 +16,7 @@ from nnsched._timing import Timing
 from nnsched.driver import PrepareOptions
 
 # Raise it with any change to these messages, or to a type that they hold.
-VERSION = 4
+VERSION = 5
 MOST_FILES = 200  # of a model's external data. One message carries at most 253 descriptors.
 
 Topic = Literal["devices", "stats", "status"]
@@ -120,6 +121,7 @@ class Compile(Message, frozen=True):
     devices: list[str] | None
     prepare: PrepareOptions
     max_batch: int
+    pad: dict[str, Filler]
     replicas: int | None
     token: bytes | None
     deadline: float

@@ -1,6 +1,7 @@
 """A plan as the scheduler sees it: its steps, and the ways in which each can be run."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from nnsched._errors import Error
@@ -82,11 +83,18 @@ class StepNeeds:
 class ScheduledPlan:
     """Its steps come each after those that it waits for.
 
-    One that `leans_narrow` takes more threads only to be in time.
+    One that `leans_narrow` takes more threads only to be in time. The requests of a batch may differ along the `padded`
+    axes. Each of those is a list of places in a request's shapes: the index of a shape, and a position in it.
     """
 
-    def __init__(self, steps: tuple[StepNeeds, ...], *, leans_narrow: bool = False) -> None:
-        self.steps, self.leans_narrow = steps, leans_narrow
+    def __init__(
+        self,
+        steps: tuple[StepNeeds, ...],
+        *,
+        leans_narrow: bool = False,
+        padded: Sequence[Sequence[tuple[int, int]]] = (),
+    ) -> None:
+        self.steps, self.leans_narrow, self.padded = steps, leans_narrow, padded
         self.may_spread = self.is_retired = False
         self.waits = [needs.waits for needs in steps]
         self.entries = [step for step, needs in enumerate(steps) if not needs.waits and not needs.nested]

@@ -129,6 +129,7 @@ class ProgramCalls:
                 session=given.session,
             ),
             max_batch=message.max_batch,
+            pad=message.pad,
             replicas=message.replicas,
             samples=samples,
             token=message.token,

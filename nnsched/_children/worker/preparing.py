@@ -54,6 +54,7 @@ def prepare(driver: AdaptedDriver, request: to_worker.Prepare, descriptors: list
                 is_single_use=step.is_single_use,
                 is_at_home=step.is_at_home,
                 masks=step.masks if step.is_guest else None,
+                padding=step.padding,
             )
 
 

@@ -17,7 +17,8 @@ from numpy.typing import NDArray
 
 from nnsched._arrays.conform import converted
 from nnsched._children.adapter import AdaptedDriver
-from nnsched._children.worker import answering, batch, preparing
+from nnsched._children.worker import answering, preparing
+from nnsched._children.worker.batch import Batch
 from nnsched._children.worker.buffers import Buffers
 from nnsched._children.worker.carried import Carried
 from nnsched._children.worker.step import AdaptedStep
@@ -188,8 +189,9 @@ class WorkerLoop:
                 raise DeviceLostError("the step is not prepared")
             inputs = list(map(self._input, job.inputs, itertools.cycle(step.inputs), itertools.repeat(step)))
             offers: list[Any] = [None] * len(step.outputs)
-            if job.rows:
-                inputs = batch.join(inputs, len(step.inputs))
+            batch = Batch(step, inputs, job.rows) if job.rows else None
+            if batch:
+                inputs = batch.inputs()
             else:
                 for index, slot in enumerate(job.slots):
                     if slot is not None and slot.shape is not None:
@@ -211,7 +213,7 @@ class WorkerLoop:
                     self._running = None
             if job.carry:
                 self._carried.keep(job, step, results, offers)
-            return self._place(job, start, step, batch.part(results, job.rows) if job.rows else results, offers)
+            return self._place(job, start, step, batch.part(results) if batch else results, offers)
         except Exception as error:
             if isinstance(error, DeviceLostError):
                 self._carried.clear()  # it may have run out of memory

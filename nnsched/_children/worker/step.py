@@ -13,6 +13,7 @@ from nnsched._children import contract
 from nnsched._errors import DeviceLostError, ExecutionError, describe
 from nnsched._graph import Shape
 from nnsched._memory.values import PACKED, pack
+from nnsched._planning.padding import Padding
 from nnsched._wire import dtype_name
 from nnsched.driver import Level, PreparedStep, StepModel
 
@@ -33,6 +34,7 @@ class AdaptedStep:
         is_single_use: bool = False,
         is_at_home: bool = False,
         masks: Container[str] | None = None,
+        padding: Padding | None = None,
     ) -> None:
         """`check_files` raises if the files that the engine has mapped are not what they were.
 
@@ -50,7 +52,7 @@ class AdaptedStep:
         self.is_spoilt = False
 
         self._model = model  # the engine may point into its weights
-        self.inputs, self.outputs = model.inputs, model.outputs
+        self.inputs, self.outputs, self.padding = model.inputs, model.outputs, padding
         self.dtype_names = [dtype_name(info.dtype) if info.is_numeric else PACKED for info in self.outputs]
         self.can_abort = level >= Level.L4 and _has_own(prepared, "abort")
         self.is_timed = level >= Level.L3 and _has_own(prepared, "timing")
