@@ -1,7 +1,12 @@
-"""OpenVINO, on any of its targets, for ONNX and TFLite models."""
+"""OpenVINO, on any of its targets, for ONNX and TFLite models.
+
+It is imported late. That takes longer than all the rest of a runtime's start, and most programs never use it.
+"""
 
 import ctypes
 import functools
+import importlib.metadata
+import importlib.util
 import math
 import mmap
 import os
@@ -10,7 +15,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
-import openvino as ov
 from numpy.typing import NDArray
 
 from nnsched import driver
@@ -29,11 +33,22 @@ _UNBOUNDED = (1 << 63) - 2
 # It builds kernels for each new shape, of about 125 kB each, and would keep 5,000.
 _KERNELS_KEPT = 512
 _NEVER_FUSED = {"Convolution", "GroupConvolution", "MatMul"}  # into a reduction before them
+# Without one of these, its only target is the CPU: for GPUs, for NPUs, and for either under WSL.
+_DEVICE_FILES = "/dev/dri", "/dev/accel", "/dev/dxg"
+
+if not importlib.util.find_spec("openvino"):
+    raise ModuleNotFoundError("No module named 'openvino'")
+
+
+@functools.cache
+def _ov() -> Any:
+    import openvino
+
+    return openvino
 
 
 class OpenVinoDriver(driver.Driver):
     def __init__(self, target: str = "CPU") -> None:
-        self._core = ov.Core()
         available = ["CPU"] if target == "CPU" else self._core.available_devices
         if target not in available and f"{target}.0" not in available:  # they are numbered where there are several
             raise driver.UnsupportedError(f"OpenVINO has no target {target!r}, only {', '.join(available)}")
@@ -42,7 +57,9 @@ class OpenVinoDriver(driver.Driver):
     @classmethod
     def discover(cls) -> Mapping[str, Mapping[str, Any]]:
         """It lists every vendor's OpenCL GPU, but is made for Intel's."""
-        core = ov.Core()
+        if not any(map(os.path.exists, _DEVICE_FILES)):
+            return {"openvino": {"target": "CPU"}}
+        core = _ov().Core()
         return {
             "openvino" if target == "CPU" else f"openvino-{target.lower()}": {"target": target}
             for target in core.available_devices
@@ -53,9 +70,11 @@ class OpenVinoDriver(driver.Driver):
     def preload(cls) -> None:
         import onnx  # noqa: F401
 
+        _ov()
+
     def describe(self) -> driver.Description:
         return driver.Description(
-            version=ov.__version__,
+            version=_version(),
             type="cpu" if self._target == "CPU" else "gpu" if self._target.startswith("GPU") else "accelerator",
             level=driver.Level.L5,
             extensions=("com.microsoft", "org.openvinotoolkit"),
@@ -102,6 +121,10 @@ class OpenVinoDriver(driver.Driver):
         load = functools.partial(self._core.import_model, _tensor(blob), self._target, self._config(options))
         return _Step(files, lambda _: load(), self._raise_if_at_fault)
 
+    @functools.cached_property
+    def _core(self) -> Any:
+        return _ov().Core()
+
     def _raise_if_at_fault(self, error: Exception) -> None:
         if self._target == "CPU":
             raise_if_out_of_memory(error)
@@ -110,6 +133,7 @@ class OpenVinoDriver(driver.Driver):
 
     @functools.cached_property
     def _trial(self) -> Any:
+        ov = _ov()
         x = ov.opset13.parameter([2], np.float32)
         return self._core.compile_model(ov.Model([ov.opset13.relu(x)], [x]), self._target)
 
@@ -130,6 +154,7 @@ class OpenVinoDriver(driver.Driver):
     @functools.cached_property
     def _saturates(self) -> bool:
         """Without VNNI, it adds pairs of 8-bit products in 16 bits, which they overflow. Trying is the surest test."""
+        ov = _ov()
         ops, ones = ov.opset13, np.ones((1, 64, 1, 1), np.float32)
         x = ops.parameter(ones.shape, np.float32)
         quantised = ops.fake_quantize(x, *map(np.float32, (0, 1, 0, 1)), 256)
@@ -166,7 +191,7 @@ class OpenVinoDriver(driver.Driver):
         """`ranks` has an entry for each input, used where the step leaves the rank open."""
         if step.format == "tflite":
             return _read_tflite(step)
-        import onnx  # late, so that looking for devices is quick
+        import onnx
 
         proto = onnx.ModelProto.FromString(step.graph)
         base = np.frombuffer(step.weights, np.uint8).ctypes.data
@@ -182,8 +207,16 @@ class OpenVinoDriver(driver.Driver):
         return self._core.read_model(proto.SerializeToString())
 
 
+def _version() -> str:
+    try:
+        return importlib.metadata.version("openvino")
+    except importlib.metadata.PackageNotFoundError:  # it was installed from an archive
+        return str(_ov().__version__)
+
+
 def _is_quantised(graph: Any) -> bool:
-    return any(port.element_type in (ov.Type.i8, ov.Type.u8) for node in graph.get_ops() for port in node.outputs())
+    narrow = _ov().Type.i8, _ov().Type.u8
+    return any(port.element_type in narrow for node in graph.get_ops() for port in node.outputs())
 
 
 def _unfuse_reductions(graph: Any) -> None:
@@ -206,7 +239,7 @@ def _unfuse_reductions(graph: Any) -> None:
             constants = (source.partial_shape for source in sources if source.node.name not in variable)
             if any(shape.is_dynamic or math.prod(shape.to_shape()) > 1 for shape in constants):
                 exposed[reduction.name] = reduction
-    graph.add_results([ov.opset13.result(reduction) for reduction in exposed.values()])
+    graph.add_results([_ov().opset13.result(reduction) for reduction in exposed.values()])
 
 
 def _read_tflite(step: driver.StepModel) -> Any:
@@ -228,7 +261,7 @@ def _read_tflite(step: driver.StepModel) -> Any:
 
 @functools.cache
 def _tflite_front_end() -> Any:
-    return ov.frontend.FrontEndManager().load_by_framework("tflite")
+    return _ov().frontend.FrontEndManager().load_by_framework("tflite")
 
 
 def _stays_exact(step: driver.StepModel) -> bool:
@@ -348,4 +381,4 @@ def _shape_to_bind(port: Any, input_names: set[str]) -> tuple[int, ...] | None:
 
 
 def _tensor(array: NDArray[Any]) -> Any:
-    return ov.Tensor(array, shared_memory=bool(array.size and array.ndim))
+    return _ov().Tensor(array, shared_memory=bool(array.size and array.ndim))

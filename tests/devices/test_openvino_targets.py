@@ -28,6 +28,7 @@ def core(monkeypatch):
     core.get_property = lambda target, name: PROPERTIES[target].get(name, PROPERTIES[target])
     core.compile_model = lambda model, target, config=None: real.compile_model(model, "CPU")
     monkeypatch.setattr(ov, "Core", lambda: core)
+    monkeypatch.setattr("nnsched_devices.openvino._DEVICE_FILES", ["/dev/null"])
     return core
 
 
