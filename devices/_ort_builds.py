@@ -1,11 +1,13 @@
 """ONNX Runtime's builds are separate packages that install the same files, so pip lets each overwrite the last."""
 
+import functools
 import importlib.metadata
 from pathlib import Path
 
 import onnxruntime as ort
 
 
+@functools.cache
 def rival_builds() -> tuple[str, ...]:
     """What to tell the user, if there are several."""
     installed = map(importlib.metadata.PathDistribution, Path(ort.__file__).parents[1].glob("onnxruntime*.dist-info"))

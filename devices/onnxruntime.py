@@ -53,6 +53,17 @@ class OnnxRuntimeDriver(driver.Driver):
                 found[name] = {"provider": provider, "index": index}
         return found
 
+    @classmethod
+    def preload(cls) -> None:
+        """A process's first session builds the table of all kernels, which workers can share. It starts no thread."""
+        rival_builds()
+        settings = ort.SessionOptions()
+        settings.intra_op_num_threads = 1
+        with contextlib.suppress(ImportError, FileNotFoundError):  # a build may leave its examples out
+            from onnxruntime.datasets import get_example
+
+            Provider(CPU, 0, None).session(get_example("sigmoid.onnx"), settings)
+
     def describe(self) -> driver.Description:
         provider = self._provider
         return driver.Description(

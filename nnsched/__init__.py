@@ -21,6 +21,7 @@ def _is_imported_by_a_program() -> bool:
 # These take a quarter of a second. A program spends that now, as its first use of a name is often on an event loop.
 # `nnsched exec` and the children need few of them or none, and get each when they ask for it.
 if _is_imported_by_a_program():
+    _import("nnsched._supervision.root").start_spare()
     from nnsched._api.blocking import BlockingRuntime
     from nnsched._api.buffer import DeviceBuffer
     from nnsched._api.defaults import defaults

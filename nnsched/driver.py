@@ -12,6 +12,7 @@ import abc
 import functools
 import importlib.metadata
 import math
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Literal, Protocol
 
@@ -330,9 +331,14 @@ def find_driver(name: str) -> type[Driver]:
     return _import_driver(name)
 
 
-@functools.cache  # so that a worker inherits the answer
+@functools.cache  # so that each child inherits the answer, which takes reading a file of every package
+def _entry_points(path: tuple[str, ...]) -> importlib.metadata.EntryPoints:
+    return importlib.metadata.entry_points(group=_GROUP)
+
+
+@functools.cache
 def _import_driver(name: str) -> type[Driver]:
-    entries = importlib.metadata.entry_points(group=_GROUP)
+    entries = _entry_points(tuple(sys.path))
     if name not in entries.names:
         raise UnsupportedError(f"no driver is named {name!r}; installed: {', '.join(installed_drivers())}")
     entry = entries[name]

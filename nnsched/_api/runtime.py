@@ -23,7 +23,7 @@ from nnsched._api.model import CompiledModel
 from nnsched._api.requests.submitting import Submitter
 from nnsched._api.settings import checked_settings
 from nnsched._api.source import ModelLike, Placement, SessionModel, ask_placement, model_data, model_name
-from nnsched._connection import CompileOptions, DeviceInfo
+from nnsched._connection import CompileOptions, DeviceInfo, dismiss_spare
 from nnsched._connection.core import Core
 from nnsched._connection.interface import Connection
 from nnsched._connection.local import LocalConnection
@@ -71,6 +71,7 @@ class Runtime:
         The default `path` is NNSCHED_SOCKET, or else a socket in the user's runtime folder. If the server
         goes, requests fail with a `ClosedError` that is `transient`, and the models work again when it is back.
         """
+        dismiss_spare()
         return cls._over(RemoteConnection(path, logger))
 
     @classmethod

@@ -25,7 +25,7 @@ def read_arrays(path: str | os.PathLike[str]) -> NDArray[Any] | dict[str, NDArra
         raise InvalidRequestError(f"{path} is not a whole .npy or .npz file of plain arrays") from None
 
 
-def random_array(info: ValueInfo, shape: Shape, generator: np.random.Generator) -> NDArray[Any]:
+def random_array(info: ValueInfo, shape: Shape, generator: "np.random.Generator") -> NDArray[Any]:
     """Floats are in [0, 1). Integers are 0 or 1, as suits an index or a mask."""
     try:
         if info.dtype.kind == "O":

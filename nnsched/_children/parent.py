@@ -12,11 +12,12 @@ import sys
 from collections.abc import Callable
 from typing import NoReturn
 
+from nnsched import _wire
 from nnsched._errors import ResourceExhaustedError
 from nnsched._os import process as linux
-from nnsched._protocol import messages, to_parent
+from nnsched._protocol import messages, to_parent, to_worker
 from nnsched._protocol.channel import BlockingEnd
-from nnsched.driver import find_driver
+from nnsched.driver import _entry_points, find_driver
 
 # Gets the kind of child, its parent, and its two channels.
 Become = Callable[[to_parent.ChildKind, int, int, int], NoReturn]
@@ -24,6 +25,9 @@ Become = Callable[[to_parent.ChildKind, int, int, int], NoReturn]
 
 def serve(control_fd: int, jobs_fd: int, become: Become) -> None:
     control = BlockingEnd(control_fd, to_parent.Request)
+    # Once for all the children. msgspec keeps what it works out about each class.
+    _entry_points(tuple(sys.path))
+    _wire.decoder(to_worker.Request), _wire.decoder(to_worker.JobRequest)
     for request in control:
         with contextlib.ExitStack() as opened:
             descriptors: list[int] = []

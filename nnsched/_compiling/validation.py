@@ -17,7 +17,8 @@ from nnsched._protocol import messages, to_helper
 from nnsched._protocol.channel import BlockingEnd
 from nnsched._protocol.client import ModelData
 from nnsched._supervision.process import describe_end
-from nnsched._supervision.spawner import start_child
+from nnsched._supervision.root import start_child
+from nnsched._supervision.spawner import check_interpreter
 
 # Starting it takes far longer than most models do, so it waits this long for the next.
 _LINGER = 1.0
@@ -74,6 +75,7 @@ class _Validator:
 
 @contextlib.contextmanager
 def _helper() -> Iterator[tuple[subprocess.Popen[bytes], BlockingEnd]]:
+    check_interpreter()
     try:
         ours, theirs = socket.socketpair()
         with ours, theirs, socket.socket(socket.AF_UNIX) as unused:

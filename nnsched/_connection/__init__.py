@@ -23,6 +23,7 @@ from nnsched._protocol.client import (
     Target,
     execution_numbers,
 )
+from nnsched._supervision.root import dismiss_spare
 
 __all__ = [
     "AskPlacement",
@@ -45,5 +46,6 @@ __all__ = [
     "Success",
     "Target",
     "check_model",
+    "dismiss_spare",
     "execution_numbers",
 ]

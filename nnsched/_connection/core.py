@@ -125,7 +125,7 @@ class Core:
         folder = settings.cache_folder
         cache = Cache(Path(os.fsdecode(folder)), settings.cache_limit) if folder else None
         self._helpers = Helpers(spawner=spawner, errands=dispatcher, tasks=tasks)
-        for config, files, description in await find_devices(spawner, settings.devices):
+        for config, files, description in await find_devices(spawner, dispatcher, settings.devices):
             self.devices[config.name] = DeviceWorkers(
                 config, files, description, listener=dispatcher, loop=loop, spawner=spawner, tasks=tasks
             )

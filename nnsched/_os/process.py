@@ -65,18 +65,6 @@ def kill(pidfd: int) -> None:
     send_signal(pidfd, signal.SIGKILL)
 
 
-def kill_group(leader: int) -> None:
-    """The leader must not have been reaped, or its number might be another's."""
-    with contextlib.suppress(ProcessLookupError):
-        os.killpg(leader, signal.SIGKILL)
-
-
-def wait_without_reaping(child: int) -> None:
-    """Until it has ended. Its exit status is left for another thread."""
-    with contextlib.suppress(ChildProcessError):
-        os.waitid(os.P_PID, child, os.WEXITED | os.WNOWAIT)
-
-
 def is_stopped(pid: int) -> bool:
     with contextlib.suppress(OSError):
         return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2].startswith(b"T")
@@ -134,16 +122,6 @@ def cpu_seconds(pid: int) -> float | None:
     with contextlib.suppress(OSError):
         return time.clock_gettime(~pid << 3 | 2)  # the clock that clock_getcpuclockid(3) gives
     return None
-
-
-@contextlib.contextmanager
-def sigterm_blocked() -> Iterator[None]:
-    """For this thread. A child that it starts meanwhile has the signal blocked from its first instruction."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def outlive_sigterm() -> None:

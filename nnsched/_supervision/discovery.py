@@ -1,4 +1,4 @@
-"""Finds out what devices there are. No process is left of that."""
+"""Finds out what devices there are."""
 
 import contextlib
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from nnsched._loop import in_thread
 from nnsched._os.descriptors import HasDescriptor
 from nnsched._planning.setup import HOME_ENGINES, DeviceConfig, is_home
 from nnsched._protocol import messages, to_worker
-from nnsched._supervision.process import Process
+from nnsched._supervision.process import Errands, Process
 from nnsched._supervision.spawner import Spawner
 from nnsched.driver import Description, installed_drivers
 
@@ -18,7 +18,7 @@ Configured = tuple[DeviceConfig, Sequence[HasDescriptor]]
 Found = tuple[DeviceConfig, Sequence[HasDescriptor], Description]
 
 
-async def find_devices(spawner: Spawner, given: Sequence[Configured] | None) -> list[Found]:
+async def find_devices(spawner: Spawner, errands: Errands, given: Sequence[Configured] | None) -> list[Found]:
     """With none `given`, all that the drivers find, but for any other than the home engine that fails."""
     drivers = [] if given else await in_thread(installed_drivers)
     wanted: Sequence[Configured | str] = given or drivers
@@ -27,7 +27,7 @@ async def find_devices(spawner: Spawner, given: Sequence[Configured] | None) -> 
     async def find(place: int, each: Configured | str) -> None:
         title = f"driver {each!r}" if isinstance(each, str) else f"the worker of {each[0].name!r}"
         try:
-            finder = await spawner.spawn("finder", title)
+            finder = await spawner.spawn_finder(each if isinstance(each, str) else each[0].driver, title, errands)
             try:
                 outcomes[place] = await (_discover(finder, each) if isinstance(each, str) else _describe(finder, each))
             finally:

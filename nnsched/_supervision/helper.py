@@ -79,7 +79,7 @@ class Helper:
 
     async def _start(self) -> Process:
         self._configured.clear()
-        process = await self._spawner.spawn("helper", "the helper process", self._note)
+        process = await self._spawner.spawn_helper(self._note)
         if self._is_dismissed:
             process.kill()
         return process

@@ -1,17 +1,12 @@
 """Starts child processes, and makes sure that they end.
 
-Only one, the *root*, is started anew. Helpers are forked from it, and so is a *parent* for each driver in use, which
-imports the engine. Workers are forked from those. The kernel kills each process when the one above it ends.
+Only one, the *root*, is started anew. A *parent* for each driver in use is forked from it, and imports the engine.
+Workers are forked from those. The kernel kills each process when the one above it ends.
 """
 
-import concurrent.futures
 import contextlib
 import functools
-import os
 import socket
-import subprocess
-import sys
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -20,9 +15,11 @@ from anyio.abc import TaskGroup
 from nnsched._errors import DeviceLostError, Error, ResourceExhaustedError, UnsupportedError
 from nnsched._loop import Tasks, in_thread
 from nnsched._os import process as linux
+from nnsched._planning.setup import HOME_ENGINES
 from nnsched._protocol import messages, questions, to_helper, to_parent, to_worker
 from nnsched._protocol.async_end import AsyncEnd
 from nnsched._protocol.to_parent import ChildKind
+from nnsched._supervision import root
 from nnsched._supervision.on_demand import OnDemand
 from nnsched._supervision.process import Errands, Process
 
@@ -33,37 +30,16 @@ _MESSAGES: dict[ChildKind, tuple[object, object]] = {
     "parent": (to_parent.Reply, messages.Ok),
     "worker": (to_worker.Reply, to_worker.JobReply),
 }
-_ENVIRONMENT = {
-    "ORT_DISABLE_TELEMETRY": "1",
-    "OPENVINO_TELEMETRY_OPTOUT": "1",
-    # numpy would start a thread for each core. They spin, and a process that has threads cannot be forked.
-    "OPENBLAS_NUM_THREADS": "1",
-    "NNSCHED_EXEC": "",  # a worker's sessions are the engine's own, even under `nnsched exec`
-}
-_SECONDS_A_PARENT_STAYS = 3  # after its last worker
+_SECONDS_A_PARENT_STAYS = 3  # after its last child
+# Nearly every runtime needs this engine at once, in a finder, a helper and a worker. So they share one import of it.
+_USUAL_DRIVER = HOME_ENGINES["onnx"].driver
 
 
-def start_child(kind: ChildKind, control: int, jobs: int, output: int) -> subprocess.Popen[bytes]:
-    """The kernel kills it when the *thread* that calls this ends, which covers SIGKILL of the caller."""
-    if getattr(sys, "frozen", False) or "__compiled__" in globals() or not sys.executable:
+def check_interpreter() -> None:
+    if not root.has_interpreter():
         raise UnsupportedError(
             "nnsched starts its workers with a Python interpreter, and a frozen application (PyInstaller, cx_Freeze, "
             "Nuitka) has none: it would launch itself again; ship a virtual environment instead"
-        )
-    command = [sys.executable, "-P", "-m", "nnsched._children.main", kind, str(os.getpid()), str(control), str(jobs)]
-    # The child finds nnsched and the drivers wherever the caller did.
-    environment = os.environ | _ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-    # Some libraries, such as onnxruntime-extensions, set this on import. Models would then be parsed in pure Python.
-    environment.pop("PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION", None)
-    with linux.sigterm_blocked():
-        return subprocess.Popen(
-            command,
-            env=environment,
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            pass_fds=(control, jobs),
-            process_group=0,  # out of reach of the terminal's Ctrl-C and `fg`
         )
 
 
@@ -74,7 +50,7 @@ def _ignore(message: object) -> None:
 class Spawner:
     def __init__(self, group: TaskGroup, tasks: Tasks) -> None:
         self._group, self._tasks = group, tasks
-        self._starts: list[concurrent.futures.Future[subprocess.Popen[bytes]]] = []
+        self._starts: list[root.Root] = []
         self._root = OnDemand(self._start_root, tasks)
         self._parents: dict[str, OnDemand[Process]] = {}  # by driver
         self._seconds_unused: dict[str, int] = {}
@@ -84,19 +60,28 @@ class Spawner:
     def processes(self) -> list[Process]:
         return [process for process in self._parent_of if not process.is_doomed]
 
-    async def spawn(self, kind: ChildKind, title: str, on_job_message: Callable[[Any], None] = _ignore) -> Process:
+    async def spawn_finder(self, driver: str, title: str, errands: Errands) -> Process:
         """`title` names the child in errors. It runs until it is killed, or the task group is cancelled.
 
-        Call this in one of the runtime's own tasks: a child whose caller was cancelled would never be reaped.
+        Call these in one of the runtime's own tasks: a child whose caller was cancelled would never be reaped.
         """
-        return await self._spawn_from(self._root, kind, title, on_job_message)
+        source = self._parent(driver, errands) if driver == _USUAL_DRIVER else self._root
+        return await self._spawn_from(source, "finder", title, _ignore)
+
+    async def spawn_helper(self, on_job_message: Callable[[Any], None]) -> Process:
+        usual = self._parents.get(_USUAL_DRIVER)
+        source = usual if usual and usual.running else self._root
+        return await self._spawn_from(source, "helper", "the helper process", on_job_message)
 
     async def spawn_worker(
         self, driver: str, title: str, on_job_message: Callable[[Any], None], errands: Errands
     ) -> Process:
+        return await self._spawn_from(self._parent(driver, errands), "worker", title, on_job_message)
+
+    def _parent(self, driver: str, errands: Errands) -> OnDemand[Process]:
         if driver not in self._parents:
             self._parents[driver] = OnDemand(functools.partial(self._start_parent, driver, errands), self._tasks)
-        return await self._spawn_from(self._parents[driver], "worker", title, on_job_message)
+        return self._parents[driver]
 
     async def _spawn_from(
         self, source: OnDemand[Process], kind: ChildKind, title: str, on_job_message: Callable[[Any], None]
@@ -124,11 +109,10 @@ class Spawner:
     def close(self) -> None:
         # Any that is alive was still starting when the event loop was torn down.
         for start in self._starts:
-            if not start.exception():
-                _end_root(start.result())
+            start.end()
 
     async def _start_parent(self, driver: str, errands: Errands) -> Process:
-        parent = await self.spawn("parent", f"the process that imports driver {driver!r}")
+        parent = await self._spawn_from(self._root, "parent", f"the process that imports driver {driver!r}", _ignore)
         with errands.errand(parent):
             if (await parent.call(to_parent.Preload(driver)).result(messages.Found)).found:
                 return parent
@@ -171,64 +155,37 @@ class Spawner:
 
     async def _start_root(self) -> Process:
         title = "the process that starts the others"
-        with contextlib.ExitStack() as ours, contextlib.ExitStack() as theirs:
+        check_interpreter()
+        with contextlib.ExitStack() as on_failure:
             try:
                 linux.check_kernel()
-                near, far = [], []
-                for one, other in (socket.socketpair() for _ in ("control", "jobs", "output")):
-                    near.append(ours.enter_context(one))
-                    far.append(theirs.enter_context(other).fileno())
-                self._starts = [*self._starts[-1:], start := _start_on_own_thread(*far)]
-                child = await in_thread(start.result)
-                theirs.close()  # which leaves a descriptor for the next line
+                self._starts = [*self._starts[-1:], start := root.take()]
+                for end in start.ends:
+                    on_failure.enter_context(end)
+                child = start.started.result() if start.started.done() else await in_thread(start.started.result)
                 pidfd = linux.open_pidfd(child.pid)
             except OSError as error:
                 raise ResourceExhaustedError(f"cannot start {title}: {error}") from None
-            ours.pop_all()
+            on_failure.pop_all()
 
-        async def reap() -> int:
-            return _end_root(child)
+        async def reap() -> int | None:
+            return start.end()
 
-        root = Process(
+        control, jobs, output = start.ends
+        process = Process(
             title,
             pid=child.pid,
             pidfd=pidfd,
-            control=AsyncEnd(near[0], to_parent.Reply, takes_descriptors=True),
-            jobs=AsyncEnd(near[1], messages.Ok),
-            output=near[2],
+            control=AsyncEnd(control, to_parent.Reply, takes_descriptors=True),
+            jobs=AsyncEnd(jobs, messages.Ok),
+            output=output,
             on_job_message=_ignore,
             reap=reap,
             goes_last=True,
         )
-        self._watch(root, None)
-        return root
+        self._watch(process, None)
+        return process
 
     def _watch(self, process: Process, parent: Process | None) -> None:
         self._parent_of[process] = parent
         self._group.start_soon(process.serve)
-
-
-def _start_on_own_thread(control: int, jobs: int, output: int) -> concurrent.futures.Future[subprocess.Popen[bytes]]:
-    """The root dies with the thread that starts it, so that one lives as long as the root does.
-
-    It is a daemon, since Python ends the threads of a pool, and waits for any others, once the main thread returns.
-    """
-    start: concurrent.futures.Future[subprocess.Popen[bytes]] = concurrent.futures.Future()
-
-    def start_and_outlive() -> None:
-        try:
-            child = start_child("parent", control, jobs, output)
-        except Exception as error:
-            start.set_exception(error)
-        else:
-            start.set_result(child)
-            linux.wait_without_reaping(child.pid)
-
-    threading.Thread(target=start_and_outlive, name="nnsched-spawner", daemon=True).start()
-    return start
-
-
-def _end_root(child: subprocess.Popen[bytes]) -> int:
-    if child.returncode is None:
-        linux.kill_group(child.pid)
-    return child.wait()

@@ -47,7 +47,7 @@ def pids(runtime, name="onnxruntime"):
 async def test_nothing_runs_that_is_not_needed():
     others = processes.descendants()
     async with nnsched.Runtime() as runtime:
-        assert len(processes.descendants() - others) == 1
+        await idle_until(runtime, lambda: len(processes.descendants() - others) == 1)
         assert {"onnxruntime", "openvino", "litert", "reference"} <= runtime.devices.keys()
         assert all(info.version and (info.status, info.pids) == ("available", ()) for info in runtime.devices.values())
         model = await runtime.compile(RELU)
