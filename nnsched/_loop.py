@@ -6,8 +6,8 @@ import contextlib
 import os
 import sys
 import threading
-from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any, TypeVar
+from collections.abc import Callable, Coroutine, Generator
+from typing import Any, Protocol, TypeVar
 
 import anyio
 from anyio.abc import TaskGroup
@@ -27,6 +27,28 @@ def _count_fork() -> None:
 os.register_at_fork(after_in_child=_count_fork)
 
 
+class Waiter(Protocol):
+    """For one task to await. It is `done` too if that task has been cancelled."""
+
+    def done(self) -> bool: ...
+    def set_result(self, result: None, /) -> None: ...
+    def __await__(self) -> Generator[Any, None, object]: ...
+
+
+class _TrioWaiter:
+    def __init__(self) -> None:
+        self._event = anyio.Event()
+
+    def done(self) -> bool:
+        return self._event.is_set()
+
+    def set_result(self, result: None, /) -> None:
+        self._event.set()
+
+    def __await__(self) -> Generator[Any, None, object]:
+        return self._event.wait().__await__()
+
+
 class Loop:
     """The event loop that is running where this is built."""
 
@@ -36,6 +58,7 @@ class Loop:
         self._asyncio = asyncio._get_running_loop()
         trio = sys.modules.get("trio")
         self._trio: Any = trio if trio and trio.lowlevel.in_trio_task() else None
+        self.waiter: Callable[[], Waiter] = _TrioWaiter if self._trio else asyncio.Future
         if self._trio:
             self._schedule = self._trio.lowlevel.current_trio_token().run_sync_soon
             self.time: Callable[[], float] = self._trio.current_time
@@ -53,14 +76,6 @@ class Loop:
             raise WrongLoopError(
                 "this Runtime belongs to another thread, event loop or process; BlockingRuntime serves any thread"
             )
-
-    def waiter(self) -> tuple[Awaitable[object], Callable[[], None]]:
-        """Something for one task to await, and what ends the wait."""
-        if self._trio:
-            event = self._trio.Event()
-            return event.wait(), event.set
-        future: asyncio.Future[None] = asyncio.Future()
-        return future, lambda: None if future.done() else future.set_result(None)
 
     def call_soon(self, function: Callable[[], None]) -> None:
         """From any thread or finaliser. Does nothing once the loop has ended."""

@@ -33,9 +33,9 @@ from nnsched._notice import GREETING, MARK
 from nnsched._os.descriptors import Memfd, write_whole
 from nnsched._protocol import to_server
 from nnsched._protocol.channel import Framer, frame
-from nnsched._protocol.client import RequestInfo
 from nnsched._protocol.link import Packet
 from nnsched._protocol.messages import Failure
+from nnsched._terms import Terms
 from nnsched.driver import PrepareOptions
 
 Kind = Callable[[Path, Event], None]
@@ -198,7 +198,7 @@ def never_read_answers(program: RawProgram, stop: Event) -> None:
 
 def send_huge_messages(program: RawProgram, stop: Event) -> None:
     """Just small enough to be taken, and as slow to decode as may be."""
-    request = RequestInfo(0.0, nnsched.Priority.MEDIUM, math.inf, None)
+    request = Terms(0.0, nnsched.Priority.MEDIUM, math.inf, None)
     unsent = to_server.Unsent(-1, request, Failure("Error", ""), {f"{n:x}": 0.0 for n in range(130_000)})
     pour(program.end, itertools.repeat(frame(Packet([unsent]))), stop)
 

@@ -4,6 +4,7 @@ import os
 import pytest
 
 import nnsched
+from nnsched._api.execution import ExecutionRecord
 from tests.serving import OwnServer
 
 
@@ -29,14 +30,14 @@ class Gate:
 
 async def cancelled_as_it_succeeds(runtime, running):
     """Cancels the task that awaits `running` after the runtime has ended it well, but before that task resumes."""
-    client, task = runtime._client, asyncio.ensure_future(running)
+    task, ended = asyncio.ensure_future(running), ExecutionRecord.ended
 
-    def execution_ended(execution, outcome):
-        del client.execution_ended
-        client.execution_ended(execution, outcome)
+    def cancel_after(record, outcome):
+        ExecutionRecord.ended = ended
+        ended(record, outcome)
         assert not isinstance(outcome, nnsched.Error)
         task.cancel()
 
-    client.execution_ended = execution_ended
+    ExecutionRecord.ended = cancel_after
     with pytest.raises(asyncio.CancelledError):
         await task

@@ -25,6 +25,8 @@ def duration(name: str, value: float | None) -> float:
     """Seconds, with None as infinity."""
     if value is None:
         return math.inf
+    if (type(value) is float or type(value) is int) and 0 <= value <= _YEAR:  # the full check takes a while
+        return value
     seconds = _number(name, value)
     if seconds < 0 or _YEAR < seconds < math.inf:
         raise InvalidRequestError(f"{name} is {value!r}; expected seconds from 0 to a year, or None")
@@ -48,6 +50,13 @@ def choice(name: str, value: object, kind: type[Choice]) -> Choice:
     except (KeyError, ValueError):
         expected = ", ".join(f"{kind.__name__}.{member.name} ({member.name.lower()!r})" for member in kind)
         raise InvalidRequestError(f"{name} is {value!r}; expected one of {expected}") from None
+
+
+def key(name: str, value: object) -> None:
+    try:
+        hash(value)
+    except TypeError:
+        raise InvalidRequestError(f"{name} is a {type(value).__name__}; expected a hashable key") from None
 
 
 def count(name: str, value: object) -> int:

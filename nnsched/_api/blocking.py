@@ -16,7 +16,6 @@ from nnsched._api.execution import ExecutionRecord, PendingOutput
 from nnsched._api.fence import Fence
 from nnsched._api.model import CompiledModel, submitter_of
 from nnsched._api.portal import Portal
-from nnsched._api.requests.submitting import Terms
 from nnsched._api.result import Result
 from nnsched._api.runtime import Runtime
 from nnsched._api.source import ModelLike
@@ -147,17 +146,18 @@ class BlockingModel:
 
     def submit(self, inputs: Mapping[str, Any], **options: Any) -> "BlockingExecution":
         """As `CompiledModel.submit`."""
-        record = self._portal.call(self._submitter.submit, _unwrapped(inputs), self._terms(options))
+        record = self._begin(options)
+        self._portal.call(self._submitter.submit, record, _unwrapped(inputs))
         return BlockingExecution(self._portal, record, options.get("into"))
 
     def run(self, inputs: Mapping[str, Any], **options: Any) -> Result:
         """As `CompiledModel.run`."""
-        running = self._portal.start(self._submitter.run, _unwrapped(inputs), self._terms(options))
+        running = self._portal.start(self._submitter.run, self._begin(options), _unwrapped(inputs))
         del inputs  # or the traceback of an error would hold them
         return _rewrapped(self._portal.wait(running), options.get("into"))
 
-    def _terms(self, options: Mapping[str, Any]) -> Terms:
-        return self._submitter.terms(**{**options, "into": _unwrapped(options.get("into"))}, depth=2)
+    def _begin(self, options: Mapping[str, Any]) -> ExecutionRecord:
+        return self._submitter.begin(**{**options, "into": _unwrapped(options.get("into"))}, depth=2)
 
     def close(self) -> None:
         """As `CompiledModel.aclose`."""
@@ -176,7 +176,7 @@ def run_unless(
     cancelled = f"a request to {model.name} was cancelled"
     if is_unwanted():
         raise ExecutionCancelledError(cancelled)
-    running = model._portal.start(model._submitter.run, inputs, model._terms(options))
+    running = model._portal.start(model._submitter.run, model._begin(options), inputs)
     try:
         while not concurrent.futures.wait([running], _SECONDS_BETWEEN_LOOKS).done:
             if is_unwanted():

@@ -1,12 +1,13 @@
 """What the public objects of one runtime share: its connection, and the requests that are under way on it."""
 
+from collections.abc import Iterator
 from typing import Protocol
 
 from nnsched._api.execution import ExecutionRecord
 from nnsched._api.names import ModelNames
-from nnsched._connection import ModelInfo, PlanReport, Request, Success
+from nnsched._connection import ModelInfo, PlanReport
 from nnsched._connection.interface import Connection
-from nnsched._errors import ClosedError, Error, duplicate, internal_error
+from nnsched._errors import ClosedError, Error, duplicate
 from nnsched._loop import Loop
 
 NOT_STARTED = "the runtime has not been started; use `async with`, or `await runtime.start()`"
@@ -16,13 +17,12 @@ class ModelListener(Protocol):
     @property
     def info(self) -> ModelInfo: ...
 
-    def execution_started(self, execution: int) -> None: ...
     def plan_changed(self, plan: PlanReport) -> None: ...
     def closed(self, reason: str) -> None: ...
 
 
 class Client:
-    """It hears what the connection says, and passes that on to the models and the executions."""
+    """It hears what the connection says, and passes that on to the models."""
 
     loop: Loop
 
@@ -32,7 +32,7 @@ class Client:
         self.closed_by: Error | None = None
         self.servers_lost = 0
         self._models: dict[int, ModelListener] = {}
-        self._executions: dict[int, ExecutionRecord] = {}
+        self.executions: dict[int, ExecutionRecord] = {}  # each takes itself out as it ends
 
     async def open(self) -> None:
         self.loop, self.has_started = Loop(), True
@@ -60,30 +60,13 @@ class Client:
 
     def producer(self, execution: int | None, consumer: ModelInfo) -> ExecutionRecord | None:
         """That execution, if the runtime has it under way, and could hand its end to a request to that model."""
-        record = None if execution is None else self._executions.get(execution)
+        record = None if execution is None else self.executions.get(execution)
         is_open = self.connection.is_open
         return record if record and is_open(record.model.number) and is_open(consumer.number) else None
 
-    def execution_of(self, model: int) -> ExecutionRecord | None:
-        """The latest that is under way."""
-        return next((each for each in reversed(self._executions.values()) if each.model.number == model), None)
-
-    def submit(self, record: ExecutionRecord, request: Request) -> None:
-        self._executions[record.number] = record
-        try:
-            self.connection.submit(record.model.number, request)
-        except Exception as error:
-            self.execution_ended(record.number, failure := internal_error(f"a request to {record.model.name}", error))
-            self.connection.stop(record.number, failure)
-
-    def execution_started(self, execution: int) -> None:
-        if (record := self._executions.get(execution)) and (model := self._models.get(record.model.number)):
-            model.execution_started(execution)
-
-    def execution_ended(self, execution: int, outcome: Success | Error) -> None:
-        self.execution_started(execution)  # if it had not, it leaves its queue now
-        if record := self._executions.pop(execution, None):
-            record.end(outcome)
+    def executions_of(self, model: int) -> Iterator[ExecutionRecord]:
+        """Those that are under way, the latest first."""
+        return (each for each in reversed(self.executions.values()) if each.model.number == model)
 
     def plan_changed(self, model: int, plan: PlanReport) -> None:
         if listener := self._models.get(model):
@@ -96,6 +79,6 @@ class Client:
         self.closed_by = error
         for model in self._models.values():
             model.closed(str(error))
-        for execution in reversed(list(self._executions)):
-            self.execution_ended(execution, duplicate(error))
+        for record in reversed(list(self.executions.values())):
+            record.ended(duplicate(error))
         self._models.clear()

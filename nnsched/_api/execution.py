@@ -2,60 +2,64 @@
 
 import dataclasses
 import threading
-from collections.abc import Callable, Container, Generator, Mapping
-from typing import Any, Protocol
+import types
+from collections.abc import Callable, Container, Generator, Hashable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Protocol
 
 import anyio
+import msgspec
 import numpy as np
 
 from nnsched._api.fence import Fence, fence_for
 from nnsched._api.latch import Latch
+from nnsched._api.requests.queue_limit import QueueLimit
 from nnsched._api.result import Result
-from nnsched._connection import DeviceValue, ModelInfo, Success, Target, execution_numbers
+from nnsched._connection import Content, ModelInfo, Request, Success, Target
 from nnsched._errors import Error, ExecutionCancelledError, InvalidRequestError, duplicate, internal_error, labelled
-from nnsched._loop import Loop
-from nnsched._memory.values import Value, locate
+from nnsched._loop import Waiter
+from nnsched._memory.values import locate
+
+if TYPE_CHECKING:
+    from nnsched._api.client import Client
+    from nnsched._api.state import StateStream
 
 _making_fences = threading.Lock()
+_NONE: Mapping[str, Any] = types.MappingProxyType({})
+NO_FENCES = ()
 
 
-class _SettleStream(Protocol):
-    def __call__(self, execution: int, *, is_accepted: bool) -> None: ...
-
-
-class ExecutionRecord:
-    """It learns of the end from the `Client`. `model` is what was compiled, and `targets` is `into`, checked.
+class ExecutionRecord(msgspec.Struct, eq=False):
+    """A request in its caller's process, from the call on. It listens to the connection for its start and its end.
 
     The success of some executions has *effects*: it fills an array of the caller's, or moves a state. Those must come
     about only if the caller gets the result, and only this process can know that, since a task can be cancelled until
     the moment at which it resumes. So the runtime merely offers such a success, and here it is accepted or not.
     """
 
-    # What few executions need stays at these values, and so costs the others nothing.
-    outputs: Mapping[str, Value | DeviceValue] = {}
+    number: int
+    client: "Client"
+    model: ModelInfo
+    request: Request
+    # The caller's arguments that are not plain data, until it is sent.
+    into: Mapping[str, Any] | None = None
+    wait_for: Iterable[Fence] = NO_FENCES
+    key: Hashable = None
+    state: "StateStream | None" = None
+
+    place: QueueLimit | None = None  # in which it has one, until it starts
+    outcome: Result | Error | None = None
+    targets: Mapping[str, "Destination"] = _NONE  # `into`, checked
+    outputs: Mapping[str, Content] = _NONE
     carried: Container[str] = ()  # the outputs that its state keeps
-    has_effects = False
-    has_handle = is_chained = False  # other requests may yet take its outputs, or one has
+    has_effects: bool = False
+    has_handle: bool = False  # so other requests may yet take its outputs
+    is_chained: bool = False  # one has
     _offered: Success | None = None  # until a task that waits for it resumes
-    _is_cancelled = False
-    _settle_stream: _SettleStream | None = None
+    _is_cancelled: bool = False
     _fence: Fence | None = None
     _latch: Latch | None = None
-
-    def __init__(
-        self,
-        model: ModelInfo,
-        targets: Mapping[str, "Destination"],
-        loop: Loop,
-        *,
-        stop: Callable[[int, Error], None],
-        label: str | None,
-    ) -> None:
-        self.number, self.model, self.targets = next(execution_numbers), model, targets
-        self.outcome: Result | Error | None = None
-        self._loop, self._stop, self._label = loop, stop, label
-        self._on_end: list[Callable[[], None]] = []
-        self._waiters: list[Callable[[], None]] = []
+    _on_end: list[Callable[[], None]] = []
+    _waiters: list[Waiter] = []
 
     @property
     def latch(self) -> Latch:
@@ -73,10 +77,6 @@ class ExecutionRecord:
         assert self.latch and self._fence
         return self._fence
 
-    def move_state(self, carried: Container[str], settle: _SettleStream) -> None:
-        """Before it is submitted. `settle` is told whether a success has been accepted."""
-        self.has_effects, self.carried, self._settle_stream = True, carried, settle
-
     def when_ended(self, callback: Callable[[], None]) -> None:
         if self.outcome is None:
             self._on_end.append(callback)
@@ -84,12 +84,12 @@ class ExecutionRecord:
             callback()
 
     def cancel(self) -> None:
-        self._loop.check()
+        self.client.loop.check()
         self._is_cancelled = True
         if self._offered:
             self._decide(self._offered)
         elif self.outcome is None:
-            self._stop(self.number, self._cancellation())
+            self.client.connection.stop(self.number, self._cancellation())
 
     def _cancellation(self) -> Error:
         return ExecutionCancelledError(f"a request to {self.model.name} was cancelled")
@@ -97,11 +97,11 @@ class ExecutionRecord:
     async def wait(self, *, check_loop: bool = True) -> Result:
         if self.outcome is None:
             if check_loop:
-                self._loop.check()
-            ended, wake = self._loop.waiter()
-            self._waiters.append(wake)
+                self.client.loop.check()
+            waiter = self.client.loop.waiter()
+            self._waiters.append(waiter)
             try:
-                await ended
+                await waiter
             except GeneratorExit:  # the garbage collector, on any thread
                 raise
             except BaseException:
@@ -114,7 +114,7 @@ class ExecutionRecord:
         ):  # effects have come about, and cannot be cancelled
             # Or a loop over requests that fail at once would never let the runtime work.
             await anyio.lowlevel.checkpoint()
-        return self.result()
+        return self.outcome if type(self.outcome) is Result else self.result()
 
     def result(self) -> Result:
         if isinstance(self.outcome, Error):
@@ -127,7 +127,17 @@ class ExecutionRecord:
         self.outcome = duplicate(error)
         return error
 
-    def end(self, outcome: Success | Error) -> None:
+    def started(self) -> None:
+        if place := self.place:
+            self.place = None
+            place.give_back(self.request.deadline)
+
+    def ended(self, outcome: Success | Error) -> None:
+        if self.client.executions.pop(self.number, None) is None:
+            return
+        if self.place:
+            self.started()
+        self.request.inputs = {}
         if self.has_effects and self._waiters and isinstance(outcome, Success) and not self._is_cancelled:
             self._offered = outcome
             self._wake()
@@ -135,26 +145,28 @@ class ExecutionRecord:
             self._decide(outcome)
 
     def _wake(self) -> None:
-        while self._waiters:
-            self._waiters.pop(0)()
+        waiters, self._waiters = self._waiters, []
+        for waiter in waiters:
+            if not waiter.done():
+                waiter.set_result(None)
 
     def _decide(self, outcome: Success | Error) -> None:
+        request = self.request
         is_offered = self.has_effects and isinstance(outcome, Success)
         if is_offered:
             self._offered = None
             if self._is_cancelled:
                 outcome = self._cancellation()
         try:
-            self.outcome = labelled(outcome, self._label) if isinstance(outcome, Error) else self._deliver(outcome)
+            self.outcome = self._deliver(outcome) if isinstance(outcome, Success) else labelled(outcome, request.label)
         except Exception as error:  # such as a target that was made read-only meanwhile
-            self.outcome = labelled(internal_error(f"a request to {self.model.name}", error), self._label)
-        if self._settle_stream:
-            settle, self._settle_stream = self._settle_stream, None  # it keeps the state's values alive
+            self.outcome = labelled(internal_error(f"a request to {self.model.name}", error), request.label)
+        if stream := request.stream:
+            request.stream = None  # it keeps the state's values alive
             if is_offered:
-                settle(self.number, is_accepted=isinstance(self.outcome, Result))
-        callbacks, self._on_end = self._on_end, []
-        for callback in callbacks:
-            callback()
+                self.client.connection.settle(stream, self.number, is_accepted=isinstance(self.outcome, Result))
+        while self._on_end:
+            self._on_end.pop(0)()
         self._wake()
         if self._latch is not None:
             self._settle(self._latch)
@@ -189,7 +201,7 @@ class Destination(Protocol):
     def expect(self, record: ExecutionRecord, name: str) -> None:
         """That execution is about to be submitted, and is to write it."""
 
-    def deliver(self, value: Value | DeviceValue) -> Any:
+    def deliver(self, value: Content) -> Any:
         """What the result is to hold for it."""
 
 
@@ -253,3 +265,8 @@ def kept_by_state(model: ModelInfo, name: str) -> InvalidRequestError:
 
 def number_of(execution: Execution) -> int:
     return execution._record.number
+
+
+def is_waiting(execution: Execution) -> bool:
+    """Whether it has yet to start, as far as has been heard. A server tells of a start only with its next message."""
+    return execution._record.place is not None

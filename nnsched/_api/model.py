@@ -4,9 +4,9 @@ import types
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
-from nnsched._api.execution import Execution
+from nnsched._api.execution import NO_FENCES, Execution
 from nnsched._api.fence import Fence
-from nnsched._api.requests.submitting import NO_FENCES, Submitter
+from nnsched._api.requests.submitting import Submitter
 from nnsched._api.result import Result
 from nnsched._api.state import State
 from nnsched._connection import PlanReport
@@ -67,10 +67,11 @@ class CompiledModel:
         Loop. A request with a `supersede` key takes the place of one with that key that has not started. `label`
         follows it into errors, logs and traces. A `state` gives the inputs that it carries, and takes their next ones.
         """
-        terms = self._submitter.terms(
+        record = self._submitter.begin(
             into, priority, timeout, deadline, wait_for, timeout_after_fence, loop_timeout, supersede, label, state
         )
-        return Execution(self._submitter.submit(inputs, terms))
+        self._submitter.submit(record, inputs)
+        return Execution(record)
 
     async def run(
         self,
@@ -88,10 +89,10 @@ class CompiledModel:
         state: State | None = None,
     ) -> Result:
         """`submit`, then wait. If the queue is full, it first waits for room, until its deadline."""
-        terms = self._submitter.terms(
+        record = self._submitter.begin(
             into, priority, timeout, deadline, wait_for, timeout_after_fence, loop_timeout, supersede, label, state
         )
-        running = self._submitter.run(inputs, terms)
+        running = self._submitter.run(record, inputs)
         del inputs  # or the traceback of an error would hold them
         return await running
 

@@ -25,15 +25,16 @@ class TrialRun:
     """One execution of it."""
 
     def __init__(self, loop: Loop) -> None:
-        self._ended, self._wake = loop.waiter()
+        self._ended = loop.waiter()
         self._outcome: Success | Error | None = None
 
-    def execution_started(self, execution: int) -> None:
+    def started(self) -> None:
         pass
 
-    def execution_ended(self, execution: int, outcome: Success | Error) -> None:
+    def ended(self, outcome: Success | Error) -> None:
         self._outcome = outcome
-        self._wake()
+        if not self._ended.done():
+            self._ended.set_result(None)
 
     async def outcome(self) -> Success:
         await self._ended
@@ -57,9 +58,11 @@ class Trials:
         priority = Priority.MEDIUM if self.is_quiet() else Priority.LOW
         contents = {name: self._content(inputs[name], info) for name, info in prepared.inputs.items()}
         number, run = next(execution_numbers), TrialRun(self._loop)
-        caller = Caller(None, prepared.name, self._tenant, self._allocator, run)
-        request = Request(number, time.monotonic(), priority, math.inf, contents, loop_timeout=loop_timeout)
-        self._dispatcher.submit(request, prepared, None, caller)
+        caller = Caller(None, prepared.name, self._tenant, self._allocator)
+        request = Request(
+            time.monotonic(), priority, math.inf, loop_timeout=loop_timeout, execution=number, inputs=contents
+        )
+        self._dispatcher.submit(request, run, prepared, None, caller)
         try:
             success = await run.outcome()
         except anyio.get_cancelled_exc_class():

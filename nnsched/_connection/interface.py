@@ -16,14 +16,15 @@ from nnsched._protocol.client import (
     Content,
     DeviceInfo,
     DeviceValue,
+    ExecutionListener,
     Home,
     ModelData,
     ModelInfo,
     Request,
-    RequestInfo,
     Role,
     StreamHandle,
 )
+from nnsched._terms import Terms
 
 
 class Connection(Protocol):
@@ -51,7 +52,7 @@ class Connection(Protocol):
     def is_open(self, model: int) -> bool:
         """If not, its requests wait until it is. They can then neither have producers nor be any."""
 
-    def submit(self, model: int, request: Request) -> None:
+    def submit(self, model: int, request: Request, listener: ExecutionListener) -> None:
         """The listener hears of its end exactly once, perhaps before this returns."""
 
     def open_stream(self, carry: Mapping[str, str], initial: Mapping[str, Content]) -> StreamHandle:
@@ -69,7 +70,10 @@ class Connection(Protocol):
     def catch_up(self) -> None:
         """Have the listener hear now of all that has happened."""
 
-    def count_unsent(self, model: int, request: RequestInfo, error: Error) -> None:
+    async def caught_up(self) -> None:
+        """The same, without blocking the loop."""
+
+    def count_unsent(self, model: int, request: Terms, error: Error) -> None:
         """For the statistics: a request has ended for want of a place in its queue."""
 
     async def place_buffer(self, roles: Collection[Role], capacity: ValueInfo) -> Home | None:

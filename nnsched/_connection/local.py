@@ -27,18 +27,19 @@ from nnsched._protocol.client import (
     Content,
     DeviceInfo,
     DeviceValue,
+    ExecutionListener,
     Home,
     Listener,
     ModelData,
     ModelInfo,
     Request,
-    RequestInfo,
     Role,
     StreamHandle,
 )
 from nnsched._scheduling.state import Tenant
 from nnsched._supervision.lane import Lane
 from nnsched._supervision.ownership import Owner
+from nnsched._terms import Terms
 from nnsched._timing import Timing
 
 
@@ -92,7 +93,7 @@ class LocalConnection:
                 model, options, user=user, devices=devices, placement=placement, deadline=deadline, variant=variant
             )
         plan = opened.plan
-        caller = Caller(number, model.name, Tenant(self._program), self.allocator, self._listener)
+        caller = Caller(number, model.name, Tenant(self._program), self.allocator)
         self._models[number] = opened, caller
         core.observer.add_model(number, model.name, self._observed, time.monotonic())
         try:
@@ -133,9 +134,9 @@ class LocalConnection:
     def is_open(self, model: int) -> bool:
         return True
 
-    def submit(self, model: int, request: Request) -> None:
+    def submit(self, model: int, request: Request, listener: ExecutionListener) -> None:
         opened, caller = self._models[model]
-        self._core.dispatcher.submit(request, opened.model.plan, opened.model, caller)
+        self._core.dispatcher.submit(request, listener, opened.model.plan, opened.model, caller)
 
     def open_stream(self, carry: Mapping[str, str], initial: Mapping[str, Content]) -> StreamHandle:
         return Stream(carry, initial)
@@ -156,7 +157,10 @@ class LocalConnection:
     def catch_up(self) -> None:
         pass
 
-    def count_unsent(self, model: int, request: RequestInfo, error: Error) -> None:
+    async def caught_up(self) -> None:
+        pass
+
+    def count_unsent(self, model: int, request: Terms, error: Error) -> None:
         (observer := self._core.observer).count(model, "submitted")
         if isinstance(error, ResourceExhaustedError):
             observer.count(model, "queue_full")

@@ -21,7 +21,7 @@ from nnsched._observing.log import report_fault
 from nnsched._observing.observer import Observer
 from nnsched._os import machine
 from nnsched._protocol import to_worker
-from nnsched._protocol.client import Content, Request
+from nnsched._protocol.client import Content, ExecutionListener, Request
 from nnsched._scheduling import events
 from nnsched._scheduling.scheduler import Scheduler
 from nnsched._supervision.ownership import Owner
@@ -61,10 +61,17 @@ class Dispatcher:
 
     # From callers.
 
-    def submit(self, request: Request, prepared: PreparedPlan, model: Rescuer | None, caller: Caller) -> None:
+    def submit(
+        self,
+        request: Request,
+        listener: ExecutionListener,
+        prepared: PreparedPlan,
+        model: Rescuer | None,
+        caller: Caller,
+    ) -> None:
         has_deadline = min(request.deadline, request.after_fence) < math.inf
         memory = caller.allocator.for_requests(request.priority, has_deadline=has_deadline)
-        execution = ExecutionState(request, prepared, model=model, caller=caller, memory=memory)
+        execution = ExecutionState(request, listener, prepared, model=model, caller=caller, memory=memory)
         self._executions[request.execution] = execution
         producers = [self._executions[number] for number in request.producers]
         follows = execution.join_stream() if request.stream else None

@@ -39,7 +39,6 @@ class Caller:
     name: str
     tenant: Tenant
     allocator: Allocator
-    listener: ExecutionListener
 
 
 class Rescuer(Protocol):
@@ -67,14 +66,15 @@ class ExecutionState:
     def __init__(
         self,
         request: Request,
+        listener: ExecutionListener,
         prepared: PreparedPlan,
         *,
         model: Rescuer | None,
         caller: Caller,
         memory: Allocates,
     ) -> None:
-        self.memory = memory
-        self.number, self.info, self.model = request.execution, request.info(), model
+        self.memory, self._listener = memory, listener
+        self.number, self.info, self.model = request.execution, request, model
         self.has_started = self.has_ended = False
         self.caller, self._values = caller, request.inputs
         self._pending, self._targets = request.pending, request.targets
@@ -157,7 +157,7 @@ class ExecutionState:
         """It leaves its model's queue, if it has not."""
         if not self.has_started:
             self.has_started = True
-            self.caller.listener.execution_started(self.number)
+            self._listener.started()
 
     def inputs_of(self, step: int) -> list[Content]:
         return [self._values[info.name] for info in self.prepared.plan.steps[step].inputs]
@@ -276,7 +276,7 @@ class ExecutionState:
         if isinstance(error, DeadlineMissedError):
             error.timing = timing
         try:
-            self.caller.listener.execution_ended(self.number, error or Success(results, timing))
+            self._listener.ended(error or Success(results, timing))
         finally:
             self.prepared.release(succeeded=error is None)
         callbacks, self._on_end = self._on_end, ()

@@ -8,14 +8,14 @@ from collections.abc import Hashable
 from typing import Any
 
 from nnsched._errors import DeadlineMissedError
-from nnsched._protocol.client import RequestInfo
+from nnsched._terms import Terms
 from nnsched._timing import Timing
 
 _MOST, _MOST_FOR_A_PROGRAM, _MOST_AHEAD = 256, 64, 3
 _LONGEST_NAME = 256  # a program reports the misses in its own queues, with whatever names it likes
 
 
-def describe_miss(model: str, request: RequestInfo, error: DeadlineMissedError, timing: Timing) -> dict[str, Any]:
+def describe_miss(model: str, request: Terms, error: DeadlineMissedError, timing: Timing) -> dict[str, Any]:
     """Any program may read this, so it has neither the request's label nor the error's message, which quotes that."""
     timeout = request.deadline - request.submitted
     return {

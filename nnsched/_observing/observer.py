@@ -13,8 +13,8 @@ from nnsched._observing.log import Log
 from nnsched._observing.misses import describe_miss
 from nnsched._observing.time_use import TimeUse
 from nnsched._os import machine
-from nnsched._protocol.client import RequestInfo
 from nnsched._scheduling import events
+from nnsched._terms import Terms
 from nnsched._timing import Timing
 
 _Level = Literal["info", "warning"]
@@ -124,9 +124,7 @@ class Observer:
             requests.counts[what] += 1
             requests.program.all.counts[what] += 1
 
-    def request_ended(
-        self, model: int | None, request: RequestInfo, error: _errors.Error | None, timing: Timing
-    ) -> None:
+    def request_ended(self, model: int | None, request: Terms, error: _errors.Error | None, timing: Timing) -> None:
         if (requests := self._models.get(model)) is None:
             return
         if error is None:
@@ -150,7 +148,7 @@ class Observer:
             self._show_request(requests, request, outcome, error=error, end=request.submitted + timing.total)
 
     def _show_request(
-        self, requests: _Requests, request: RequestInfo, outcome: str, *, error: _errors.Error | None, end: float
+        self, requests: _Requests, request: Terms, outcome: str, *, error: _errors.Error | None, end: float
     ) -> None:
         rows, start = requests.rows, request.submitted
         row = rows.popleft()[1] if rows and rows[0][0] <= start else len(rows)
@@ -265,5 +263,5 @@ class Observer:
                 watcher(span)
 
 
-def _who(model: str, request: RequestInfo) -> dict[str, object]:
+def _who(model: str, request: Terms) -> dict[str, object]:
     return {"model": model} if request.label is None else {"model": model, "label": request.label}

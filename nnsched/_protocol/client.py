@@ -12,11 +12,12 @@ import msgspec
 from nnsched._errors import Error
 from nnsched._graph import Header, LoadOptions, Operation, Shape, ValueInfo
 from nnsched._memory.values import Inline, Value
-from nnsched._options import Level, Priority
+from nnsched._options import Level
 from nnsched._os.descriptors import Descriptor, HasDescriptor
 from nnsched._planning.padding import Filler
 from nnsched._planning.report import PlanReport
 from nnsched._planning.setup import DeviceConfig
+from nnsched._terms import Terms
 from nnsched._text import printable
 from nnsched._timing import Timing
 from nnsched.driver import Capabilities, PrepareOptions
@@ -151,37 +152,17 @@ class Target(msgspec.Struct, frozen=True, kw_only=True):
         return len(shape) == len(self.shape) and all(size <= most for size, most in zip(shape, self.shape, strict=True))
 
 
-class Request(msgspec.Struct):
-    """One checked request. Moments are on `time.monotonic()`. The runtime takes `inputs` over."""
+class Request(Terms):
+    """One checked request. The runtime takes `inputs` over."""
 
-    execution: int
-    submitted: float
-    priority: Priority
-    deadline: float
-    inputs: dict[str, Content]
-    after_fence: float = math.inf
-    loop_timeout: float = math.inf
+    execution: int = 0
+    inputs: dict[str, Content] = msgspec.field(default_factory=dict)
     producers: tuple[int, ...] = ()  # executions that it waits for, which have not ended
     pending: Mapping[str, tuple[int, str]] | None = None  # by input: one of those, and the name of its output
     fences: int = 0  # how many other things it waits for
     targets: Mapping[str, Target] | None = None
     replaces: int | None = None
-    held_up: float = 0.0  # the seconds for which it has waited for the event loop, or for a place in the queue
-    label: str | None = None
     stream: StreamHandle | None = None  # it gives the other inputs, and keeps the outputs that feed them
-    is_deadline_fixed: bool = False  # it was given as a moment, rather than as a timeout
-
-    def info(self) -> "RequestInfo":
-        return RequestInfo(self.submitted, self.priority, self.deadline, self.label)
-
-
-class RequestInfo(msgspec.Struct, frozen=True, gc=False):
-    """What statistics, logs and traces tell of a request."""
-
-    submitted: float
-    priority: Priority
-    deadline: float
-    label: str | None
 
 
 class Success(msgspec.Struct, frozen=True):
@@ -192,17 +173,17 @@ class Success(msgspec.Struct, frozen=True):
 
 
 class ExecutionListener(Protocol):
-    """Whoever submitted a request. It may be called from within `submit`."""
+    """Whoever submitted one request. It may be called from within `submit`."""
 
-    def execution_started(self, execution: int) -> None:
+    def started(self) -> None:
         """It has left its model's queue. One that ends there gets no such call."""
 
-    def execution_ended(self, execution: int, outcome: Success | Error) -> None:
+    def ended(self, outcome: Success | Error) -> None:
         """Exactly once, and before any execution that waits for this one starts."""
 
 
-class Listener(ExecutionListener, Protocol):
-    """All that a connection tells the public objects."""
+class Listener(Protocol):
+    """What a connection tells the public objects of all else."""
 
     def plan_changed(self, model: int, plan: PlanReport) -> None: ...
 

@@ -9,9 +9,10 @@ from nnsched._graph import LoadOptions, Operation, Shape
 from nnsched._options import Priority
 from nnsched._planning.padding import Filler
 from nnsched._planning.report import PlanReport
-from nnsched._protocol.client import DeviceInfo, Home, ModelInfo, RequestInfo, Role, Target
+from nnsched._protocol.client import DeviceInfo, Home, ModelInfo, Role, Target
 from nnsched._protocol.loans import Loan
 from nnsched._protocol.messages import Failure, Message
+from nnsched._terms import Terms
 from nnsched._timing import Timing
 from nnsched.driver import PrepareOptions
 
@@ -99,7 +100,7 @@ class Stop(Message, frozen=True):
 
 class Unsent(Message, frozen=True):
     model: int
-    request: RequestInfo
+    request: Terms
     failure: Failure
     behind: dict[str, float]
 
@@ -144,7 +145,11 @@ class Download(Message, frozen=True):
     value: Loan
 
 
-Work = Compile | PlaceBuffer | Upload | Download
+class Ping(Message, frozen=True):
+    """Its reply comes after all that the server had to say."""
+
+
+Work = Compile | PlaceBuffer | Upload | Download | Ping
 
 
 class Call(Message, frozen=True):
@@ -229,7 +234,11 @@ class Refused(Message, frozen=True):
     fault: Fault
 
 
-Outcome = Compiled | WantsFiles | WantsPins | Placed | Moved | Refused
+class Pong(Message, frozen=True):
+    pass
+
+
+Outcome = Compiled | WantsFiles | WantsPins | Placed | Moved | Refused | Pong
 
 
 class Reply(Message, frozen=True):

@@ -48,6 +48,9 @@ class ProgramCalls:
 
     def start(self, call: to_server.Call) -> None:
         require(call.number not in self._scopes and len(self._scopes) < _MOST_CALLS, "it has too many calls under way")
+        if isinstance(call.what, to_server.Ping):
+            self._link.send(to_server.Reply(call.number, to_server.Pong()))
+            return
         # What came with the message is taken now, before any later one.
         brought: Any = None
         if isinstance(what := call.what, to_server.Compile):

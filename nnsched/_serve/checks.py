@@ -8,12 +8,13 @@ import time
 from collections.abc import Mapping
 
 from nnsched._arrays import conform
-from nnsched._connection import Content, DeviceValue, ModelInfo, RequestInfo, Target
+from nnsched._connection import Content, DeviceValue, ModelInfo, Target
 from nnsched._dispatch.device_memory import Resident
 from nnsched._errors import InvalidRequestError
 from nnsched._graph import Shape, ValueInfo
 from nnsched._memory.values import INLINE_BYTES, PACKED, Inline, Value
 from nnsched._protocol.loans import is_within, numeric_dtype
+from nnsched._terms import Terms
 
 _FARTHEST = 1e8  # seconds
 _LONGEST_TEXT = 8192  # what `arguments.text` allows, with each character spelt out
@@ -28,7 +29,7 @@ def check_text(text: str | None) -> None:
     require(text is None or len(text) <= _LONGEST_TEXT, "a name or a label is too long")
 
 
-def check_times(request: RequestInfo, *durations: float) -> None:
+def check_times(request: Terms, *durations: float) -> None:
     now = time.monotonic()
     require(0 <= request.submitted <= now + 1, "its clock is not the server's")
     require(request.deadline < now + _FARTHEST or request.deadline == math.inf, "a deadline is out of range")

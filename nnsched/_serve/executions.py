@@ -6,8 +6,9 @@ import weakref
 from collections.abc import Mapping
 
 import anyio
+import msgspec
 
-from nnsched._connection import DeviceValue, ModelInfo, Request, RequestInfo, StreamHandle, Success, Target
+from nnsched._connection import DeviceValue, ModelInfo, Request, StreamHandle, Success, Target
 from nnsched._connection.local import LocalConnection
 from nnsched._errors import ClosedError, DeadlineMissedError, Error, ResourceExhaustedError, dependency_error
 from nnsched._graph import ValueInfo
@@ -17,6 +18,7 @@ from nnsched._protocol.link import Link
 from nnsched._serve.checks import ModelChecks, check_times, require
 from nnsched._serve.device_memory import Claim, DeviceMemory
 from nnsched._serve.limits import Limits
+from nnsched._terms import Terms
 
 _BITS = 48  # of a program's own numbers. Its number in the server goes above them.
 LARGEST_MESSAGE = 1 << 21  # bytes; with more for each input of its models, as a small one travels in the message
@@ -27,15 +29,22 @@ _LOANS_ON_THEIR_WAY = 1 << 17  # receipts, even those of refusals
 _ENDED_IN_A_TURN = 64  # which take about a millisecond
 
 
-@dataclasses.dataclass(slots=True)
-class _Live:
+class _Live(msgspec.Struct):
     """`lacking` has the inputs that its `fences` are still to bring. `claims` is for outputs that stay on a device."""
 
+    owner: "ProgramExecutions"
+    number: int  # the program's own
     model: ModelChecks
     fences: int = 0
     lacking: frozenset[str] = frozenset()
     stopped_by: Error | None = None
     claims: dict[str, Claim] | None = None
+
+    def started(self) -> None:
+        self.owner.link.post(to_server.Started(self.number))
+
+    def ended(self, outcome: Success | Error) -> None:
+        self.owner.report_end(self, outcome)
 
 
 @dataclasses.dataclass
@@ -54,7 +63,7 @@ class ProgramExecutions:
     def __init__(self, link: Link, connection: LocalConnection, *, program: int, limits: Limits) -> None:
         self.models: dict[int, ModelChecks] = {}
         self.refusal: str | None = None  # why it takes no more
-        self._link, self._loans, self._connection = link, link.loans, connection
+        self.link, self._loans, self._connection = link, link.loans, connection
         self._base, self._limits = program << _BITS, limits
         self._most_loans = min(max(limits.memory // _BYTES_A_LOAN, _FEWEST_LOANS), _MOST_LOANS)
         self.device_memory = DeviceMemory(limits.memory)
@@ -66,7 +75,7 @@ class ProgramExecutions:
 
     def add_model(self, info: ModelInfo) -> None:
         model = self.models[info.number] = ModelChecks(info, self._connection.all_inputs(info.number))
-        framer = self._link.end.framer
+        framer = self.link.end.framer
         framer.largest = max(framer.largest, LARGEST_MESSAGE + len(model.inputs) * _ROOM_FOR_AN_INPUT)
 
     def open_stream(self, message: to_server.OpenStream) -> None:
@@ -79,18 +88,18 @@ class ProgramExecutions:
 
     def submit(self, message: to_server.Submit) -> None:
         number = message.execution
-        info = RequestInfo(message.submitted, message.priority, message.deadline, message.label)
+        info = Terms(message.submitted, message.priority, message.deadline, message.label)
         require(0 <= number < 1 << _BITS and number not in self._live, "an execution is misnumbered")
         require(len(self._loans.lent) < self._most_loans + _LOANS_ON_THEIR_WAY, "it gives back no receipts")
         check_times(info, message.after_fence, message.loop_timeout)
-        live = self._live[number] = _Live(self.models[message.model], message.fences)
+        live = self._live[number] = _Live(self, number, self.models[message.model], message.fences)
         try:
             request = self._request(message, live)
         except Error as error:
             self._connection.count_unsent(message.model, info, error)
-            self.execution_ended(self._base + number, error.with_traceback(None))
+            live.ended(error.with_traceback(None))
         else:
-            self._connection.submit(message.model, request)
+            self._connection.submit(message.model, request, live)
 
     def settle(self, message: to_server.Settle) -> None:
         # The state may have been dropped since. Then no request waits for it.
@@ -130,14 +139,11 @@ class ProgramExecutions:
             del numbers[-_ENDED_IN_A_TURN:]
             await anyio.lowlevel.cancel_shielded_checkpoint()
 
-    def execution_started(self, execution: int) -> None:
-        self._link.post(to_server.Started(execution - self._base))
-
-    def execution_ended(self, execution: int, outcome: Success | Error) -> None:
-        live = self._live.pop(number := execution - self._base)
+    def report_end(self, live: _Live, outcome: Success | Error) -> None:
+        del self._live[number := live.number]
         receipt = self._loans.keep(end := _End(outcome))
         if isinstance(outcome, Success):
-            self._link.send(to_server.Succeeded(number, receipt, self._loans.lend_all(outcome.outputs), outcome.timing))
+            self.link.send(to_server.Succeeded(number, receipt, self._loans.lend_all(outcome.outputs), outcome.timing))
             for name, claim in live.claims.items() if live.claims else ():
                 if isinstance(value := outcome.outputs.get(name), DeviceValue):
                     claim.keep_with(value)
@@ -145,7 +151,7 @@ class ProgramExecutions:
             if isinstance(outcome, ClosedError) and live.model.info.number in self.models:
                 outcome.transient = True  # the program has not closed the model, so it is the server that ends
             fault = None if outcome is live.stopped_by else to_server.Fault.of(outcome)
-            self._link.send(to_server.Failed(number, receipt, fault))
+            self.link.send(to_server.Failed(number, receipt, fault))
         self._ended[number] = end
 
     def _request(self, message: to_server.Submit, live: _Live) -> Request:

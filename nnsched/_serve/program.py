@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import anyio
 
-from nnsched._connection import PlanReport, Success
+from nnsched._connection import PlanReport
 from nnsched._connection.core import CLOSED, Core
 from nnsched._connection.local import LocalConnection
 from nnsched._errors import Error, describe
@@ -78,12 +78,6 @@ class Program:
         if not self._parting.is_set():
             self._reason = self.executions.refusal = reason
             self._parting.set()
-
-    def execution_started(self, execution: int) -> None:
-        self.executions.execution_started(execution)
-
-    def execution_ended(self, execution: int, outcome: Success | Error) -> None:
-        self.executions.execution_ended(execution, outcome)
 
     def plan_changed(self, model: int, plan: PlanReport) -> None:
         self._link.send(to_server.PlanChanged(model, plan))

@@ -13,8 +13,8 @@ import nnsched
 from nnsched import Device, Fence
 from nnsched._observing.log import Log
 from nnsched._observing.observer import ObservedProgram, Observer
-from nnsched._protocol.client import RequestInfo
 from nnsched._scheduling.events import StartJob
+from nnsched._terms import Terms
 from nnsched._timing import StepTiming, Timing
 from tests.gates import Gate
 from tests.graphs import CHAIN, RELU, X, alternating
@@ -140,7 +140,7 @@ def test_each_models_time_is_queued_or_running_and_its_share_is_of_the_last_seco
     }
     observer.job_ended(7, now=6)
     timing = Timing(6, 0, (StepTiming("cpu", 1, 6),))
-    observer.request_ended(0, RequestInfo(0, nnsched.Priority.LOW, math.inf, None), None, timing)
+    observer.request_ended(0, Terms(0, nnsched.Priority.LOW, math.inf, None), None, timing)
     for second in range(7, 17):
         observer.tidy(second)
     assert observer.stats(program, [], now=17)["time"] == {

@@ -181,7 +181,7 @@ async def test_no_program_pays_for_a_collection_of_the_servers_garbage(server, m
 
 async def test_the_requests_of_a_program_that_leaves_end_a_few_in_each_turn(monkeypatch):
     monkeypatch.setattr(executions, "_ENDED_IN_A_TURN", 2)
-    in_this_turn, counts, ended = [], [], Program.execution_ended
+    in_this_turn, counts, ended = [], [], executions.ProgramExecutions.report_end
 
     def counting(program, execution, outcome):
         in_this_turn.append(execution)
@@ -189,7 +189,7 @@ async def test_the_requests_of_a_program_that_leaves_end_a_few_in_each_turn(monk
         asyncio.get_running_loop().call_soon(in_this_turn.clear)
         ended(program, execution, outcome)
 
-    monkeypatch.setattr(Program, "execution_ended", counting)
+    monkeypatch.setattr(executions.ProgramExecutions, "report_end", counting)
     with ThreadedServer() as server:
         async with connect(server) as runtime:
             model = await runtime.compile(RELU)

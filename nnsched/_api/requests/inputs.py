@@ -1,5 +1,6 @@
 """Turns a request's inputs into values in shared memory."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -16,6 +17,7 @@ from nnsched._errors import InvalidRequestError
 from nnsched._graph import Shape, ValueInfo
 from nnsched._memory import values
 from nnsched._memory.allocator import Allocates
+from nnsched._terms import Terms
 
 _MAPPINGS = dict, Mapping  # the first is much faster to check
 
@@ -26,9 +28,11 @@ class InputBinder:
         self._checked: dict[str, tuple[object, Shape]] = {}  # for each input, a dtype and a shape that it takes
 
     def bind(
-        self, inputs: Mapping[str, Any], memory: Allocates, state: StateStream | None
+        self, inputs: Mapping[str, Any], terms: Terms, state: StateStream | None
     ) -> tuple[dict[str, Content], dict[str, PendingOutput]]:
         """The inputs that exist now, and those that other executions will give. Neither has those of the state."""
+        has_deadline = terms.deadline < math.inf or terms.after_fence < math.inf
+        memory = self._client.connection.allocator.for_requests(terms.priority, has_deadline=has_deadline)
         model, expected = self._model, self._model.inputs if state is None else state.given
         ready = {name: model.defaults[name] for name in model.variables} if model.variables and not state else {}
         if not isinstance(inputs, _MAPPINGS) or inputs.keys() != expected.keys():

@@ -30,14 +30,14 @@ class _Array:
     def expect(self, record: ExecutionRecord, name: str) -> None:
         record.has_effects = True
 
-    def deliver(self, value: Value | DeviceValue) -> NDArray[Any]:
+    def deliver(self, value: Content) -> NDArray[Any]:
         """A result goes at the start of a contiguous target, or in the corner of any other."""
         part, shape = self.array, value.shape
         if part.shape != shape and self.target.is_flat:
             part = part.reshape(-1)[: math.prod(shape)].reshape(shape)
         elif part.shape != shape:
             part = part[tuple(map(slice, shape))]
-        assert isinstance(value, Value)
+        assert not isinstance(value, DeviceValue)
         part[...] = value.read()
         return part
 
@@ -53,7 +53,7 @@ class _Buffer:
     def expect(self, record: ExecutionRecord, name: str) -> None:
         state_of(self.buffer).expect(record, name)
 
-    def deliver(self, value: Value | DeviceValue) -> DeviceBuffer:
+    def deliver(self, value: Content) -> DeviceBuffer:
         return self.buffer
 
 

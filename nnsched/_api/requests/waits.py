@@ -3,8 +3,6 @@
 import functools
 from collections.abc import Iterable, Mapping
 
-import msgspec
-
 from nnsched._api.client import Client
 from nnsched._api.execution import ExecutionRecord, PendingOutput, source_of
 from nnsched._api.fence import Fence, unsignalled
@@ -34,8 +32,8 @@ class Waits:
         if producer.has_effects:  # they come about here, after the runtime has ended it
             self._others.setdefault(producer.latch, [])
 
-    def added_to(self, request: Request) -> Request:
-        model, inputs, pending = self._model, dict(request.inputs), {}
+    def add_to(self, request: Request) -> None:
+        model, inputs, pending = self._model, request.inputs, {}
         for name, (producer, output) in self._sources.items():
             if self._client.producer(producer.number, model):
                 self._follow(producer)
@@ -44,9 +42,7 @@ class Waits:
                 inputs[name] = producer.outputs[output]
             else:  # it has failed, or will fail this request, or is not in this runtime's hands
                 self._others.setdefault(producer.latch, []).append(name)
-        return msgspec.structs.replace(
-            request, inputs=inputs, producers=tuple(self._producers), pending=pending, fences=len(self._others)
-        )
+        request.producers, request.pending, request.fences = tuple(self._producers), pending, len(self._others)
 
     def watch(self, record: ExecutionRecord) -> None:
         for latch, names in self._others.items():

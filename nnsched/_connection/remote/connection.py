@@ -38,15 +38,16 @@ from nnsched._protocol.client import (
     Content,
     DeviceInfo,
     DeviceValue,
+    ExecutionListener,
     Home,
     ModelData,
     ModelInfo,
     Request,
-    RequestInfo,
     Role,
     StreamHandle,
 )
 from nnsched._protocol.messages import Failure
+from nnsched._terms import Terms
 from nnsched._wire import dtype_name
 
 _SECONDS_TO_PART = 5  # a server kills a job that will not stop
@@ -70,7 +71,7 @@ class RemoteConnection:
     async def open(self, listener: ClientListener) -> None:
         self._listener, self._loop, self._log = listener, Loop(), Log(self._logger)
         self._models = RemoteModels(self, keeps_files=self.joining.rejoins)
-        self._waiting = WaitingRequests(listener, lambda work: self._tasks.start(work))
+        self._waiting = WaitingRequests(lambda work: self._tasks.start(work))
         self._scope, self._stopped = anyio.CancelScope(), anyio.Event()
         self._loop.start_detached(self._serve)
         await self.joining.found()
@@ -114,17 +115,17 @@ class RemoteConnection:
     def is_open(self, model: int) -> bool:
         return model in self._models.on_server
 
-    def submit(self, model: int, request: Request) -> None:
+    def submit(self, model: int, request: Request, listener: ExecutionListener) -> None:
         if request.submitted > self._blocked_after and not request.producers:  # which must not end meanwhile
             self._hear_of_a_restart()
         if self.joining.server and (theirs := self._models.on_server.get(model)) is not None:
-            self.joining.server.executions.submit(theirs, request)
+            self.joining.server.executions.submit(theirs, request, listener)
             return
         if self.joining.closed_by:  # just now, which has ended the request
             return
         if isinstance(request.stream, RemoteStream):
             request.stream.check_not_lost()
-        self._waiting.add(model, self._models.name_of(model), request)
+        self._waiting.add(model, self._models.name_of(model), request, listener)
         if self.joining.server:
             self._reopen_soon(self.joining.server, model)
         else:
@@ -154,9 +155,15 @@ class RemoteConnection:
         with contextlib.suppress(Error):
             self._ask("devices")
 
-    def count_unsent(self, model: int, request: RequestInfo, error: Error) -> None:
+    async def caught_up(self) -> None:
+        if self.joining.server:
+            with contextlib.suppress(Error):
+                await self.joining.server.call(to_server.Ping())
+
+    def count_unsent(self, model: int, request: Terms, error: Error) -> None:
         if self.joining.server and (theirs := self._models.on_server.get(model)) is not None:
             failure = Failure(type(error).__name__, str(error))
+            request = Terms(request.submitted, request.priority, request.deadline, request.label)
             self.joining.server.link.post(to_server.Unsent(theirs, request, failure, getattr(error, "behind", {})))
 
     async def place_buffer(self, roles: Collection[Role], capacity: ValueInfo) -> Home | None:
@@ -276,11 +283,11 @@ class RemoteConnection:
 
     def model_reopened(self, model: int, plan: PlanReport) -> None:
         self._listener.plan_changed(model, plan)
-        for request in self._waiting.take(model):
+        for request, listener in self._waiting.take(model):
             try:
-                self.submit(model, request)
+                self.submit(model, request, listener)
             except Error as error:
-                self._listener.execution_ended(request.execution, error.with_traceback(None))
+                listener.ended(error.with_traceback(None))
 
     # In its own tasks.
 
@@ -290,7 +297,7 @@ class RemoteConnection:
                 async with anyio.create_task_group() as group:
                     self._tasks = Tasks(group)
                     group.start_soon(self._keep_house)
-                    await self.joining.run(self._listener, self._loop)
+                    await self.joining.run(self._loop)
                     group.cancel_scope.cancel()
         except Exception as error:
             failure = ClosedError(f"the connection to the server at {self.joining.path} has failed: {describe(error)}")

@@ -2,7 +2,9 @@
 
 import itertools
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+
+import msgspec
 
 from nnsched._errors import DeadlineMissedError, DependencyError, Error, StateLostError, duplicate
 from nnsched._memory.values import Ticket
@@ -32,24 +34,25 @@ class RemoteStream(StreamHandle):
             raise StateLostError("a state was lost with the server that held it; call its reset() to start again")
 
 
-class _Sent:
+class _Sent(msgspec.Struct):
     """Errors stay here, since they may hold the caller's own as their causes."""
 
+    submitted: float
+    deadline: float
+    listener: ExecutionListener | None
+    stream: RemoteStream | None
+    producers: Sequence["_Sent"] = ()
     stopped_by: Error | None = None
     error: Error | None = None
 
-    def __init__(self, request: Request, producers: list["_Sent"], stream: RemoteStream | None) -> None:
-        self.submitted, self.deadline, self.producers = request.submitted, request.deadline, producers
-        self.stream = stream
-
 
 class RemoteExecutions:
-    def __init__(self, link: Link, listener: ExecutionListener) -> None:
-        self._link, self._loans, self._listener = link, link.loans, listener
+    def __init__(self, link: Link) -> None:
+        self._link, self._loans = link, link.loans
         self._sent: dict[int, _Sent] = {}
         self._streams = itertools.count(-1, -1)
 
-    def submit(self, model: int, request: Request) -> None:
+    def submit(self, model: int, request: Request, listener: ExecutionListener) -> None:
         stream = request.stream if isinstance(request.stream, RemoteStream) else None
         ticket = self._ticket_of(stream, model) if stream else None
         message = to_server.Submit(
@@ -71,7 +74,9 @@ class RemoteExecutions:
             is_deadline_fixed=request.is_deadline_fixed,
         )
         self._link.send(message)
-        self._sent[request.execution] = _Sent(request, [self._sent[number] for number in request.producers], stream)
+        sent = self._sent[request.execution] = _Sent(request.submitted, request.deadline, listener, stream)
+        if request.producers:
+            sent.producers = [self._sent[number] for number in request.producers]
         if stream:
             stream.under_way += 1
 
@@ -100,6 +105,10 @@ class RemoteExecutions:
         if (sent := self._sent.get(execution)) and not sent.stopped_by:
             sent.stopped_by = error
             self._link.send(to_server.Stop(execution, Failure(type(error).__name__, str(error)[:_LONGEST_REASON])))
+
+    def started(self, execution: int) -> None:
+        if (sent := self._sent.get(execution)) and sent.listener:
+            sent.listener.started()
 
     def ended(self, message: to_server.Succeeded | to_server.Failed) -> None:
         outcome: Success | Error
@@ -136,8 +145,9 @@ class RemoteExecutions:
             sent.stream.under_way -= 1
             sent.stream.may_have_moved |= isinstance(outcome, Success)
         sent.error = duplicate(outcome) if isinstance(outcome, Error) else None
-        sent.producers, sent.stream = [], None
-        self._listener.execution_ended(execution, outcome)
+        listener, sent.listener, sent.producers, sent.stream = sent.listener, None, (), None
+        assert listener is not None
+        listener.ended(outcome)
 
 
 def _error_of(sent: _Sent, fault: to_server.Fault | None) -> Error:

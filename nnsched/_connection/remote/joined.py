@@ -19,7 +19,6 @@ from nnsched._loop import Loop
 from nnsched._os import sockets
 from nnsched._os.descriptors import HasDescriptor
 from nnsched._protocol import to_server
-from nnsched._protocol.client import ExecutionListener
 from nnsched._protocol.link import Link
 
 _SECONDS_TO_CONNECT = 30  # a server listens while it starts
@@ -43,8 +42,8 @@ class JoinedServer:
     executions: RemoteExecutions
     last: to_server.Answer
 
-    def __init__(self, name: str, listener: ServerListener, executions: ExecutionListener, loop: Loop) -> None:
-        self._name, self._listener, self._execution_listener, self._loop = name, listener, executions, loop
+    def __init__(self, name: str, listener: ServerListener, loop: Loop) -> None:
+        self._name, self._listener, self._loop = name, listener, loop
         self._questions: Questions | None = None
         self._calls: dict[int, Callable[[Any], None]] = {}
         self._numbers = itertools.count()
@@ -121,7 +120,7 @@ class JoinedServer:
     async def _converse(self, end: socket.socket) -> None:
         self.user = sockets.peer_of(end).user
         self.link = Link(end, to_server.FromServer, self._deliver, self._loop)
-        self.executions = RemoteExecutions(self.link, self._execution_listener)
+        self.executions = RemoteExecutions(self.link)
         with contextlib.closing(self.link):
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self.link.write)
@@ -133,7 +132,7 @@ class JoinedServer:
             case to_server.Succeeded() | to_server.Failed():
                 self.executions.ended(message)
             case to_server.Started():
-                self._execution_listener.execution_started(message.execution)
+                self.executions.started(message.execution)
             case to_server.Reply():
                 self._calls.pop(message.call, self._discard)(self._unwrapped(message.outcome))
             case to_server.Welcome():

@@ -15,7 +15,6 @@ from nnsched._errors import ClosedError, Error, duplicate
 from nnsched._loop import Loop
 from nnsched._os import sockets
 from nnsched._protocol import to_server
-from nnsched._protocol.client import ExecutionListener
 
 _SECONDS_BETWEEN_LOOKS, _SECONDS_AFTER_A_REFUSAL = 0.5, 5.0
 
@@ -44,10 +43,10 @@ class Joining:
         self._why_away: Error = ClosedError(CLOSED)
         self._wanted, self._looked = anyio.Event(), anyio.Event()
 
-    async def run(self, executions: ExecutionListener, loop: Loop) -> None:
+    async def run(self, loop: Loop) -> None:
         """Until it has closed, and any server has taken its leave."""
         while not self.closed_by:
-            server = JoinedServer(f"the server at {self.path}", self, executions, loop)
+            server = JoinedServer(f"the server at {self.path}", self, loop)
             await server.attend(functools.partial(dial, self.path, is_named=self._is_named, user=self._trusted_user))
             is_refused = server is not self.latest and not isinstance(self._why_away, NoServerError)
             if not self.closed_by:

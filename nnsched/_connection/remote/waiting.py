@@ -1,5 +1,6 @@
 """Requests that wait in their own program, until a server has their model open again."""
 
+import copy
 import dataclasses
 import functools
 import math
@@ -20,16 +21,15 @@ class _Waiting:
     model: int
     name: str
     request: Request
+    listener: ExecutionListener
     alarm: LateScope = dataclasses.field(default_factory=LateScope)
 
 
 class WaitingRequests:
     """They have no producers: what they wait for is among their fences."""
 
-    def __init__(
-        self, listener: ExecutionListener, start: Callable[[Callable[[], Coroutine[Any, Any, None]]], None]
-    ) -> None:
-        self._listener, self._start = listener, start
+    def __init__(self, start: Callable[[Callable[[], Coroutine[Any, Any, None]]], None]) -> None:
+        self._start = start
         self._waiting: dict[int, _Waiting] = {}  # by execution, in order of arrival
 
     def __contains__(self, execution: int) -> bool:
@@ -38,8 +38,8 @@ class WaitingRequests:
     def models(self) -> set[int]:
         return {each.model for each in self._waiting.values()}
 
-    def add(self, model: int, name: str, request: Request) -> None:
-        self._waiting[request.execution] = _Waiting(model, name, request)
+    def add(self, model: int, name: str, request: Request, listener: ExecutionListener) -> None:
+        self._waiting[request.execution] = _Waiting(model, name, copy.copy(request), listener)  # its terms change
         self._set_alarm(request.execution)
         if request.replaces is not None:
             self.end(request.replaces, SupersededError(f"a newer request to {name} took this one's place"))
@@ -51,19 +51,19 @@ class WaitingRequests:
         self._set_alarm(execution)
 
     def end(self, execution: int, error: Error) -> None:
-        if self._remove(execution):
-            self._listener.execution_ended(execution, error)
+        if waiting := self._remove(execution):
+            waiting.listener.ended(error)
 
     def end_all(self, error: Error, model: int | None = None) -> None:
         """The latest first, so that none ends for the failure of one that it waits for."""
         for execution in reversed(self._executions_of(model)):
             self.end(execution, duplicate(error))
 
-    def take(self, model: int) -> Iterator[Request]:
+    def take(self, model: int) -> Iterator[tuple[Request, ExecutionListener]]:
         """One at a time, since what becomes of one may end another."""
         for execution in self._executions_of(model):
             if waiting := self._remove(execution):
-                yield waiting.request
+                yield waiting.request, waiting.listener
 
     def _executions_of(self, model: int | None) -> list[int]:
         return [execution for execution, each in self._waiting.items() if model in (None, each.model)]
