@@ -332,6 +332,9 @@ class Compiler:
             raise PlanFailedError(failure, setup, plan) from None
         try:
             return await claim.test(order.options.samples, functools.partial(self._trials.run, prepared))
+        except DeviceLostError as error:
+            suspect = min(sorted(plan.devices), key=setup.is_home)
+            raise PlanFailedError(DeviceFailedError(error, suspect), setup, plan) from None
         finally:
             prepared.retire()
 
