@@ -166,7 +166,7 @@ def _work(execution: ScheduledExecution, step: int, widths: Widths, variant: Var
     variant = variant if times[variant].is_measured else widths[-1]
     work = (times[variant].typical or times[variant].safe) * variant.threads
     if size.rows < most_rows and size.row_shapes is not None:
-        return size.rows * (size.bucket.per_row[step, variant.device].typical or work / most_rows)
+        return size.cells * size.bucket.per_cell[step, variant.device].typical or size.rows * work / most_rows
     return work
 
 

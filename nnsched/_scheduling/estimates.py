@@ -2,14 +2,16 @@
 
 import collections
 import math
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 
+from nnsched._scheduling.lengths import JobOverhead, Lengths
 from nnsched._scheduling.plan import ScheduledPlan, StepNeeds, Variant, Widths
 from nnsched._scheduling.tuning import LATELY, REMEMBERED, ROOM, SAMPLES, SMALL_PART
 
 Shapes = tuple[tuple[int, ...], ...]
 
 _SIZES_KEPT = 1024
+_PADDED = -1  # in place of a size
 _PRICE_OF_THREADS = math.log2(1 + SMALL_PART)  # twice as many have to gain more than would be missed
 
 
@@ -159,49 +161,87 @@ class Profile(dict[int, Times]):
 
 
 class Bucket(dict[int, Profile]):
-    """Requests that are alike but for their rows, by those.
+    """Requests and batches that are alike but for their cells, by those.
 
-    `per_row` has the core-seconds of one while there is a queue.
+    `per_cell` has the core-seconds of one while there is a queue.
     """
 
     def __init__(self) -> None:
-        self.per_row: dict[tuple[int, str], Estimate] = collections.defaultdict(Estimate)  # by step and device
+        self.per_cell: dict[tuple[int, str], Estimate] = collections.defaultdict(Estimate)  # by step and device
+
+    def safe_for(self, cells: int, step: int, variant: Variant) -> float:
+        """A size that has not been timed takes no longer for each cell than a smaller one, if there is any."""
+        for smaller in sorted(self, reverse=True):
+            if smaller <= cells and step in self[smaller] and (safe := self[smaller][step][variant].safe):
+                return safe if smaller == _rounded(cells) else safe * cells / smaller
+        return math.inf
 
 
 class Size:
-    """One exact set of input shapes. Requests can be joined if their `row_shapes` are equal, and not None."""
+    """One exact set of input shapes, of a request or of a batch.
 
-    __slots__ = ("bucket", "profile", "row_shapes", "rows")
+    Requests can be joined if their `row_shapes` are equal, and not None. Those leave out the padded axes, which are in
+    `lengths`. `cells` is the rows times all the lengths. Requests of one `grade` have the same lengths to within an
+    eighth, and those of one `band` to within a half.
+    """
 
-    def __init__(self, bucket: Bucket, profile: Profile, rows: int, row_shapes: Shapes | None) -> None:
-        self.bucket, self.profile, self.rows, self.row_shapes = bucket, profile, rows, row_shapes
+    __slots__ = ("band", "bucket", "cells", "grade", "lengths", "profile", "row_shapes", "rows")
+
+    def __init__(self, estimates: "Estimates", shapes: Shapes, rows: int | None, lengths: Lengths = ()) -> None:
+        """With no `rows` it cannot be joined, and `shapes` are whole. Otherwise they are its `row_shapes`."""
+        self.rows, self.row_shapes, self.lengths = rows or 1, shapes if rows else None, lengths
+        self.cells, self.grade = self.rows * math.prod(lengths), tuple(map(_rounded, lengths))
+        octaves = tuple(map(int.bit_length, lengths))
+        self.band = shapes, octaves
+        self.bucket = estimates.bucket((not rows, tuple([tuple(map(_rounded, shape)) for shape in shapes]), octaves))
+        self.profile = estimates.profile(self.bucket, self.cells)
 
 
 class Estimates(dict[Shapes, Size]):
     def __init__(self, plan: ScheduledPlan) -> None:
         self.plan, self.paces = plan, dict[Variant, float]()
+        self.overheads: dict[Variant, JobOverhead] = collections.defaultdict(JobOverhead)  # if the plan pads
         self._by_rows = any(needs.max_rows > 1 for needs in plan.steps)  # the first axis of every input is a batch
         self._buckets: dict[Hashable, Bucket] = {}
 
     def __missing__(self, shapes: Shapes) -> Size:
         if len(self) >= _SIZES_KEPT:
             self.clear()
-        rows, row_shapes = 1, None
         if self._by_rows and len(firsts := {shape[:1] for shape in shapes}) == 1 and firsts.isdisjoint([(), (0,)]):
-            rows, row_shapes = shapes[0][0], tuple(shape[1:] for shape in shapes)
-        key = row_shapes is None, tuple(tuple(map(_rounded, shape)) for shape in row_shapes or shapes)
+            row_shapes, lengths = self._without_lengths(shapes)
+            return self.setdefault(shapes, Size(self, row_shapes, shapes[0][0], lengths))
+        return self.setdefault(shapes, Size(self, shapes, None))
+
+    def _without_lengths(self, shapes: Shapes) -> tuple[Shapes, Lengths]:
+        others, lengths = [list(shape) for shape in shapes], []
+        for places in self.plan.padded:
+            length, *differing = {shapes[index][position] for index, position in places}
+            # Padding would hide such a fault of the request's, so it joins only its own like.
+            if differing or not length:
+                return tuple([shape[1:] for shape in shapes]), ()
+            lengths.append(length)
+            for index, position in places:
+                others[index][position] = _PADDED
+        return tuple([tuple(shape[1:]) for shape in others]), tuple(lengths)
+
+    def joined(self, sizes: Sequence[Size]) -> Size:
+        """That of a batch."""
+        row_shapes, rows = sizes[0].row_shapes, sum([size.rows for size in sizes])
+        assert row_shapes is not None
+        return Size(self, row_shapes, rows, tuple(map(max, zip(*[size.lengths for size in sizes], strict=True))))
+
+    def bucket(self, key: Hashable) -> Bucket:
         if key not in self._buckets:
             if len(self._buckets) >= _SIZES_KEPT:
                 del self._buckets[next(iter(self._buckets))]
             self._buckets[key] = Bucket()
-        bucket = self._buckets[key]
-        return self.setdefault(shapes, Size(bucket, self.profile(bucket, rows), rows, row_shapes))
+        return self._buckets[key]
 
-    def profile(self, bucket: Bucket, rows: int) -> Profile:
-        rows = _rounded(rows)
-        if rows not in bucket:
-            bucket[rows] = Profile(self)
-        return bucket[rows]
+    def profile(self, bucket: Bucket, cells: int) -> Profile:
+        cells = _rounded(cells)
+        if cells not in bucket:
+            bucket[cells] = Profile(self)
+        return bucket[cells]
 
 
 def _usual_time_on(threads: int) -> float:

@@ -3,14 +3,17 @@
 A flow queues those that are alike, and has a claim on each device that could run them.
 """
 
+import bisect
 import enum
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
 from nnsched._heap import Heap
 from nnsched._scheduling.accounts import Account
 from nnsched._scheduling.budget import Budget, Line
+from nnsched._scheduling.estimates import Times
+from nnsched._scheduling.lengths import Lengths
 from nnsched._scheduling.plan import Widths
 from nnsched._scheduling.state import Route, ScheduledExecution, Tenant
 
@@ -70,8 +73,33 @@ class Claim:
         self.hurried: ScheduledJob | None = None  # which runs on its behalf
 
 
-class _Group(Heap[ReadyStep]):
+class Grade(Heap[ReadyStep]):
+    """Waiting steps that could share a job, and whose lengths are about the same."""
+
     rows = 0
+
+
+class Group(dict[Lengths, Grade]):
+    """Waiting steps that could share a job, by their grades. `order` has those, each after its product."""
+
+    def __init__(self) -> None:
+        self.order: list[tuple[int, Lengths]] = []
+
+    def add(self, ready: ReadyStep, rank: object) -> None:
+        lengths = ready.size.grade
+        if (grade := self.get(lengths)) is None:
+            grade = self[lengths] = Grade()
+            bisect.insort(self.order, (math.prod(lengths), lengths))
+        grade.put(ready, rank)
+        grade.rows += ready.size.rows
+
+    def remove(self, ready: ReadyStep) -> None:
+        lengths = ready.size.grade
+        grade = self[lengths]
+        grade.discard(ready)
+        grade.rows -= ready.size.rows
+        if not grade.items:
+            del self[lengths], self.order[bisect.bisect_left(self.order, (math.prod(lengths), lengths))]
 
 
 class Flow:
@@ -88,7 +116,8 @@ class Flow:
         self.devices: list[Widths] = []  # that those are for
         self.jobs = 0  # that its steps would make
         self.busy_since = self.last_arrival = self.last_start = -math.inf
-        self._groups: dict[Hashable, _Group] = {}
+        self._groups: dict[Hashable, Group] = {}
+        self._rows: dict[Hashable, int] = {}  # that wait in each band, which are likely to share jobs
 
     def renew_claims(self, account_of: AccountOf, now: float) -> None:
         """For the devices that its step has now. The old ones must have left their lines."""
@@ -109,9 +138,9 @@ class Flow:
         self.queue.put(ready, rank)
         more = 1
         if ready.group is not None:
-            group = self._groups.get(ready.group) or self._groups.setdefault(ready.group, _Group())
-            group.put(ready, rank)
-            more = self._change_rows(group, ready.size.rows)
+            group = self._groups.get(ready.group) or self._groups.setdefault(ready.group, Group())
+            group.add(ready, rank)
+            more = self._change_rows(ready.size.band, ready.size.rows)
         self.jobs += more
         self._count(self.claims, more, now, is_waiting=True)
 
@@ -120,28 +149,36 @@ class Flow:
         more = -1
         if ready.group is not None:
             group = self._groups[ready.group]
-            group.discard(ready)
-            more = self._change_rows(group, -ready.size.rows)
-            if not group.items:
+            group.remove(ready)
+            more = self._change_rows(ready.size.band, -ready.size.rows)
+            if not group:
                 del self._groups[ready.group]
         self.jobs += more
         self._count(self.claims, more, now, is_waiting=self.jobs > 0)
 
-    def like(self, ready: ReadyStep) -> Iterator[ReadyStep]:
-        """Those that could share a job with it, itself included, most urgent first."""
-        untimed = self.route.flows.get(Kind(self.step, self.priority, False, self.tie, None))
-        for flow in dict.fromkeys([self, untimed or self]):
-            yield from flow._groups.get(ready.group, ())  # noqa: SLF001
+    def groups_like(self, ready: ReadyStep) -> list[Group]:
+        """Those that it could share a job with: its own, and then the one whose steps have no deadline."""
+        return [flow._groups[ready.group] for flow in self._joinable() if ready.group in flow._groups]  # noqa: SLF001
 
     def rows_like(self, ready: ReadyStep) -> int:
-        """Of the largest job that it could be part of."""
-        group = self._groups.get(ready.group)
-        return min(group.rows if group else ready.size.rows, self.needs.max_rows)
+        """Of the largest job that it is likely to be part of."""
+        waiting = sum([flow._rows.get(ready.size.band, 0) for flow in self._joinable()])  # noqa: SLF001
+        return min(waiting or ready.size.rows, self.needs.max_rows)
 
-    def _change_rows(self, group: _Group, rows: int) -> int:
+    def times_in_a_batch(self, ready: ReadyStep) -> Times:
+        size = ready.size
+        return self.route.estimates.profile(size.bucket, size.cells // size.rows * self.rows_like(ready))[ready.step]
+
+    def _joinable(self) -> Iterable["Flow"]:
+        untimed = self.route.flows.get(Kind(self.step, self.priority, False, self.tie, None), self)
+        return (self,) if untimed is self else (self, untimed)
+
+    def _change_rows(self, band: Hashable, rows: int) -> int:
         """Gives the change in the batches that it makes."""
-        before, group.rows = group.rows, group.rows + rows
-        return math.ceil(group.rows / self.needs.max_rows) - math.ceil(before / self.needs.max_rows)
+        before = self._rows.pop(band, 0)
+        if before + rows:
+            self._rows[band] = before + rows
+        return math.ceil((before + rows) / self.needs.max_rows) - math.ceil(before / self.needs.max_rows)
 
     @staticmethod
     def _count(claims: list[Claim], jobs: int, now: float, *, is_waiting: bool) -> None:

@@ -66,10 +66,10 @@ class ScheduledJob:
         self.step, self.name, self.arrival = head.step, head.execution.name, head.execution.arrival
         self.budgets, self.urgency = variant.budgets, head.execution.urgency
         self.is_urgent = variant.pausable and claim.account.level.is_urgent
-        self.rows, self.times = head.size.rows, head.times
+        self.size, self.times = head.size, head.times
         if len(members) > 1:
-            self.rows = sum([member.size.rows for member in members])
-            self.times = self.flow.route.estimates.profile(head.size.bucket, self.rows)[head.step]
+            self.size = self.flow.route.estimates.joined([member.size for member in members])
+            self.times = self.size.profile[head.step]
         self.estimate = self.times[variant]
         self.is_crowded = len(members) > 1 or len(self.flow.queue.items) > 1
         self.started = self.changed = now  # the second is when its state last changed
@@ -112,5 +112,7 @@ class ScheduledJob:
             plan = self.flow.route.plan
             plan.latest[self.step], plan.total = seconds, plan.total + seconds
             if self.flow.needs.max_rows > 1 and self.is_crowded:
-                per_row = self.members[0].size.bucket.per_row[self.step, self.variant.device]
-                per_row.add(seconds * self.variant.threads / self.rows)
+                per_cell = self.size.bucket.per_cell[self.step, self.variant.device]
+                per_cell.add(seconds * self.variant.threads / self.size.cells)
+            if self.size.lengths:
+                self.flow.route.estimates.overheads[self.variant].add(self.size.cells, seconds)

@@ -31,6 +31,8 @@ class Lookahead:
             return
         members, start = [head], now + max(0.0, leader.estimate.safe - leader.elapsed(now))
         if head.group is not None:  # a batch that could still grow waits for that
+            if flow.rows_like(head) < flow.needs.max_rows:
+                return
             members = batching.gather(head, leader.variant, start)
             if sum([member.size.rows for member in members]) < flow.needs.max_rows:
                 return

@@ -31,7 +31,7 @@ def wanted(claim: Claim, head: ReadyStep, now: float) -> int:
     if flow.route.plan.leans_narrow:
         return last
     if head.group is not None:
-        times = flow.route.estimates.profile(head.size.bucket, flow.rows_like(head))[head.step]
+        times = flow.times_in_a_batch(head)
     # A job cannot shrink once it has started, so those that are likely to come meanwhile count too.
     own = max(account.running + (claim.away + account.waiting or 1), int(account.usual_jobs + 1 - OFTEN))
     own = min(own, workers_worth_having(times[widths[-1]].typical))

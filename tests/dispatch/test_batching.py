@@ -5,7 +5,7 @@ import pytest
 
 import nnsched
 import real_models
-from tests.graphs import assert_matches, parse, plain_run, plain_session
+from tests.graphs import alternating, assert_matches, parse, plain_run, plain_session, where
 
 pytestmark = pytest.mark.both_kinds
 
@@ -81,3 +81,102 @@ async def test_targets_pending_inputs_and_cancellation_in_a_batch(held):
     assert jobs_of([await pending, await into_pool]) == 1
     with pytest.raises(nnsched.OutputTooSmallError):
         await too_small
+
+
+TEXT_PADDING = {"input_ids": 0, "attention_mask": 0, "token_type_ids": 0}
+# The axis of `swapped` is padded although it has another name. That of `fixed` is not, whatever the lengths are.
+SUMS = parse(
+    """(float[N,S] x, float[N,?] mask, float[N,T] other) =>
+    (float[N,S] y, float[N,A,B] swapped, float[N,6] fixed, float[N,T] z) {
+        m = Mul(x, mask)  y = CumSum(m, second)  u = Unsqueeze(y, one)  o = Unsqueeze(other, two)  swapped = Mul(o, u)
+        s = ReduceSum(m, one)  fixed = Mul(s, six)  z = Add(other, s) }""",
+    one=[1],
+    two=[2],
+    second=1,
+    six=np.arange(6, dtype=np.float32),
+)
+SUMS_PADDING = {"x": 7, "mask": 0, "other": -1}
+
+
+def sums_of(rows, length, other):
+    numbers = np.random.default_rng(length)
+    shapes = {"x": (rows, length), "mask": (rows, length), "other": (rows, other)}
+    return {name: numbers.random(shape, np.float32) for name, shape in shapes.items()}
+
+
+async def test_texts_of_different_lengths_share_jobs(runtime):
+    model = await runtime.compile(real_models.minilm(), max_batch=8, pad=TEXT_PADDING)
+    requests, session = [sentence(0, 1, 5 + extra) for extra in range(16)], plain_session(real_models.minilm())
+    results = await asyncio.gather(*[model.submit(inputs) for inputs in requests])
+    for inputs, result in zip(requests, results, strict=True):
+        assert_matches(result, plain_run(session, inputs))
+    assert jobs_of(results) <= 12
+    await model.aclose()
+
+
+@pytest.mark.parametrize("is_split", [False, True])
+async def test_each_output_is_cut_back_along_the_right_axes(runtime, is_split):
+    """A plan of several steps pads nothing."""
+    placement = alternating("onnxruntime", "openvino") if is_split else None
+    model = await runtime.compile(SUMS, max_batch=8, pad=SUMS_PADDING, placement=placement)
+    requests = [sums_of(*sizes) for sizes in [(1, 6, 6), (2, 3, 6), (1, 6, 2), (1, 1, 1), (2, 5, 4)]]
+    target, opened = runtime.empty((2, 5), "float32"), nnsched.Fence()
+    executions = [model.submit(inputs, wait_for=[opened]) for inputs in requests[:-1]]
+    executions.append(model.submit(requests[-1], into={"y": target}, wait_for=[opened]))
+    opened.signal()
+    results = await asyncio.gather(*executions)
+    for inputs, result in zip(requests, results, strict=True):
+        assert_matches(result, plain_run(SUMS, inputs))
+    np.testing.assert_allclose(target, plain_run(SUMS, requests[-1])["y"], rtol=1e-5)
+    assert (jobs_of(results) == len(requests)) == is_split
+    await model.aclose()
+
+
+async def test_padding_hides_no_fault_and_changes_no_state(held):
+    runtime, gate, blocker = held
+    model = await runtime.compile(SUMS, max_batch=8, pad=SUMS_PADDING)
+    requests = [sums_of(1, length, length) for length in (2, 4)]
+    states = [model.state({"other": "z"}, initial={"other": inputs["other"]}) for inputs in requests]
+    blocker.submit({"x": [1]})
+    uneven = model.submit(sums_of(1, 3, 3) | {"mask": [[1, 1]]})
+    turns = [
+        model.submit({"x": inputs["x"], "mask": inputs["mask"]}, state=state)
+        for inputs, state in zip(requests * 2, states * 2, strict=True)
+    ]
+    gate.open()
+    with pytest.raises(nnsched.ExecutionError):
+        await uneven
+    results = await asyncio.gather(*turns)
+    assert jobs_of(results[:2]) == 1
+    for inputs, second in zip(requests, results[2:], strict=True):
+        expected = plain_run(SUMS, inputs | {"other": plain_run(SUMS, inputs)["z"]})
+        assert_matches(second, {name: expected[name] for name in ("y", "swapped", "fixed")})
+
+
+async def test_a_length_that_the_compile_did_not_try_gives_the_right_result(held):
+    runtime, gate, blocker = held
+    proto = parse("(float[N,S] x) => (float[N,K] y) { y = Slice(x, zero, most, one) }", zero=[0], most=[500], one=[1])
+    model = await runtime.compile(proto, max_batch=8, pad={"x": 0})
+    blocker.submit({"x": [1]})
+    executions = [model.submit({"x": np.ones((1, length), np.float32)}) for length in (499, 501)]
+    gate.open()
+    assert [result["y"].shape for result in await asyncio.gather(*executions)] == [(1, 499), (1, 500)]
+
+
+@pytest.mark.local_only("a server's models fall back in the same way")
+@pytest.mark.parametrize("fail_after", [0, 40])
+async def test_a_fallback_pads_too_and_so_does_a_plan_from_the_cache(tmp_path, fail_after):
+    """The device fails while the claim is being tested, or later."""
+    requests = [sums_of(1, length, 3) for length in range(1, 9)]
+    devices = [nnsched.Device("simulated", fail="device", fail_after=fail_after), "onnxruntime"]
+    async with nnsched.Runtime(devices, cache_dir=tmp_path) as runtime:
+        fallen = await runtime.compile(SUMS, max_batch=8, pad=SUMS_PADDING)
+        while where(await fallen.run(requests[0])) != ["onnxruntime"]:
+            pass
+        for _ in range(2):
+            recalled = await runtime.compile(SUMS, max_batch=8, pad=SUMS_PADDING, devices=["onnxruntime"])
+        for model in fallen, recalled:
+            results = await asyncio.gather(*map(model.submit, requests))
+            assert jobs_of(results) < len(requests)
+            for inputs, result in zip(requests, results, strict=True):
+                assert_matches(result, plain_run(SUMS, inputs))

@@ -76,6 +76,13 @@ def of_many_lengths(bench, count):
         bench.submit(name, model, timeout=100, shapes=((1, 1 + name % 20),))
 
 
+def with_padding(bench, count):
+    model = bench.chain("a", max_rows=16)
+    model.padded = [[(0, 1)]]
+    for name in range(count):
+        bench.submit(name, model, timeout=100, shapes=((1, 1 + name * 37 % 500),))
+
+
 def in_a_chain(bench, count):
     model = bench.chain("cpu")
     for name in range(count):
@@ -89,7 +96,7 @@ def expiring_behind_one_producer(bench, count):
         bench.submit(name, model, timeout=1 + name / count, producers=("producer",))
 
 
-@pytest.mark.parametrize("submit", [of_many_lengths, in_a_chain, expiring_behind_one_producer])
+@pytest.mark.parametrize("submit", [of_many_lengths, with_padding, in_a_chain, expiring_behind_one_producer])
 def test_ten_times_the_requests_cost_no_more_each(submit):
     assert calls_for_each(2000, submit) <= 1.3 * calls_for_each(200, submit)
 

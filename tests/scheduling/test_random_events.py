@@ -94,7 +94,9 @@ class World(Oracle):
         for step, before in enumerate(needs):
             steps[step].waits = len(before)
             steps[step].successors = tuple(later for later, its in enumerate(needs) if step in its)
-        plan = Model(f"m{next(self.numbers)}", steps, leans_narrow=pick.random() < 0.3)
+        plan = Model(
+            f"m{next(self.numbers)}", steps, leans_narrow=pick.random() < 0.3, padded=[[(0, 1)]] * (len(steps) == 1)
+        )
         plan.may_spread = not self.is_plain
         return plan, needs
 
@@ -124,7 +126,7 @@ class World(Oracle):
             producers=producers,
             fences=pick.choice([0, 0, 0, 1, 2]),
             replaces=replaces,
-            shapes=((1,),),
+            shapes=((1, 1 + 90 * (number % 3) if plan.padded else 1),),
             rescuable=pick.random() < 0.7,
         )
         self.live[number] = Live(request, needs, number, request.deadline, request.fences, set(producers))
