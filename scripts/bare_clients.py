@@ -1,6 +1,7 @@
 """Just enough of HTTP and of gRPC to call a server from a chosen address, and to stop at any point of a call."""
 
 import asyncio
+import collections
 import contextlib
 import itertools
 import json
@@ -12,6 +13,7 @@ from tritonclient.grpc import service_pb2 as pb
 
 DATA, HEADERS, RESET, SETTINGS, PING, WINDOW_UPDATE = 0, 1, 3, 4, 6, 8
 _END_STREAM, _ACK, _END_HEADERS, _INITIAL_WINDOW, _LARGEST_FRAME = 1, 1, 4, 4, 1 << 14
+_WIDE = 1 << 22
 BROKEN = OSError, asyncio.IncompleteReadError
 
 
@@ -64,7 +66,13 @@ class Channel:
         self._spent = {0: 0}  # by stream, or 0 for all: the bytes sent, less those that the server has allowed since
         self._answers: dict[int, tuple[bytearray, asyncio.Future[bytes]]] = {}
         self._widened = asyncio.Event()
-        writer.write(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + frame(SETTINGS, 0, 0))
+        self._read = collections.Counter[int]()  # likewise: the bytes that have come since we last made room
+        writer.write(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n")
+        if reads:  # as widely as gRPC's library does
+            writer.write(frame(SETTINGS, 0, 0, _INITIAL_WINDOW.to_bytes(2) + _WIDE.to_bytes(4)))
+            writer.write(frame(WINDOW_UPDATE, 0, 0, _WIDE.to_bytes(4)))
+        else:
+            writer.write(frame(SETTINGS, 0, 0))
 
     def begin(self, method: str, coding: str = "identity") -> int:
         fields = {":method": "POST", ":scheme": "http", ":path": f"/inference.GRPCInferenceService/{method}"}
@@ -117,14 +125,21 @@ class Channel:
         elif kind == WINDOW_UPDATE and stream in self._spent:
             self._spent[stream] -= int.from_bytes(payload)
         elif kind == DATA and payload and self._reads:
-            self.writer.write(b"".join(frame(WINDOW_UPDATE, 0, each, len(payload).to_bytes(4)) for each in (0, stream)))
+            self._make_room(0, len(payload))
+            self._make_room(stream, len(payload))
             if stream in self._answers:
                 self._answers[stream][0].extend(payload)
         elif kind == RESET or (kind == HEADERS and flags & _END_STREAM):
             self._spent.pop(stream, None)
+            del self._read[stream]
             data, answer = self._answers.pop(stream, (b"", None))
             if answer and not answer.done():
                 answer.set_result(bytes(data))
+
+    def _make_room(self, stream: int, size: int) -> None:
+        self._read[stream] += size
+        if self._read[stream] >= _WIDE // 2:
+            self.writer.write(frame(WINDOW_UPDATE, 0, stream, self._read.pop(stream).to_bytes(4)))
 
 
 @contextlib.asynccontextmanager

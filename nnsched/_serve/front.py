@@ -73,7 +73,7 @@ class FrontOptions(msgspec.Struct, frozen=True, kw_only=True):
 
 class Front:
     def __init__(self, options: FrontOptions) -> None:
-        if not all(map(importlib.util.find_spec, ["aiohttp", "grpc", "prometheus_client", "tritonclient", "uvloop"])):
+        if not all(map(importlib.util.find_spec, ["aiohttp", "hpack", "prometheus_client", "tritonclient", "uvloop"])):
             raise UnsupportedError("--http and --grpc need the extra 'serve' of nnsched")
         self._options, self._log = options, Log(None)
 
@@ -88,10 +88,7 @@ class Front:
         await _end(self._process)
 
     async def _start(self) -> Process:
-        # gRPC's library would otherwise log a line for each bad connection.
-        environment = (
-            {"GRPC_VERBOSITY": "NONE"} | os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-        )
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         command = [sys.executable, "-P", "-m", "nnsched._serve.inference.main"]
         process = await anyio.open_process(command, stderr=None, env=environment, start_new_session=True)
         assert process.stdin and process.stdout

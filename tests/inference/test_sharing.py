@@ -13,11 +13,10 @@ from hypothesis import strategies
 from tritonclient.grpc import service_pb2 as pb
 
 import nnsched
-from bare_clients import DATA, HEADERS, PING, RESET, frame, grpc_inference, message
+from bare_clients import grpc_inference
 from nnsched._serve.inference import json_envelope, json_tensors, rpc_messages, turns
 from nnsched._serve.inference.clients import Client
 from nnsched._serve.inference.exchange import RefusedError
-from nnsched._serve.inference.rpc_uploads import Uploads
 from nnsched._serve.inference.shared_memory import SharedMemory
 from nnsched._serve.inference.stock import Stock
 from nnsched._serve.inference.transfers import Transfers
@@ -122,19 +121,6 @@ async def test_long_work_goes_to_one_client_after_another():
     assert order.index("other") == 1
 
 
-@hypothesis.given(strategies.integers(1, 60))
-def test_uploads_are_followed_however_they_are_cut(size):
-    padded = frame(DATA, 8, 3, b"\x02" + message(bytes(50))[:20] + b"..")
-    opening = b"." * 24 + b"".join(frame(HEADERS, 4, stream, b"head") for stream in (1, 3, 5, 7))
-    whole = frame(DATA, 0, 1, message(b"") + message(b"whole") + message(bytes(9))[:3])
-    ended = frame(DATA, 0, 5, message(bytes(99))[:9]) + frame(RESET, 0, 5, bytes(4)) + frame(DATA, 1, 7, b"\0\0")
-    data, uploads, calls = opening + whole + padded + frame(PING, 0, 0, bytes(8)) + ended, Uploads(), 0
-    while data:
-        data = data[uploads.take(memoryview(data[:size])) :]
-        calls += uploads.has_new_call
-    assert (calls, len(uploads), uploads.held, uploads.largest) == (4, 2, 23, 50)
-
-
 TRICKY = strategies.text('"\\[]{}:, data', max_size=200)
 
 
@@ -161,10 +147,10 @@ async def test_a_large_message_has_to_be_mostly_tensors():
     contents = {"fp32_contents": [1.0] * 100_000}
     typed = pb.ModelInferRequest(inputs=[{"name": "x", "contents": contents}]).SerializeToString()
     for data in grpc_inference("m", [1] * 100_000), typed:
-        assert (await rpc_messages.parsed(data, pb.ModelInferRequest)).inputs[0].name == "x"
+        assert (await rpc_messages.request_in(data))[0].inputs[0].name == "x"
         with pytest.raises(nnsched.InvalidRequestError, match="is no ModelInferRequest"):
-            await rpc_messages.parsed(data[:-1], pb.ModelInferRequest)
+            await rpc_messages.request_in(data[:-1])
     shaped = pb.ModelInferRequest(inputs=[{"shape": [1] * 300_000}]).SerializeToString()
     for data in b"\x2a\x00" * 200_000, shaped:
         with pytest.raises(RefusedError, match="apart from its tensors"):
-            await rpc_messages.parsed(data, pb.ModelInferRequest)
+            await rpc_messages.request_in(data)

@@ -7,9 +7,10 @@ import time
 import weakref
 from collections.abc import Callable
 
+from nnsched import Priority
 from nnsched._os import sockets
 
-_SHORT_WORK_A_ROUND = _CALLS_BEGUN = 8
+_SHORT_WORK_A_ROUND = 8
 
 
 class Client:
@@ -18,7 +19,6 @@ class Client:
     def __init__(self, machine: str) -> None:
         self.machine = machine
         self.long_work, self.short_work = asyncio.Lock(), asyncio.Semaphore(_SHORT_WORK_A_ROUND)
-        self.beginning = asyncio.Semaphore(_CALLS_BEGUN)  # its calls that gRPC's library has yet to give us
 
 
 _clients: weakref.WeakValueDictionary[tuple[str, int], Client] = weakref.WeakValueDictionary()
@@ -38,6 +38,7 @@ class Connection:
     calls: int = 0  # that are under way
     awaited: int = 0  # those of them that wait for it to send or to read
     last_call: float = dataclasses.field(default_factory=time.monotonic)  # when one last ended
+    priority: Priority | None = None  # of its latest request, and so a guess at that of the next
     moved: int = 0  # bytes, in either direction
 
     def __enter__(self) -> None:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Mapping, Sequence, Sized
 from typing import Any, TypeVar
 
+import numpy as np
 from numpy.typing import NDArray
 
 from nnsched import Priority, _errors
@@ -48,6 +49,11 @@ class Output:
     datatype: str
     array: NDArray[Any]
     is_in_shared_memory: bool = False
+
+    def raw(self) -> bytes | memoryview:
+        """Numbers are not copied."""
+        array = self.array
+        return datatypes.to_raw(array) if array.dtype.kind == "O" else array.ravel().view(np.uint8).data
 
 
 @dataclasses.dataclass(slots=True)

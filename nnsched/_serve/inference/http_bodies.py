@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -10,10 +10,7 @@ from aiohttp.http import HttpProcessingError
 from nnsched import InvalidRequestError
 from nnsched._serve.inference import compression
 from nnsched._serve.inference.stock import Claim
-from nnsched._serve.inference.transfers import SMALL, Transfers, check_size
-
-_BYTES_A_WRITE = 1 << 18
-Parts = Sequence[bytes | memoryview]
+from nnsched._serve.inference.transfers import PIECE, SMALL, Parts, Transfers, check_size, cut
 
 
 async def read(request: web.Request, bodies: Transfers, claim: Claim, limit: int) -> memoryview:
@@ -37,7 +34,7 @@ async def send(
     """A large one has left when this returns, so it holds its room for as long as it holds its memory."""
     # Many clients offer several codings unasked, and on a local network packing takes longer than it saves.
     if (coding := request.headers.get("Accept-Encoding", "").strip().lower()) in compression.CODINGS:
-        parts = await compression.packed(_cut(parts, compression.BYTES_TO_PACK), coding)
+        parts = await compression.packed(cut(parts, compression.BYTES_TO_PACK), coding)
         headers = {**headers, "Content-Encoding": coding}
     size = sum(map(len, parts))
     if size <= SMALL:
@@ -47,23 +44,9 @@ async def send(
     response.content_length = size
     with answers.waiting_for_client(claim), contextlib.suppress(ConnectionError):
         await response.prepare(request)
-        for piece in _cut(parts, _BYTES_A_WRITE):
+        for piece in cut(parts, PIECE):
             await response.write(piece)
             claim.connection.moved += len(piece)
             await asyncio.sleep(0)
         await response.write_eof()
     return response
-
-
-def _cut(parts: Parts, size: int) -> Iterator[bytes]:
-    """Copies, since a transport keeps what it could not send, and a view would keep its whole tensor."""
-    piece: list[memoryview] = []
-    room = size
-    for part in (memoryview(each) for each in parts):
-        while len(part) >= room:
-            yield b"".join([*piece, part[:room]])
-            part, piece, room = part[room:], [], size
-        piece.append(part)
-        room -= len(part)
-    if room < size:
-        yield b"".join(piece)

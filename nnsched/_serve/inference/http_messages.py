@@ -6,9 +6,7 @@ import time
 from typing import Any, TypeVar
 
 import msgspec
-import numpy as np
 from aiohttp import web
-from numpy.typing import NDArray
 
 from nnsched import InvalidRequestError
 from nnsched._arrays import datatypes
@@ -137,7 +135,7 @@ async def written(request: Inference, answer: Answer) -> tuple[list[bytes | memo
         if output.is_in_shared_memory:
             entry["parameters"] = request.outputs[output.name]
         elif _is_binary(request, output.name):
-            binary.append(_raw(output.array))
+            binary.append(output.raw())
             entry["parameters"] = {"binary_data_size": len(binary[-1])}
         else:
             data = [b',"data":', *await json_tensors.write(output.array)]
@@ -150,7 +148,3 @@ async def written(request: Inference, answer: Answer) -> tuple[list[bytes | memo
     if binary:
         headers[JSON_LENGTH] = str(sum(map(len, head)))
     return [*head, *binary], headers
-
-
-def _raw(array: NDArray[Any]) -> bytes | memoryview:
-    return datatypes.to_raw(array) if array.dtype.kind == "O" else array.ravel().view(np.uint8).data

@@ -11,7 +11,6 @@ import sys
 import time
 from pathlib import Path
 
-import grpc
 import msgspec
 import uvloop
 from aiohttp import web
@@ -38,7 +37,7 @@ async def serve(options: FrontOptions) -> None:
                     listening[name] = started.push_async_exit(contextlib.AsyncExitStack())
                     try:
                         bound = await listening[name].enter_async_context(module.serving(service, address))
-                    except (OSError, RuntimeError) as error:
+                    except OSError as error:
                         raise nnsched.InvalidRequestError(f"cannot listen at {address}: {error}") from None
                     log.write("info", "serving", protocol=name, address=str(bound))
             gc.freeze()
@@ -62,8 +61,8 @@ async def _work(service: Service) -> None:
 
 
 def _is_not_a_clients_fault(record: logging.LogRecord) -> bool:
-    """The libraries log a traceback for one that sends rubbish or leaves early, with which it could fill the disk."""
-    theirs = HttpProcessingError, web.RequestPayloadError, ConnectionError, grpc.aio.InternalError
+    """aiohttp logs a traceback for one that sends rubbish or leaves early, with which it could fill the disk."""
+    theirs = HttpProcessingError, web.RequestPayloadError, ConnectionError
     return not (record.exc_info and isinstance(record.exc_info[1], theirs))
 
 

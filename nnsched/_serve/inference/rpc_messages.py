@@ -1,8 +1,7 @@
 """gRPC's messages, to inferences and from their answers."""
 
-import math
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -12,12 +11,11 @@ from tritonclient.grpc import service_pb2 as pb
 
 from nnsched import InvalidRequestError
 from nnsched._arrays import datatypes
-from nnsched._serve.inference import compression, exchange, turns
+from nnsched._serve.inference import exchange, turns
 from nnsched._serve.inference.exchange import MOST_ENVELOPE, Answer, Inference, Parameters, RefusedError, Status
-from nnsched._serve.inference.rpc_relay import Relay
 from nnsched._serve.inference.service import Service
 from nnsched._serve.inference.stock import Claim
-from nnsched._serve.inference.transfers import SMALL
+from nnsched._serve.inference.transfers import SMALL, Parts
 
 _CONTENTS = {
     "BOOL": "bool",
@@ -33,76 +31,80 @@ _INPUTS, _RAW_CONTENTS = (
     pb.ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER,
 )
 _TYPED_CONTENTS = pb.ModelInferRequest.InferInputTensor.CONTENTS_FIELD_NUMBER
-COPIES_OF_AN_ANSWER = 2  # ours and the library's, until it has been sent
-# The library does not say whether a message is compressed, but none of the protocol's can begin as these do.
-_CODINGS = {b"\x1f": "gzip", b"\x78": "deflate"}
+_HAS_LENGTH = 2  # the wire type of strings and of messages
+_Path = tuple[int, ...]
 _MOST_TYPED = 1 << 24  # bytes, which may take eight times as many once they are parsed
 _MOST_FIELDS, _ELEMENTS_A_PIECE = 1 << 13, 1 << 13
 
 
-async def placed(data: bytes, service: Service, relay: Relay, body: Claim) -> bytes:
-    """Unpacked, once it has room."""
-
-    async def chunks() -> AsyncIterator[bytes]:
-        for start in range(0, len(data), SMALL):
-            yield data[start : start + SMALL]
-
-    with relay.holding(len(data)):
-        if coding := _CODINGS.get(data[:1]):
-            unpacked = compression.unpacked(chunks(), coding)
-            return bytes(await service.bodies.gather(unpacked, body, most=service.options.body_limit))
-        if len(data) > body.amount:
-            await service.bodies.make_room(body, len(data))
-    service.bodies.hold(body, len(data))
-    return data
-
-
-async def parsed(data: bytes, kind: Any) -> Any:
-    """Two bytes can stand for a whole message, so a large one is first seen to be mostly tensors."""
+def parsed(data: bytes | memoryview, kind: Any) -> Any:
+    """One that is no inference."""
+    if len(data) > MOST_ENVELOPE:
+        raise exchange.envelope_too_large()
     try:
-        if len(data) > SMALL:
-            await turns.for_long_work()
-        if len(data) > MOST_ENVELOPE:
-            if kind is not pb.ModelInferRequest:
-                raise exchange.envelope_too_large()
-            _check_mostly_tensors(data)
-        return kind.FromString(data)
+        return kind.FromString(bytes(data))
+    except DecodeError:
+        raise _not_a(kind) from None
+
+
+async def request_in(data: bytes | memoryview) -> tuple[Any, Parts]:
+    """With its raw contents, which in a large one are views of `data`."""
+    if len(data) > SMALL:
+        await turns.for_long_work()
+    if len(data) <= MOST_ENVELOPE:
+        request = parsed(data, pb.ModelInferRequest)
+        return request, request.raw_input_contents
+    try:
+        rest, raw = _split(memoryview(data))
+        return pb.ModelInferRequest.FromString(rest), raw
     except (DecodeError, IndexError):
-        raise InvalidRequestError(f"the message is no {kind.DESCRIPTOR.name}") from None
+        raise _not_a(pb.ModelInferRequest) from None
 
 
-def _check_mostly_tensors(data: bytes) -> None:
-    raw = typed = 0
-    for count, (path, size) in enumerate(_fields(data, 0, len(data), ())):
-        raw += size if path == (_RAW_CONTENTS,) else 0
-        typed += size if path == (_INPUTS, _TYPED_CONTENTS) else 0
+def _not_a(kind: Any) -> InvalidRequestError:
+    return InvalidRequestError(f"the message is no {kind.DESCRIPTOR.name}")
+
+
+def _split(data: memoryview) -> tuple[bytes, list[memoryview]]:
+    """Two bytes can stand for a whole message, so what is left to parse is first seen to be mostly tensors."""
+    rest, raw, taken, typed = [], [], 0, 0
+    for count, (path, start, content) in enumerate(_fields(data, 0, len(data), ())):
+        if path == (_RAW_CONTENTS,):
+            rest.append(data[taken:start])
+            raw.append(data[content])
+            taken = content.stop
+        typed += content.stop - content.start if path == (_INPUTS, _TYPED_CONTENTS) else 0
         if count > _MOST_FIELDS:
             raise exchange.envelope_too_large()
-    if len(data) - raw - typed > MOST_ENVELOPE:
+    if len(data) - sum(map(len, raw)) - typed > MOST_ENVELOPE:
         raise exchange.envelope_too_large()
     if typed > _MOST_TYPED:
         message = f"the inputs' contents have over {_MOST_TYPED} bytes; send them as raw_input_contents"
         raise RefusedError(Status.RESOURCE_EXHAUSTED, message)
+    return b"".join([*rest, data[taken:]]), raw
 
 
-def _fields(data: bytes, at: int, end: int, parent: tuple[int, ...]) -> Iterator[tuple[tuple[int, ...], int]]:
-    """The path and the size of each field of a request, and of each field of its inputs."""
+def _fields(data: memoryview, at: int, end: int, parent: _Path) -> Iterator[tuple[_Path, int, slice]]:
+    """Each field of a request, and each field of its inputs: its path, where it starts, and where its content is.
+
+    A field that has no length is given the number 0, as the parser would not take it for one that we look for.
+    """
     while at < end:
-        tag, at = _varint(data, at)
-        path, size = (*parent, tag >> 3), {1: 8, 5: 4}.get(tag & 7, 0)
+        start, (tag, at) = at, _varint(data, at)
+        path, size = (*parent, tag >> 3 if tag & 7 == _HAS_LENGTH else 0), {1: 8, 5: 4}.get(tag & 7, 0)
         if tag & 7 == 0:
             _, at = _varint(data, at)
-        elif tag & 7 == 2:
+        elif tag & 7 == _HAS_LENGTH:
             size, at = _varint(data, at)
         if tag & 7 in (3, 4) or at + size > end:  # the protocol has no groups
             raise DecodeError
-        yield path, size
+        yield path, start, slice(at, at + size)
         if path == (_INPUTS,):
             yield from _fields(data, at, at + size, path)
         at += size
 
 
-def _varint(data: bytes, at: int) -> tuple[int, int]:
+def _varint(data: memoryview, at: int) -> tuple[int, int]:
     value = 0
     for place in range(10):
         value |= (data[at + place] & 127) << 7 * place
@@ -111,11 +113,11 @@ def _varint(data: bytes, at: int) -> tuple[int, int]:
     raise DecodeError
 
 
-async def inference_of(request: Any, service: Service, body: Claim, seconds_left: float | None) -> Inference:
+async def inference_of(request: Any, contents: Parts, service: Service, body: Claim, *, deadline: float) -> Inference:
     now = time.monotonic()
     exchange.check_tensors(request.inputs, request.outputs)
     await service.make_room_for_shared((_parameters(each) for each in request.inputs if each.parameters), body)
-    inputs, raw = {}, iter(request.raw_input_contents)
+    inputs, raw = {}, iter(contents)
     for each in request.inputs:
         subject, shape = f"input {each.name!r}", list(each.shape)
         if "shared_memory_region" in each.parameters:
@@ -134,8 +136,7 @@ async def inference_of(request: Any, service: Service, body: Claim, seconds_left
         inputs=inputs,
         outputs={each.name: _parameters(each) for each in request.outputs},
         received=now,
-        deadline=math.inf if seconds_left is None else now + seconds_left,
-        swelling=COPIES_OF_AN_ANSWER,
+        deadline=deadline,
     )
 
 
@@ -163,10 +164,22 @@ async def _from_contents(tensor: Any, shape: list[int], subject: str) -> NDArray
     return flat.reshape(shape)
 
 
-def fill(response: Any, request: Inference, answer: Answer) -> None:
+def written(response: Any, request: Inference, answer: Answer) -> Parts:
+    """`response` once it has the answer, in parts, which are not joined since that would copy its tensors."""
     response.model_name, response.model_version, response.id = request.model, answer.version, request.id
     for name, value in answer.timing.items():
         response.parameters[name].int64_param = value
+    raw: list[bytes | memoryview] = []
     for output in answer.outputs:
         response.outputs.add(name=output.name, datatype=output.datatype, shape=output.array.shape)
-        response.raw_output_contents.append(b"" if output.is_in_shared_memory else datatypes.to_raw(output.array))
+        contents = [] if output.is_in_shared_memory else [output.raw()]
+        raw += as_field(pb.ModelInferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER, contents)
+    return [response.SerializeToString(), *raw]
+
+
+def as_field(number: int, parts: Parts) -> Parts:
+    head, size = bytearray([number << 3 | _HAS_LENGTH]), sum(map(len, parts))
+    while size >= 128:
+        head.append(size & 127 | 128)
+        size >>= 7
+    return [bytes([*head, size]), *parts]

@@ -3,14 +3,13 @@
 import asyncio
 from typing import Any
 
-import grpc
 from tritonclient.grpc import service_pb2 as pb
 
 from nnsched import Error
 from nnsched._serve.inference import rpc_messages, turns
 from nnsched._serve.inference.exchange import text_of
 from nnsched._serve.inference.inferences import Admitted
-from nnsched._serve.inference.rpc_relay import Relay
+from nnsched._serve.inference.rpc_call import Call
 from nnsched._serve.inference.service import Service
 from nnsched._serve.inference.stock import Claim, Stock
 
@@ -21,41 +20,47 @@ class Stream:
     They take their room in that order too, or an answer could hold what an earlier request is waiting for.
     """
 
-    def __init__(self, service: Service, context: Any, relay: Relay, places: Stock) -> None:
-        self._service, self._context, self._places = service, context, places
-        self._relay, self._connection = relay, relay.connection
-        self._ends_on_error = dict(context.invocation_metadata()).get("triton_grpc_error") == "true"
+    def __init__(self, service: Service, call: Call, places: Stock) -> None:
+        self._service, self._call, self._places = service, call, places
+        self._ends_on_error = call.header(b"triton_grpc_error") == "true"
         self._claims: set[Claim] = set()
 
     async def serve(self) -> None:
         """With Triton's header `triton_grpc_error`, it raises the first error instead."""
+        service, connection = self._service, self._call.connection
         try:
             async with asyncio.TaskGroup() as tasks:
                 before: asyncio.Task[None] | None = None
-                while (data := await self._context.read()) is not grpc.aio.EOF:
-                    stocks = self._places, self._service.bodies.stock, self._service.answers.stock
-                    place, body, room = claims = [stock.claim(self._connection) for stock in stocks]
+                while await self._call.has_message():
+                    stocks = self._places, service.bodies.stock, service.answers.stock
+                    place, body, room = claims = [stock.claim(connection) for stock in stocks]
                     self._claims.update(claims)
-                    with self._relay.holding(len(data)):
-                        await place.grow_to(1)
-                        await turns.for_short_work()
-                    response = pb.ModelStreamInferResponse()
+                    await place.grow_to(1)
+                    await turns.for_short_work()
+                    turns.priority.set(connection.priority)
+                    response = pb.ModelInferResponse()
+                    try:
+                        data = await self._call.read(service.bodies, body, service.options.body_limit)
+                    except Error:  # the next message cannot be found, so the stream ends
+                        if before:
+                            await before
+                        raise
                     admitted = await self._admit(data, body, room, response)
                     before = tasks.create_task(self._answer(admitted, response, claims, before))
                     del data, admitted, response  # an idle stream holds nothing
-        except* (Error, grpc.aio.InternalError) as group:
+        except* Error as group:
             raise group.exceptions[0] from None
         finally:
             for claim in self._claims:
                 claim.release()
 
-    async def _admit(self, data: bytes, body: Claim, room: Claim, response: Any) -> Admitted | Error:
+    async def _admit(self, data: bytes | memoryview, body: Claim, room: Claim, response: Any) -> Admitted | Error:
+        service = self._service
         try:
-            data = await rpc_messages.placed(data, self._service, self._relay, body)
-            message = await rpc_messages.parsed(data, pb.ModelInferRequest)
-            response.infer_response.model_name, response.infer_response.id = message.model_name, message.id
-            request = await rpc_messages.inference_of(message, self._service, body, self._context.time_remaining())
-            return await self._service.inferences.admit(request, room)
+            message, raw = await rpc_messages.request_in(data)
+            response.model_name, response.id = message.model_name, message.id
+            request = await rpc_messages.inference_of(message, raw, service, body, deadline=self._call.deadline)
+            return await service.inferences.admit(request, room)
         except Error as error:
             return error.with_traceback(None)
 
@@ -63,29 +68,28 @@ class Stream:
         self, admitted: Admitted | Error, response: Any, claims: list[Claim], before: asyncio.Task[None] | None
     ) -> None:
         _, body, room = claims
+        response.parameters["triton_final_response"].bool_param = True
         failure = admitted if isinstance(admitted, Error) else None
         if isinstance(admitted, Admitted):
             try:
-                rpc_messages.fill(
-                    response.infer_response, admitted.request, await self._service.inferences.run(admitted)
-                )
+                parts = rpc_messages.written(response, admitted.request, await self._service.inferences.run(admitted))
             except Error as error:
                 failure = error.with_traceback(None)
         del admitted
         body.release()
         if failure:
-            response.error_message = text_of(failure)
-        response.infer_response.parameters["triton_final_response"].bool_param = True
-        data = response.SerializeToString()
-        del response
-        self._service.answers.hold(room, rpc_messages.COPIES_OF_AN_ANSWER * len(data))
+            failed = pb.ModelStreamInferResponse(error_message=text_of(failure), infer_response=response)
+            parts = [failed.SerializeToString()]
+        else:
+            parts = rpc_messages.as_field(pb.ModelStreamInferResponse.INFER_RESPONSE_FIELD_NUMBER, parts)
+        self._service.answers.hold(room, sum(map(len, parts)))
         if before:
             await before
         if failure and self._ends_on_error:
             raise failure
         await turns.for_short_work()
         with self._service.answers.waiting_for_client(room):
-            await self._context.write(data)
+            await self._call.write(parts)
         for claim in claims:
             claim.release()
             self._claims.remove(claim)

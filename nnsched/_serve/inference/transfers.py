@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 
 import numpy as np
 
@@ -11,8 +11,10 @@ from nnsched._serve.inference.exchange import RefusedError, Status
 from nnsched._serve.inference.stock import Claim, Stock
 
 SMALL = 1 << 15  # bytes. Such a message never waits for room: the limits on connections and calls bound them all.
+PIECE = 1 << 18  # bytes of a large message that are moved at once
 _BODIES_AT_ONCE, _SECONDS_AT_MOST = 8, 60
 _SECONDS_A_LOOK, _LEAST_MOVED = 2, 1 << 20
+Parts = Sequence[bytes | memoryview]
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -81,3 +83,17 @@ class Transfers:
 def check_size(size: int, limit: int) -> None:
     if size > limit:
         raise RefusedError(Status.RESOURCE_EXHAUSTED, f"the body has over {limit} bytes, which is the limit")
+
+
+def cut(parts: Parts, size: int) -> Iterator[bytes]:
+    """Copies, since a transport keeps what it could not send, and a view would keep its whole tensor."""
+    piece: list[memoryview] = []
+    room = size
+    for part in (memoryview(each) for each in parts):
+        while len(part) >= room:
+            yield b"".join([*piece, part[:room]])
+            part, piece, room = part[room:], [], size
+        piece.append(part)
+        room -= len(part)
+    if room < size:
+        yield b"".join(piece)

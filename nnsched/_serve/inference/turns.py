@@ -3,10 +3,16 @@
 import asyncio
 import contextvars
 
+from nnsched import Priority
 from nnsched._serve.inference.clients import Client
 
 client = contextvars.ContextVar[Client]("client")  # for whom a task works
+priority = contextvars.ContextVar[Priority | None]("priority", default=None)
 _long_work = asyncio.Lock()
+
+
+async def for_a_transfer() -> None:
+    await asyncio.sleep(0)
 
 
 async def for_long_work() -> None:
