@@ -263,10 +263,10 @@ def kept_by_state(model: ModelInfo, name: str) -> InvalidRequestError:
     return InvalidRequestError(f"output {name!r} of {model.name} is carried by the state, and so is not in the result")
 
 
-def number_of(execution: Execution) -> int:
-    return execution._record.number
+def waiting_check(execution: Execution) -> Callable[[], bool]:
+    """Whether it has yet to start, as far as has been heard. A server tells of a start only with its next message.
 
-
-def is_waiting(execution: Execution) -> bool:
-    """Whether it has yet to start, as far as has been heard. A server tells of a start only with its next message."""
-    return execution._record.place is not None
+    The check does not hold the handle, since the outputs of an execution that is held have to be copied.
+    """
+    record = execution._record
+    return lambda: record.place is not None

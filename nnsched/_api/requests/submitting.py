@@ -193,12 +193,6 @@ class Submitter:
         if self._by_key.get(record.key) is record:
             del self._by_key[record.key]
 
-    def is_queued(self, execution: int) -> bool:
-        """Whether it has yet to start. A server tells of a start only with its next message, so it is asked."""
-        if (record := self._client.executions.get(execution)) and record.place:
-            self._client.connection.catch_up()
-        return bool(record and record.place)
-
     async def caught_up(self) -> None:
         """Returns when every start that has happened has been heard of."""
         await self._client.connection.caught_up()

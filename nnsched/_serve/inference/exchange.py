@@ -38,7 +38,7 @@ class Inference:
 class Terms:
     """A request is refused if it has not started at the moment `start_by`, and stopped at its `deadline`."""
 
-    priority: Priority | None
+    priority: Priority
     start_by: float
     deadline: float
 

@@ -16,6 +16,7 @@ from nnsched._loop import in_thread
 from nnsched._os import machine
 from nnsched._serve.inference import statistics
 from nnsched._serve.inference.exchange import Answer, Inference, Output, RefusedError, Status, Terms, status_of
+from nnsched._serve.inference.queued import Queued
 from nnsched._serve.inference.repository import Repository
 from nnsched._serve.inference.sequences import Sequence, Sequences, is_in_a_sequence
 from nnsched._serve.inference.served import Served
@@ -36,7 +37,8 @@ class _Use:
         # Enough for one connection to keep every core in whole batches.
         count = max(_LEAST_PLACES, 6 * machine.usable_cores() * served.most_in_a_batch)
         # By priority and by whether there is a deadline, so that none waits here behind what it would overtake there.
-        self.places: Mapping[tuple[Priority | None, bool], Stock] = collections.defaultdict(lambda: Stock(count))
+        self.places: Mapping[tuple[Priority, bool], Stock] = collections.defaultdict(lambda: Stock(count))
+        self.queued = Queued(served)
         self.sizes: collections.deque[int] = collections.deque(maxlen=_ANSWERS_REMEMBERED)
         self.declared = sum(port.fixed_bytes or _FIRST_GUESS for port in served.outputs.values())
 
@@ -71,7 +73,7 @@ class Inferences:
             request.deadline = terms.deadline
             size = max(use.sizes, default=use.declared) * request.swelling
             if size > SMALL:
-                async with WaitLimit(served.model, terms):
+                async with WaitLimit(served.name, use.queued, terms):
                     await self._answers.make_room(room, size)
         return Admitted(request, served, terms, room)
 
@@ -79,7 +81,7 @@ class Inferences:
         """A request joins its sequence before this first awaits, so a stream's requests keep their order."""
         request, served = admitted.request, admitted.served
         with self._counted(request, served):
-            async with WaitLimit(served.model, admitted.terms) as limit:
+            async with WaitLimit(served.name, self._use(served).queued, admitted.terms) as limit:
                 if not is_in_a_sequence(request, served):
                     return await self._run(admitted, limit, None)
                 async with self.sequences.turn(request, served, admitted.room.connection) as sequence:
@@ -92,9 +94,10 @@ class Inferences:
         use = self._use(served)
         places, connection = use.places[terms.priority, terms.deadline < math.inf], admitted.room.connection
         if not places.has_room(connection, 1) and places.total + places.waiting >= served.most_queued:
-            raise RefusedError(Status.UNAVAILABLE, f"{served.name} has {served.most_queued} requests waiting")
+            raise use.queued.full()
         with places.claim(connection) as place:
             await place.grow_to(1)
+            await use.queued.check_room(terms.priority)
             result = await limit.watching(
                 served.model.submit(
                     {**inputs, **sequence.memory.shown} if sequence else inputs,

@@ -96,15 +96,15 @@ class Repository:
     async def _compile(self, name: str, version: int, configured: config.Configured) -> Served:
         own, path, ignored = f"{name}/{version}", configured.files[version], list(configured.ignored)
         options: dict[str, Any] = {"name": f"{own} #{count}" if (count := next(self._loads[own])) else own}
-        # The places that clients share bound the queue, unless the config does.
-        options |= {"max_queued": sys.maxsize} | configured.options
+        options |= configured.options | {"max_queued": sys.maxsize}  # the front bounds the queue
         try:
             model = await self._runtime.compile(path, **options)
         except InvalidRequestError as error:
             if "max_batch" in configured.config.parameters or options.pop("max_batch", None) is None:
                 raise
             model = await self._runtime.compile(path, **options)
-            ignored.append(f"batching, since {error}")
+            if configured.config.max_batch_size:
+                ignored.append(f"batching, since {error}")
         listed = [each.name for each in configured.config.input]
         if defaulted := [each for each in listed if each in submitter_of(model).info.overridable]:
             await model.aclose()  # only the file could tell which of them have defaults

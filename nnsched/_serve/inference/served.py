@@ -8,7 +8,8 @@ from typing import Any
 from numpy.typing import NDArray
 from tritonclient.grpc import model_config_pb2
 
-from nnsched import CompiledModel, InvalidModelError, InvalidRequestError, UnsupportedError
+from nnsched import CompiledModel, InvalidModelError, InvalidRequestError, Priority, UnsupportedError
+from nnsched._api import arguments
 from nnsched._api.model import submitter_of
 from nnsched._serve.inference import layout, ports
 from nnsched._serve.inference.classification import classified
@@ -27,7 +28,10 @@ class Served:
         given, self._labels = configured.config, configured.labels
         self._most_rows: int = given.max_batch_size
         self.most_in_a_batch: int = configured.options.get("max_batch", 1)
-        self.most_queued: float = configured.options.get("max_queued", math.inf)
+        self.most_queued: float = math.inf
+        if "max_queued" in configured.options:
+            self.most_queued = arguments.count("max_queued", configured.options["max_queued"])
+        self._priority = arguments.choice("priority", configured.options.get("priority", Priority.MEDIUM), Priority)
         self.sequence_inputs = SequenceInputs(model, configured, shown_outputs={each.name for each in given.output})
         self.needs_sequence: bool = given.HasField("sequence_batching")
         _check_names("input", [*(each.name for each in given.input), *self.sequence_inputs.names], model.inputs)
@@ -55,7 +59,7 @@ class Served:
         start_by, deadline = (
             request.received + each if each < _YEAR else math.inf for each in (_seconds(wait), deadline)
         )
-        return Terms(priority_of(level, self.config) if level else None, start_by, deadline)
+        return Terms(priority_of(level, self.config) if level else self._priority, start_by, deadline)
 
     def inputs_for(self, request: Inference) -> tuple[dict[str, NDArray[Any] | None], int]:
         """As the model takes them, and how many rows they count as."""
