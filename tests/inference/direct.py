@@ -8,6 +8,7 @@ import numpy as np
 
 from nnsched._observing.log import Log
 from nnsched._serve.front import FrontOptions
+from nnsched._serve.inference import turns
 from nnsched._serve.inference.clients import Client, Connection
 from nnsched._serve.inference.exchange import Inference
 from nnsched._serve.inference.repository import Repository
@@ -47,6 +48,7 @@ class Direct:
     async def infer(self, inputs, *, connection=None, **options):
         """The outputs, as lists."""
         inferences = self.service.inferences
+        turns.client.set((connection or self.connection).client)
         with self.service.answers.stock.claim(connection or self.connection) as room:
             answer = await inferences.run(await inferences.admit(request(inputs, **options), room))
         return {each.name: each.array.tolist() for each in answer.outputs}

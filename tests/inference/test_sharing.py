@@ -5,6 +5,7 @@ import functools
 import json
 import os
 import tempfile
+import types
 
 import hypothesis
 import numpy as np
@@ -14,7 +15,7 @@ from tritonclient.grpc import service_pb2 as pb
 
 import nnsched
 from bare_clients import grpc_inference
-from nnsched._serve.inference import json_envelope, json_tensors, rpc_messages, turns
+from nnsched._serve.inference import json_envelope, json_tensors, rpc_messages, transfers, turns
 from nnsched._serve.inference.clients import Client
 from nnsched._serve.inference.exchange import RefusedError
 from nnsched._serve.inference.shared_memory import SharedMemory
@@ -119,6 +120,79 @@ async def test_long_work_goes_to_one_client_after_another():
 
     await asyncio.gather(*map(work, [*[Client("rude")] * 50, Client("other")]))
     assert order.index("other") == 1
+
+
+LOW, HIGH = (nnsched.Priority.LOW, False), (nnsched.Priority.HIGH, False)
+
+
+async def send(urgency, sent):
+    turns.urgency.set(urgency)
+    async for piece in transfers.pieces([bytes(2 * transfers.PIECE)]):
+        sent.append(len(piece))
+
+
+async def rounds():
+    for _ in range(50):
+        await asyncio.sleep(0)
+
+
+@pytest.fixture
+def load(monkeypatch):
+    """What /proc/loadavg says, on two cores. Work that gives way looks again in each round, and for ever."""
+    load = types.SimpleNamespace(text="0.1 0.2 0.3 3/100 999")
+    monkeypatch.setattr(turns.machine, "setting", lambda _: load.text)
+    monkeypatch.setattr(turns, "_cores", lambda: 2)
+    monkeypatch.setattr(turns, "_SECONDS_A_LOOK", 0)
+    monkeypatch.setattr(turns, "_LOOKS_A_PIECE", 1 << 60)
+    return load
+
+
+async def test_a_large_answer_waits_only_for_a_more_urgent_request_on_a_full_machine(load):
+    bulk, equal = [], []
+    with turns.running(HIGH):
+        sending = asyncio.gather(send(LOW, bulk), send(HIGH, equal))
+        await rounds()
+        assert (len(bulk), len(equal)) == (0, 2)
+    await sending
+    assert len(bulk) == 2
+    load.text = "0.1 0.2 0.3 2/100 999"
+    with turns.running(HIGH):
+        await asyncio.create_task(send(LOW, bulk))
+    assert len(bulk) == 4
+
+
+async def test_a_large_answer_is_not_starved(load, monkeypatch):
+    monkeypatch.setattr(turns, "_LOOKS_A_PIECE", 3)
+    with turns.running(HIGH):
+        await asyncio.create_task(send(LOW, sent := []))
+    assert len(sent) == 2
+
+
+async def test_a_large_upload_waits_for_a_more_urgent_request(load):
+    async def chunks():
+        for _ in range(4):
+            come.append(True)
+            yield bytes(transfers.PIECE // 2)
+
+    async def upload():
+        turns.urgency.set(LOW)
+        return await bodies.gather(chunks(), bodies.stock.claim(connection()), most=1 << 20)
+
+    come, bodies = [], Transfers(1 << 20)
+    with turns.running(HIGH):
+        uploading = asyncio.create_task(upload())
+        await rounds()
+        assert len(come) == 2
+    assert len(await uploading) == 2 * transfers.PIECE
+
+
+async def test_a_large_input_is_copied_in_pieces_which_an_urgent_request_overtakes(direct, load):
+    await direct.load(parse("(float[N, M] x) => (float[N, M] y) { y = Neg(x) }"))
+    x = np.arange(3 * 100_001, dtype="f").reshape(3, -1)
+    bulk = asyncio.create_task(direct.infer({"x": x}, priority=3))
+    assert await direct.infer({"x": [[1]]}, priority=1) == {"y": [[-1]]}
+    assert direct.connection.urgency == LOW and not bulk.done() and not turns._running[LOW]
+    assert await bulk == {"y": (-x).tolist()}
 
 
 TRICKY = strategies.text('"\\[]{}:, data', max_size=200)

@@ -29,6 +29,7 @@ from nnsched._errors import (
     internal_error,
     labelled,
 )
+from nnsched._memory.allocator import Allocates
 from nnsched._options import Priority
 from nnsched._timing import Timing
 
@@ -192,6 +193,10 @@ class Submitter:
     def _forget_key(self, record: ExecutionRecord) -> None:
         if self._by_key.get(record.key) is record:
             del self._by_key[record.key]
+
+    def memory_for(self, priority: Priority, has_deadline: bool) -> Allocates:
+        """Where the inputs of such a request are copied to."""
+        return self._client.connection.allocator.for_requests(priority, has_deadline=has_deadline)
 
     async def caught_up(self) -> None:
         """Returns when every start that has happened has been heard of."""

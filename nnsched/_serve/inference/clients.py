@@ -1,16 +1,18 @@
 """Who is calling. A client is an address, or a process on a Unix socket, and may have many connections."""
 
 import asyncio
+import collections
 import dataclasses
 import socket
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from nnsched import Priority
 from nnsched._os import sockets
 
 _SHORT_WORK_A_ROUND = 8
+Urgency = tuple[Priority, bool]  # with whether there is a deadline. The greater goes first.
 
 
 class Client:
@@ -18,7 +20,9 @@ class Client:
 
     def __init__(self, machine: str) -> None:
         self.machine = machine
-        self.long_work, self.short_work = asyncio.Lock(), asyncio.Semaphore(_SHORT_WORK_A_ROUND)
+        # By urgency, since an urgent caller and a bulk one may have one address.
+        self.long_work: Mapping[Urgency | None, asyncio.Lock] = collections.defaultdict(asyncio.Lock)
+        self.short_work = asyncio.Semaphore(_SHORT_WORK_A_ROUND)
 
 
 _clients: weakref.WeakValueDictionary[tuple[str, int], Client] = weakref.WeakValueDictionary()
@@ -38,7 +42,7 @@ class Connection:
     calls: int = 0  # that are under way
     awaited: int = 0  # those of them that wait for it to send or to read
     last_call: float = dataclasses.field(default_factory=time.monotonic)  # when one last ended
-    priority: Priority | None = None  # of its latest request, and so a guess at that of the next
+    urgency: Urgency | None = None  # of its latest request, and so a guess at that of the next
     moved: int = 0  # bytes, in either direction
 
     def __enter__(self) -> None:

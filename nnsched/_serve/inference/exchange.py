@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from nnsched import Priority, _errors
 from nnsched._arrays import datatypes
+from nnsched._serve.inference.clients import Urgency
 
 Parameters = Mapping[str, Any]
 Kind = TypeVar("Kind")
@@ -41,6 +42,10 @@ class Terms:
     priority: Priority
     start_by: float
     deadline: float
+
+    @property
+    def urgency(self) -> Urgency:
+        return self.priority, self.deadline < math.inf
 
 
 @dataclasses.dataclass(slots=True)

@@ -119,6 +119,7 @@ class _Routes:
     async def _infer(self, request: web.Request) -> web.StreamResponse:
         service, connection = self._service, _connection_of(request)
         self._repository.served(request.match_info["model"])  # before its body is read
+        turns.urgency.set(connection.urgency)
         with service.answers.stock.claim(connection) as room:
             with service.bodies.stock.claim(connection) as claim:
                 body = await http_bodies.read(request, service.bodies, claim, service.options.body_limit)

@@ -1,6 +1,5 @@
 """HTTP's bodies as bytes, on their way in and out."""
 
-import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Mapping
 
@@ -10,7 +9,7 @@ from aiohttp.http import HttpProcessingError
 from nnsched import InvalidRequestError
 from nnsched._serve.inference import compression
 from nnsched._serve.inference.stock import Claim
-from nnsched._serve.inference.transfers import PIECE, SMALL, Parts, Transfers, check_size, cut
+from nnsched._serve.inference.transfers import SMALL, Parts, Transfers, check_size, cut, pieces
 
 
 async def read(request: web.Request, bodies: Transfers, claim: Claim, limit: int) -> memoryview:
@@ -44,9 +43,8 @@ async def send(
     response.content_length = size
     with answers.waiting_for_client(claim), contextlib.suppress(ConnectionError):
         await response.prepare(request)
-        for piece in cut(parts, PIECE):
+        async for piece in pieces(parts):
             await response.write(piece)
             claim.connection.moved += len(piece)
-            await asyncio.sleep(0)
         await response.write_eof()
     return response

@@ -4,17 +4,20 @@ import asyncio
 import collections
 import contextlib
 import dataclasses
-import math
 import time
 import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from nnsched import Error, InvalidRequestError, Priority, Result
+from numpy.typing import NDArray
+
+from nnsched import Error, InvalidRequestError, Result
+from nnsched._api.model import submitter_of
 from nnsched._arrays import datatypes
 from nnsched._loop import in_thread
 from nnsched._os import machine
-from nnsched._serve.inference import statistics
+from nnsched._serve.inference import statistics, turns
+from nnsched._serve.inference.clients import Urgency
 from nnsched._serve.inference.exchange import Answer, Inference, Output, RefusedError, Status, Terms, status_of
 from nnsched._serve.inference.queued import Queued
 from nnsched._serve.inference.repository import Repository
@@ -25,7 +28,7 @@ from nnsched._serve.inference.stock import Claim, Stock
 from nnsched._serve.inference.time_limits import WaitLimit
 from nnsched._serve.inference.transfers import SMALL, Transfers
 
-_LONGEST_LABEL = 1024
+_LONGEST_LABEL, _COPIED_AT_ONCE = 1024, 1 << 20
 _LEAST_PLACES = 48  # in the runtime's queue
 _ANSWERS_REMEMBERED, _FIRST_GUESS = 16, 1 << 20
 
@@ -36,8 +39,8 @@ class _Use:
     def __init__(self, served: Served) -> None:
         # Enough for one connection to keep every core in whole batches.
         count = max(_LEAST_PLACES, 6 * machine.usable_cores() * served.most_in_a_batch)
-        # By priority and by whether there is a deadline, so that none waits here behind what it would overtake there.
-        self.places: Mapping[tuple[Priority, bool], Stock] = collections.defaultdict(lambda: Stock(count))
+        # By urgency, so that none waits here behind what it would overtake there.
+        self.places: Mapping[Urgency, Stock] = collections.defaultdict(lambda: Stock(count))
         self.queued = Queued(served)
         self.sizes: collections.deque[int] = collections.deque(maxlen=_ANSWERS_REMEMBERED)
         self.declared = sum(port.fixed_bytes or _FIRST_GUESS for port in served.outputs.values())
@@ -70,7 +73,8 @@ class Inferences:
         served = sequence.served if sequence else self._repository.served(request.model, request.version)
         with self._counted(request, served):
             terms, use = served.terms(request), self._use(served)
-            request.deadline = terms.deadline
+            request.deadline, room.connection.urgency = terms.deadline, terms.urgency
+            turns.urgency.set(terms.urgency)
             size = max(use.sizes, default=use.declared) * request.swelling
             if size > SMALL:
                 async with WaitLimit(served.name, use.queued, terms):
@@ -92,23 +96,27 @@ class Inferences:
         wanted, (inputs, rows) = served.wanted(request), served.inputs_for(request)
         self._check_shared_outputs(request, served, wanted)
         use = self._use(served)
-        places, connection = use.places[terms.priority, terms.deadline < math.inf], admitted.room.connection
+        places, connection = use.places[terms.urgency], admitted.room.connection
         if not places.has_room(connection, 1) and places.total + places.waiting >= served.most_queued:
             raise use.queued.full()
         with places.claim(connection) as place:
             await place.grow_to(1)
+            for name, array in inputs.items():
+                if array is not None and array.nbytes > _COPIED_AT_ONCE and array.dtype.kind != "O":
+                    inputs[name] = await _copied_to_pool(array, served, terms)
             await use.queued.check_room(terms.priority)
-            result = await limit.watching(
-                served.model.submit(
-                    {**inputs, **sequence.memory.shown} if sequence else inputs,
-                    priority=terms.priority,
-                    timeout=max(
-                        0.0, terms.deadline - time.monotonic()
-                    ),  # so that a miss says whether a retry could help
-                    label=request.id[:_LONGEST_LABEL] or None,
-                    state=sequence.memory.state if sequence else None,
+            with turns.running(terms.urgency):
+                result = await limit.watching(
+                    served.model.submit(
+                        {**inputs, **sequence.memory.shown} if sequence else inputs,
+                        priority=terms.priority,
+                        # A timeout, so that a miss says whether a retry could help.
+                        timeout=max(0.0, terms.deadline - time.monotonic()),
+                        label=request.id[:_LONGEST_LABEL] or None,
+                        state=sequence.memory.state if sequence else None,
+                    )
                 )
-            )
+        del inputs
         if sequence:
             sequence.is_lost = sequence.memory.state is not None  # until the request has succeeded
         use.sizes.append(size := sum(_bytes_in(result[name]) for name in served.outputs))
@@ -175,6 +183,16 @@ class Inferences:
             raise
         finally:
             counts.pending -= 1
+
+
+async def _copied_to_pool(array: NDArray[Any], served: Served, terms: Terms) -> NDArray[Any]:
+    """In pieces, whereas `submit` would copy it at once."""
+    copy = submitter_of(served.model).memory_for(*terms.urgency).allocate(array.nbytes).array(array.shape, array.dtype)
+    source, target, step = array.reshape(-1), copy.reshape(-1), _COPIED_AT_ONCE // array.itemsize
+    for start in range(0, array.size, step):
+        await turns.for_long_work()
+        target[start : start + step] = source[start : start + step]
+    return copy
 
 
 def _bytes_in(array: Any) -> int:

@@ -106,7 +106,7 @@ class _Routes:
 
     async def _infer(self, call: Call) -> None:
         service = self._service
-        turns.priority.set(call.connection.priority)
+        turns.urgency.set(call.connection.urgency)
         with service.answers.stock.claim(call.connection) as room:
             with service.bodies.stock.claim(call.connection) as body:
                 message, raw = await rpc_messages.request_in(

@@ -7,7 +7,7 @@ import urllib.parse
 from collections.abc import AsyncIterator
 
 from nnsched import InvalidRequestError
-from nnsched._serve.inference import compression, transfers, turns
+from nnsched._serve.inference import compression, transfers
 from nnsched._serve.inference.exchange import RefusedError, Status
 from nnsched._serve.inference.http2 import Stream
 from nnsched._serve.inference.stock import Claim
@@ -78,11 +78,10 @@ class Call:
         if not self._has_answered:
             self._has_answered = True
             stream.add_headers(_OPENING)
-        for piece in transfers.cut([size.to_bytes(_HEAD), *parts], transfers.PIECE):
+        async for piece in transfers.pieces([size.to_bytes(_HEAD), *parts]):
             await stream.add_data(piece)
             if len(piece) == transfers.PIECE:
                 stream.flush()
-                await turns.for_a_transfer()
         if is_last:
             self.end()
         stream.flush()

@@ -37,7 +37,7 @@ class Stream:
                     self._claims.update(claims)
                     await place.grow_to(1)
                     await turns.for_short_work()
-                    turns.priority.set(connection.priority)
+                    turns.urgency.set(connection.urgency)
                     response = pb.ModelInferResponse()
                     try:
                         data = await self._call.read(service.bodies, body, service.options.body_limit)

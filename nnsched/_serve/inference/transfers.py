@@ -1,5 +1,6 @@
 """The bytes of requests and of answers that are in memory, and the clients that are too slow in moving them."""
 
+import asyncio
 import contextlib
 import dataclasses
 import time
@@ -7,6 +8,7 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 
 import numpy as np
 
+from nnsched._serve.inference import turns
 from nnsched._serve.inference.exchange import RefusedError, Status
 from nnsched._serve.inference.stock import Claim, Stock
 
@@ -56,6 +58,8 @@ class Transfers:
                     start, body = body, np.empty(most, np.uint8).data
                     body[:size] = start[:size]
                 body[size:end], size = chunk, end
+                if size // PIECE > (size - len(chunk)) // PIECE:
+                    await turns.after_urgent_requests()
         self.hold(claim, size)
         return body[:size]
 
@@ -83,6 +87,18 @@ class Transfers:
 def check_size(size: int, limit: int) -> None:
     if size > limit:
         raise RefusedError(Status.RESOURCE_EXHAUSTED, f"the body has over {limit} bytes, which is the limit")
+
+
+async def pieces(parts: Parts) -> AsyncIterator[bytes]:
+    """Of an answer, each in its turn."""
+    left = sum(map(len, parts))
+    if left >= PIECE:
+        await turns.after_urgent_requests()
+    for piece in cut(parts, PIECE):
+        yield piece
+        if left := left - len(piece):
+            await asyncio.sleep(0)
+            await turns.after_urgent_requests()
 
 
 def cut(parts: Parts, size: int) -> Iterator[bytes]:

@@ -1,23 +1,65 @@
 """How clients share the loop. A request that runs waits for its model anyway; all other work waits here."""
 
 import asyncio
+import collections
+import contextlib
 import contextvars
+import functools
+import re
+from collections.abc import Iterator
+from pathlib import Path
 
-from nnsched import Priority
-from nnsched._serve.inference.clients import Client
+from nnsched._os import machine
+from nnsched._serve.inference.clients import Client, Urgency
 
 client = contextvars.ContextVar[Client]("client")  # for whom a task works
-priority = contextvars.ContextVar[Priority | None]("priority", default=None)
+urgency = contextvars.ContextVar[Urgency | None]("urgency", default=None)  # of its request, once there is a guess
+# A piece takes under a millisecond, so work that gives way still gets about the share that starved jobs do.
+_SECONDS_A_LOOK, _LOOKS_A_PIECE = 0.002, 10
+_cores = functools.cache(machine.usable_cores)
 _long_work = asyncio.Lock()
+_running = collections.Counter[Urgency]()
+_giving_way: collections.defaultdict[Urgency, asyncio.Lock] = collections.defaultdict(asyncio.Lock)
 
 
-async def for_a_transfer() -> None:
-    await asyncio.sleep(0)
+@contextlib.contextmanager
+def running(its_urgency: Urgency) -> Iterator[None]:
+    """Around a request's time in the runtime."""
+    _running[its_urgency] += 1
+    try:
+        yield
+    finally:
+        _running[its_urgency] -= 1
+
+
+async def after_urgent_requests() -> None:
+    """Before each piece of work on a large message.
+
+    The scheduler pauses other jobs for an urgent one, but the kernel would let this process take a core from it, and
+    then the client that we write to.
+    """
+    if (own := urgency.get()) is not None and _is_in_the_way(own):
+        async with _giving_way[own]:
+            for _ in range(_LOOKS_A_PIECE):
+                if not _is_in_the_way(own):
+                    break
+                await asyncio.sleep(_SECONDS_A_LOOK)
+
+
+def _is_in_the_way(own: Urgency) -> bool:
+    return any(count and other > own for other, count in _running.items()) and _is_machine_full()
+
+
+def _is_machine_full() -> bool:
+    """Whether more threads can run, with this one, than we have cores. Where that is hidden, it is taken to be so."""
+    runnable = re.search(r"(\d+)/", machine.setting(Path("/proc/loadavg")))
+    return not runnable or not 0 < int(runnable[1]) <= _cores()
 
 
 async def for_long_work() -> None:
     """Before each piece of long work, such as parsing. The loop does one in a round, for one client after another."""
-    async with client.get().long_work, _long_work:
+    await after_urgent_requests()
+    async with client.get().long_work[urgency.get()], _long_work:
         await asyncio.sleep(0)
 
 
