@@ -13,10 +13,10 @@ import numpy as np
 import nnsched
 import processes
 import real_models
-from benchmarks import peers
+from benchmarks import batchers, peers
 from benchmarks.harness import closed_loop, medians, open_loop, p99_ms, remark, report, tokens
 from benchmarks.overhead import RELU
-from nnsched import Preference, Priority
+from nnsched import Priority
 
 
 async def overload() -> None:
@@ -110,30 +110,72 @@ async def silero() -> None:
 
 
 async def batching() -> None:
-    path, text = real_models.minilm(), tokens(1, 16)
+    path, text, full = real_models.minilm(), tokens(1, 16), tokens(16, 16)
     async with nnsched.Runtime(["onnxruntime"]) as runtime:
-        calls = peers.all_for(path)
-        for name, threads, spin in ("as it comes", 0, True), ("not spinning", 0, False), ("one core each", 1, True):
-            session = peers.session(path, threads, spin=spin)
-            calls[f"to_thread, {name}"] = functools.partial(asyncio.to_thread, session.run, None)
-        for preference in Preference.LATENCY, Preference.THROUGHPUT:
-            calls[f"nnsched, {preference.name}"] = (
-                await runtime.compile(path, max_batch=16, preference=preference)
-            ).run
-        rates = collections.defaultdict(list)
-        for _ in range(5):
-            for name in "threads, one core each", "threads, spinning":
-                by_hand = functools.partial(calls[name], tokens(16, 16))
-                rates[f"full batches made beforehand, {name}"].append(16 * await closed_loop(by_hand, 8, 3))
-            for name, call in calls.items():
-                await asyncio.sleep(0.1)
-                rates[name].append(await closed_loop(functools.partial(call, text), 64, 3 if "nnsched" in name else 1))
-    rate = {name: statistics.median(values) for name, values in rates.items()}
-    ours, best = (max(rate[name] for name in rate if word in name) for word in ("nnsched", "full batches"))
-    detail = f"{ours:.0f} a second against {best:.0f}"
-    report("64 callers of MiniLM 1x16 with max_batch=16, against full batches", ours / best, detail, at_least=0.95)
-    for name, value in rate.items():
-        remark(f"{name}: {value:.0f} a second")
+        model, unbatched = await runtime.compile(path, max_batch=16), peers.all_for(path)
+        engines = {name: functools.partial(unbatched[name], full) for name in unbatched if name.startswith("threads")}
+        alone = {name: await closed_loop(functools.partial(call, text), 64, 1) for name, call in unbatched.items()}
+        first = {name: await closed_loop(call, 4, 2) for name, call in engines.items()}
+        best, ours, theirs = max(first, key=first.__getitem__), [], []
+        await closed_loop(lambda: model.run(text), 64, 2)
+        for _ in range(10):
+            await asyncio.sleep(0.1)
+            theirs.append(16 * await closed_loop(engines[best], 4, 2))
+            await asyncio.sleep(0.1)
+            ours.append(await closed_loop(lambda: model.run(text), 64, 2))
+    detail = f"{statistics.median(ours):.0f} a second against {statistics.median(theirs):.0f}, {best}"
+    what = "64 callers of MiniLM 1x16 with max_batch=16, against full batches made beforehand"
+    report(what, 100 * statistics.median(np.divide(ours, theirs)), detail, at_least=97, unit="%")
+    for name, value in alone.items():
+        remark(f"with no batches, {name}: {value:.0f} a second")
+
+
+async def texts() -> None:
+    """Each contender gets the same sentences in a turn. A first turn picks the best hand-made batcher of each kind."""
+    path, sentences = real_models.minilm(), batchers.sentences()
+
+    async def turn(run: peers.Peer, callers: int, seed: int) -> tuple[float, list[float]]:
+        """Texts a second, and their latencies."""
+        chosen, latencies = iter(np.random.default_rng(seed).choice(len(sentences), 200 + 5 * callers)), []
+
+        async def caller() -> None:
+            for index in chosen:
+                sent = time.monotonic()
+                await run(sentences[index])
+                latencies.append(time.monotonic() - sent)
+
+        await asyncio.sleep(0.1)
+        start = time.monotonic()
+        await asyncio.gather(*(caller() for _ in range(callers)))
+        return len(latencies) / (time.monotonic() - start), latencies
+
+    async with nnsched.Runtime(["onnxruntime"]) as runtime:
+        model = await runtime.compile(path, max_batch=32, pad=dict.fromkeys(sentences[0], 0))
+        for callers in 16, 64:
+            contenders = {"nnsched": model.run}
+            await turn(model.run, callers, 0)
+            for kind, sorts in ("in order of arrival", False), ("sorted by length", True):
+                options = {}
+                for threads, most in (1, 2), (1, 4), (1, 8), (peers.CORES, 8 if sorts else 4):
+                    batcher = batchers.ByHand(path, threads=threads, most=most, sorts=sorts)
+                    options[f"{kind}, batches of {most}, threads={threads}"] = batcher.run
+                first = {name: (await turn(run, callers, 0))[0] for name, run in options.items()}
+                best = max(first, key=first.__getitem__)
+                contenders[best] = options[best]
+            rates, latencies = collections.defaultdict(list), collections.defaultdict(list)
+            for seed in range(1, 7):
+                for name, run in contenders.items():
+                    rate, its = await turn(run, callers, seed)
+                    rates[name].append(rate)
+                    latencies[name] += its
+            rate = {name: statistics.harmonic_mean(each) for name, each in rates.items()}
+            p99 = {name: p99_ms(each) for name, each in latencies.items()}
+            peer = max(list(contenders)[1:], key=rate.__getitem__)
+            what = f"{callers} callers of MiniLM with real sentences and pad=, against the best batcher written by hand"
+            report(what, rate["nnsched"] / rate[peer], peer, at_least=1.1)
+            report("its p99 against that one's", p99["nnsched"] / p99[peer], f"{p99['nnsched']:.0f} ms", at_most=1)
+            for name in contenders:
+                remark(f"{name}: {rate[name]:.0f} a second, p99 {p99[name]:.0f} ms")
 
 
 async def long_queue() -> None:
@@ -171,4 +213,4 @@ async def idle() -> None:
     report("an idle runtime's part of a core", used * 10, "all its processes, over 10 s", at_most=1, unit="%")
 
 
-BENCHMARKS = overload, timeouts, silero, batching, long_queue, idle
+BENCHMARKS = overload, timeouts, silero, batching, texts, long_queue, idle

@@ -135,10 +135,12 @@ async def assistant() -> None:
         models = {name: await runtime.compile(path, name=name) for name, path in paths.items()}
         inputs["camera"] = await frame_for(1 / 3, models["camera"])
         threads = {name: peers.in_threads(path, spin=False) for name, path in paths.items()}
+        humble = {name: peers.in_humble_threads(paths[name], "nice 19") for name in ("Whisper", "MiniLM")}
         contenders = {
             "nnsched": {name: model.run for name, model in models.items()},
             "threads": threads,
-            "threads, MiniLM at nice 19": threads | {"MiniLM": peers.in_humble_threads(paths["MiniLM"], "nice 19")},
+            "threads, MiniLM at nice 19": threads | {"MiniLM": humble["MiniLM"]},
+            "threads, Whisper and MiniLM at nice 19": threads | humble,
         }
 
         def stream(contender: str, name: str) -> Awaitable[list[float | None]]:
