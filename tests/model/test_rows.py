@@ -12,6 +12,7 @@ WEIGHTS = {
     **{name: np.array([value]) for name, value in {"zero": 0, "one": 1, "two": 2, "four": 4, "any": -1}.items()},
     "first": np.array(0),
     "second": np.array(1),
+    "n_of_two": np.array(2),
     "w": NUMBERS.standard_normal((4, 4), np.float32),
     "v": NUMBERS.standard_normal(4, np.float32),
     "token": NUMBERS.standard_normal((1, 1, 4), np.float32),
@@ -24,7 +25,20 @@ WEIGHTS = {
     "pad_first": np.array([1, 0, 0, 0, 0, 0]),
 }
 COUNT = "s = Shape(x)  n = Gather(s, zero) "
+# As transformers' exports spell x[arange(batch), index]: one exporter with GatherND, and the other in a flat array.
+NUMBERS_OF_ROWS = """s = Shape(x)  n = Gather(s, first)  r = Range(first, n, second)  row = Unsqueeze(r, one)
+    m = ReduceMax<axes = [2], keepdims = 0>(x)  best = ArgMax<axis = 1>(m)  flat = Flatten<axis = 2>(x) """
 KEEPS_APART = [
+    NUMBERS_OF_ROWS + "i = Concat<axis = -1>(row, best)  y = GatherND(x, i)",
+    NUMBERS_OF_ROWS + "y = Gather(x, r)",
+    NUMBERS_OF_ROWS + "start = Mul(row, four)  i = Add(best, start)  y = Gather(flat, i)",
+    NUMBERS_OF_ROWS
+    + "k = Gather(s, second)  j = Range(first, k, second)  b = Mul(row, k)  i = Add(j, b)  y = Gather(flat, i)",
+    NUMBERS_OF_ROWS
+    + """j = Range(first, n_of_two, second)  both = Max(row, j)  wide = Shape(both)
+        a = Expand(row, wide)  b = Expand(j, wide)  c = Unsqueeze(a, any)  d = Unsqueeze(b, any)
+        i = Concat<axis = -1>(c, d)  y = GatherND(x, i)""",
+    COUNT + "all = Mul(n, four)  k = Div(all, n)  f = Cast<to = 1>(k)  y = Div(x, f)",
     "a = MatMul(x, w)  b = Add(a, v)  y = Softmax(b)",
     "t = Transpose<perm = [0, 2, 1]>(x)  y = MatMul(x, t)",
     "y = MatMul(w, x)",
@@ -51,6 +65,21 @@ KEEPS_APART = [
     "t = Transpose<perm = [1, 0, 2]>(x)  all, h = LSTM<hidden_size = 4>(t, gates, gates)  y = Squeeze(h, zero)",
 ]
 MIXES = {
+    NUMBERS_OF_ROWS + "y = Add(row, best)": "Range .* numbers the rows, and output 'y' depends on that",
+    NUMBERS_OF_ROWS + "y = Gather(w, r)": "numbers the rows",
+    NUMBERS_OF_ROWS + "p = Add(row, best)  y = Gather(p, r)": "affect each other",
+    NUMBERS_OF_ROWS + "y = Gather(flat, r)": "affect each other",
+    NUMBERS_OF_ROWS + "i = Sub(row, one)  y = Gather(x, i)": "affect each other",
+    NUMBERS_OF_ROWS + "i = Add(row, best)  y = Gather(x, i)": "affect each other",
+    NUMBERS_OF_ROWS + "i = Mul(row, two)  y = Gather(flat, i)": "affect each other",
+    NUMBERS_OF_ROWS + "start = Mul(row, four)  i = Add(start, any)  y = Gather(flat, i)": "affect each other",
+    NUMBERS_OF_ROWS + "start = Mul(row, four)  i = Add(start, four)  y = Gather(flat, i)": "affect each other",
+    NUMBERS_OF_ROWS
+    + "b = Mul(row, four)  c = Add(b, best)  i = Add(c, best)  y = Gather(flat, i)": "affect each other",
+    NUMBERS_OF_ROWS + "i = Concat<axis = -1>(best, row)  y = GatherND(x, i)": "GatherND .* not known",
+    NUMBERS_OF_ROWS + "i = Concat<axis = -1>(row, row)  y = GatherND(x, i)": "GatherND .* not known",
+    NUMBERS_OF_ROWS + "i = Concat<axis = -1>(row, best)  y = GatherND(flat, i)": "GatherND .* not known",
+    NUMBERS_OF_ROWS + "late = Range(second, n, second)  y = Gather(x, late)": "uses the number of rows",
     "y = Softmax<axis = 0>(x)": "Softmax .* affect each other",
     "m = ReduceMax(x)  y = Sub(x, m)": "ReduceMax .* affect each other",
     "m = ReduceMean<axes = [0]>(x)  y = Sub(x, m)": "affect each other",
@@ -117,3 +146,8 @@ def test_an_input_without_a_batch(signature):
 def test_reduced_precision_allows_one_scale_for_the_batch():
     body = "q, scale, point = DynamicQuantizeLinear(x)  y = DequantizeLinear(q, scale, point)"
     assert by_rows(model_of(body), reduced_precision=True) == {"x", "q", "y"}
+
+
+def test_no_step_is_batched_across_the_numbers_of_the_rows():
+    found = by_rows(model_of(NUMBERS_OF_ROWS + "i = Concat<axis = -1>(row, best)  y = GatherND(x, i)"))
+    assert found == {"x", "m", "best", "y"}

@@ -4,6 +4,7 @@ It follows the batch through the graph. Each value either has the rows, one afte
 small tensor of sizes, some of which count the rows; or is the same however many rows there are.
 """
 
+import contextlib
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -16,7 +17,8 @@ from nnsched._graph import Operation, format_shape
 from nnsched._model.onnx import types
 from nnsched._model.onnx.batching import sizes
 from nnsched._model.onnx.batching.axes import RULES, Call, Pattern, UnclearError
-from nnsched._model.onnx.batching.sizes import BATCH, OTHER, Small
+from nnsched._model.onnx.batching.positions import Positions
+from nnsched._model.onnx.batching.sizes import BATCH, ROWS, Size, Small
 from nnsched._model.onnx.model import OnnxModel
 from nnsched._model.onnx.walk import reads
 
@@ -42,9 +44,11 @@ def values_by_rows(model: OnnxModel, *, reduced_precision: bool) -> set[str]:
     for name, value in model.graph.outputs.items():
         if tracer.axes.get(value) != 0 and value not in tracer.lost:
             tracer.reasons.setdefault("output", f"the first axis of output {name!r} is not the batch")
+        elif origin := tracer.positions.origins.get(value):
+            tracer.reasons.setdefault("position", f"{origin} numbers the rows, and output {name!r} depends on that")
     if tracer.reasons:
         raise InvalidRequestError(f"batching could change its results, so max_batch must be 1: {tracer.summary()}")
-    return {name for name, axis in tracer.axes.items() if axis == 0}
+    return {name for name, axis in tracer.axes.items() if axis == 0 and name not in tracer.positions.origins}
 
 
 class _Tracer:
@@ -61,11 +65,13 @@ class _Tracer:
             for name, tensor in model.weights.items()
             if math.prod(tensor.dims) <= sizes.LARGEST and tensor.data_location != TensorProto.EXTERNAL
         }
+        self._lengths: dict[str, Size] = {}  # of the axes in `axes`
+        self.positions = Positions(self._small, self._lengths)
         self._from_data = set(model.graph.inputs)
         self._input_dims = {dim for info in model.inputs() for dim in info.shape or () if isinstance(dim, str)}
         for info in model.inputs():
             if info.is_numeric and info.shape and not isinstance(info.shape[0], int):
-                self.axes[info.name] = 0
+                self.axes[info.name], self._lengths[info.name] = 0, ROWS
             else:
                 what = f"has shape {format_shape(info.shape)}" if info.is_numeric else "is no tensor of numbers"
                 self.reasons.setdefault("input", f"input {info.name!r} {what}, so its first axis is not a batch")
@@ -86,38 +92,75 @@ class _Tracer:
             if not self.lost.isdisjoint(read):
                 self.lost.update(filter(None, node.output))
             else:
-                self._follow(kind, node, read)
+                self._follow(kind, node, read, operation)
         except (_MixedError, UnclearError) as error:
             fault, why = error.args or ("rows", "is not known to keep the rows apart")
             self.reasons.setdefault(fault, f"{operation} {why}")
             self.lost.update(filter(None, node.output))
 
-    def _follow(self, kind: str, node: NodeProto, read: list[str]) -> None:
+    def _follow(self, kind: str, node: NodeProto, read: list[str], operation: Operation) -> None:
         attributes = {each.name: helper.get_attribute_value(each) for each in node.attribute}
-        values = [self._small.get(name) for name in node.input]
         if kind in ("Shape", "Size"):
             self._measure(kind, node, attributes)
             return
-        known = [value for value in values if value is not None]
+        known = [self._small[name] for name in node.input if name in self._small]
         if len(known) == len(read) and (result := sizes.evaluate(kind, known, attributes)) is not None:
             self._small[node.output[0]] = result
             return
-        counted = any(sizes.counts_rows(self._small.get(name)) for name in read)
-        if not counted and self.axes.keys().isdisjoint(read):
-            self._note_other_sizes(node)
-            return
 
         ranks = [None if (dims := self._dims(name)) is None else len(dims) for name in node.input]
+        values = [sizes.roughly(self._small[name]) if name in self._small else None for name in node.input]
         call = Call(attributes, ranks, values, list(map(bool, node.input)), len(node.output), self._model.opsets[""])
-        if special := getattr(self, f"_through_{kind}", None):
-            self.axes[node.output[0]] = special(node, call)
-        elif counted:
+        is_counted = any(sizes.counts_rows(self._small.get(name)) for name in read)
+        if kind == "Range" and self._counts_from_zero(node):
+            self._number(node, operation)
+        elif kind in ("Gather", "GatherND") and self._picks_own_rows(kind, node, call):
+            return
+        elif not is_counted and self.axes.keys().isdisjoint(read):
+            self._note_other_sizes(node)
+        elif special := getattr(self, f"_through_{kind}", None):
+            self.axes[node.output[0]], self._lengths[node.output[0]] = special(node, call)
+        elif is_counted:
             raise _MixedError("rows", "uses the number of rows")
         elif kind in RULES:
             # The scale and zero point of a dynamic quantisation have no rows.
             self._carry(node, RULES[kind](call), node.output[: 1 if kind == "DynamicQuantizeLinear" else None])
         else:
             raise UnclearError
+
+        if kind in ("ArgMax", "ArgMin") and ranks[0]:
+            self.positions.limit(node.output[0], self._sizes(node.input[0])[call.axis(0)])
+        is_column = any(tuple(self._dims(name) or ())[-1:] == (1,) for name in node.input[:1])
+        self.positions.follow(kind, node.input, node.output, call, is_column=is_column)
+
+    def _counts_from_zero(self, node: NodeProto) -> bool:
+        start, end, step = (list(self._small[name].flat) if name in self._small else [] for name in node.input)
+        return start == [0] and step == [1] and len(end) == 1
+
+    def _number(self, node: NodeProto, operation: Operation) -> None:
+        name, count = node.output[0], self._small[node.input[1]].item()
+        if sizes.has_rows(count):
+            self.axes[name], self._lengths[name] = 0, count
+            self.positions.number(name, operation)
+            self._from_data.add(name)  # so that it sets no size
+        else:
+            self.positions.limit(name, count)
+            self._note_other_sizes(node)
+
+    def _picks_own_rows(self, kind: str, node: NodeProto, call: Call) -> bool:
+        """If so, it notes where the result has them."""
+        data, indices = node.input
+        if data not in self.axes or call.attributes.get("batch_dims"):
+            return False
+        if kind == "Gather":
+            is_by_number = indices in self.positions.numberings and self.axes[data] == call.axis(0)
+        else:
+            is_by_number = indices in self.positions.coordinates and self.axes[data] == 0
+        if not (is_by_number and self.positions.picks_own_rows(indices, data)):
+            return False
+        self.axes[node.output[0]] = self.axes[data] + self.axes[indices]
+        self._lengths[node.output[0]] = self._lengths[indices]
+        return True
 
     def _dims(self, name: str) -> Dims | None:
         if not name or name in self._small:
@@ -126,23 +169,31 @@ class _Tracer:
             return types.value_info(name, self._model.types[name]).shape
         return self._shapes.get(name)
 
+    def _sizes(self, name: str) -> list[Size]:
+        if (dims := self._dims(name)) is None:
+            raise UnclearError
+        shape: list[Size] = [
+            dim if isinstance(dim, int) else sizes.named(f"{axis} of {name}" if dim in (None, "", "?") else str(dim))
+            for axis, dim in enumerate(dims)
+        ]
+        if name in self.axes:
+            shape[self.axes[name]] = self._lengths[name]
+        return shape
+
     def _measure(self, kind: str, node: NodeProto, attributes: dict[str, Any]) -> None:
         name = node.input[0]
         if kind == "Size":
-            self._small[node.output[0]] = np.array(BATCH if name in self.axes else OTHER, object)
-        elif (dims := self._dims(name)) is not None:
-            shape = [dim if isinstance(dim, int) else OTHER for dim in dims]
-            if name in self.axes:
-                shape[self.axes[name]] = BATCH
-            self._small[node.output[0]] = np.array(shape[attributes.get("start") : attributes.get("end")], object)
-        elif name in self.axes:
-            raise UnclearError
+            size = sizes.multiply(self._lengths.get(name, 1), sizes.unknown())
+            self._small[node.output[0]] = np.array(size, object)
+        elif name in self.axes or self._dims(name) is not None:
+            shape = self._sizes(name)[attributes.get("start") : attributes.get("end")]
+            self._small[node.output[0]] = np.array(shape, object)
 
     def _note_other_sizes(self, node: NodeProto) -> None:
         for name in filter(None, node.output):
             fixed = [dim for dim in self._dims(name) or () if isinstance(dim, int)]
             if tuple(fixed) == self._dims(name) and math.prod(fixed) <= sizes.LARGEST:
-                self._small[name] = np.full(fixed, OTHER, object)
+                self._small[name] = np.array([sizes.unknown() for _ in range(math.prod(fixed))], object).reshape(fixed)
 
     def _carry(self, node: NodeProto, pattern: Pattern, outputs: Sequence[str]) -> None:
         def padded(labels: Sequence[Any], index: int) -> Any:
@@ -157,16 +208,19 @@ class _Tracer:
             for axis in (axis for axis, each in enumerate(labels) if each == label and axis != self.axes.get(name)):
                 if name in self.axes or not pattern.broadcasts or not self._may_be_one(name, axis):
                     raise _MixedError("rows", "treats the rows differently by their position")
-        self.axes.update((name, labels.index(label)) for name, labels in results)
+        # If the inputs differ in that length, the operation fails on any batch.
+        length = next(self._lengths[name] for name, _ in labelled if name in self.axes)
+        for name, labels in results:
+            self.axes[name], self._lengths[name] = labels.index(label), length
 
     def _may_be_one(self, name: str, axis: int) -> bool:
         # Where inference has lost a size, any other than 1 would not fit a varying number of rows.
         dim = (self._dims(name) or [None] * (axis + 1))[axis]
         return dim == 1 if isinstance(dim, int) else dim not in self._input_dims
 
-    # Each of these gives the axis of the result that has the rows.
+    # Each of these gives the axis of the result that has the rows, and its length.
 
-    def _through_Reshape(self, node: NodeProto, call: Call) -> int:
+    def _through_Reshape(self, node: NodeProto, call: Call) -> tuple[int, Size]:
         axis, target = self._rows_of(node), call.numbers("shape", 1) or []
         if target[axis : axis + 1] == [0] and not call.attributes.get("allowzero"):
             target[axis] = BATCH
@@ -179,17 +233,32 @@ class _Tracer:
         # The rows stay whole if as many elements come before them as did.
         if before is None or before != _product(after[:place]):
             raise UnclearError
-        return place
+        if sizes.has_rows(length := self._small[node.input[1]].flat[place]):
+            return place, length
+        return place, self._length_left(node, place)
 
-    def _through_Flatten(self, node: NodeProto, call: Call) -> int:
+    def _length_left(self, node: NodeProto, place: int) -> Any:
+        """For the size that a Reshape leaves open."""
+        given = list(self._small[node.input[1]].flat)
+        with contextlib.suppress(UnclearError, ValueError):
+            old = self._sizes(node.input[0])
+            others = [old[axis] if size == 0 else size for axis, size in enumerate(given) if axis != place]
+            if -1 not in others:
+                return sizes.divide(sizes.product(old), sizes.product(others))
+        return sizes.multiply(ROWS, sizes.unknown())
+
+    def _through_Flatten(self, node: NodeProto, call: Call) -> tuple[int, Size]:
         if self._rows_of(node) or call.attributes.get("axis", 1) in (0, -(call.ranks[0] or 0)):
             raise UnclearError
-        return 0
+        if call.ranks[0] is None:
+            return 0, sizes.multiply(ROWS, sizes.unknown())
+        return 0, sizes.product(self._sizes(node.input[0])[: call.attributes.get("axis", 1)])
 
-    def _through_ConstantOfShape(self, node: NodeProto, call: Call) -> int:
-        return _only(call.numbers("shape", 0) or [], BATCH)
+    def _through_ConstantOfShape(self, node: NodeProto, call: Call) -> tuple[int, Size]:
+        place = _only(call.numbers("shape", 0) or [], BATCH)
+        return place, self._count_in(node.input[0])
 
-    def _through_Expand(self, node: NodeProto, call: Call) -> int:
+    def _through_Expand(self, node: NodeProto, call: Call) -> tuple[int, Size]:
         shape = call.numbers("shape", 1) or []
         shape[:0] = [1] * (call.rank() - len(shape))
         added = len(shape) - call.rank()
@@ -197,20 +266,21 @@ class _Tracer:
             place = self.axes[node.input[0]] + added
             if shape[place] not in (1, BATCH) or BATCH in shape[:place] + shape[place + 1 :]:
                 raise UnclearError
-        elif (place := _only(shape, BATCH)) >= added and not self._may_be_one(node.input[0], place - added):
+            return place, self._lengths[node.input[0]]
+        if (place := _only(shape, BATCH)) >= added and not self._may_be_one(node.input[0], place - added):
             raise UnclearError
-        return place
+        return place, self._count_in(node.input[1])
 
-    def _through_Tile(self, node: NodeProto, call: Call) -> int:
+    def _through_Tile(self, node: NodeProto, call: Call) -> tuple[int, Size]:
         repeats = call.numbers("repeats", 1) or []
         if node.input[0] not in self.axes:
             if (self._dims(node.input[0]) or repeats)[place := _only(repeats, BATCH)] == 1:
-                return place
+                return place, self._count_in(node.input[1])
         elif repeats[axis := self._rows_of(node)] == 1 and BATCH not in repeats:
-            return axis
+            return axis, self._lengths[node.input[0]]
         raise UnclearError
 
-    def _through_Resize(self, node: NodeProto, call: Call) -> int:
+    def _through_Resize(self, node: NodeProto, call: Call) -> tuple[int, Size]:
         axis, attributes = self._rows_of(node), call.attributes
         scales = call.numbers("scales", 2 if call.opset >= 11 and node.op_type == "Resize" else 1)
         plain = b"tf_" not in attributes.get("coordinate_transformation_mode", b"")
@@ -220,9 +290,13 @@ class _Tracer:
         unchanged = 1 if scales else BATCH
         if not plain or by_axis.pop(axis, unchanged) != unchanged or BATCH in by_axis.values():
             raise UnclearError
-        return axis
+        return axis, self._lengths[node.input[0]]
 
     _through_Upsample = _through_Resize
+
+    def _count_in(self, shape: str) -> Size:
+        count: Size = next(filter(sizes.has_rows, self._small[shape].flat))
+        return count
 
     def _rows_of(self, node: NodeProto) -> int:
         if node.input[0] not in self.axes:
