@@ -197,7 +197,7 @@ class PreparedStep(abc.ABC):
         Tensors in `inputs` are contiguous, of the declared type, and must not be written. Sequences are lists, maps
         are dicts, and an empty optional is None.
 
-        `outputs` offers shared memory, in the shape that each output is expected to have, or None. Fill an offer and
+        `outputs` offers memory, in the shape that each output is expected to have, or None. Fill an offer and
         return that same array to save a copy, or return any other array. For an output without a fixed shape the
         offer is a guess, so use it only if the engine checks it: after an exception the step runs again with none.
 

@@ -17,7 +17,7 @@ from nnsched._api.result import Result
 from nnsched._connection import Content, ModelInfo, Request, Success, Target
 from nnsched._errors import Error, ExecutionCancelledError, InvalidRequestError, duplicate, internal_error, labelled
 from nnsched._loop import Waiter
-from nnsched._memory.values import locate
+from nnsched._memory.values import Inline, locate
 
 if TYPE_CHECKING:
     from nnsched._api.client import Client
@@ -179,8 +179,11 @@ class ExecutionRecord(msgspec.Struct, eq=False):
                 continue
             if name in self.targets:
                 outputs[name] = self.targets[name].deliver(value)
-            else:  # the caller may edit its result, and that must not change what those requests read
-                outputs[name] = value.read_apart() if self.has_handle or self.is_chained else value.read()
+            elif type(value) is Inline or self.has_handle or self.is_chained:
+                # The caller may edit its result, and that must not change what other requests read.
+                outputs[name] = value.read_apart()
+            else:
+                outputs[name] = value.read()
         self.outputs = success.outputs
         if self.targets and not self.is_chained:  # pools may hold far more than `memory_limit`
             in_pools = {name for name in self.targets if is_in_a_pool(outputs[name])}

@@ -15,7 +15,7 @@ from nnsched._graph import ValueInfo
 from nnsched._loop import Loop
 from nnsched._memory import values
 from nnsched._memory.allocator import Allocator
-from nnsched._memory.values import Value
+from nnsched._memory.values import Inline, Value
 from nnsched._options import Priority
 from nnsched._protocol.client import Content, Request, Success, execution_numbers
 from nnsched._scheduling.state import Tenant
@@ -68,7 +68,7 @@ class Trials:
         except anyio.get_cancelled_exc_class():
             self._dispatcher.stop(number, ExecutionCancelledError("its trial is over"))
             raise
-        return {name: each.read() for name, each in success.outputs.items() if isinstance(each, Value)}
+        return {name: each.read() for name, each in success.outputs.items() if isinstance(each, Value | Inline)}
 
     def _content(self, given: Any, info: ValueInfo) -> Content:
         if not info.is_numeric:

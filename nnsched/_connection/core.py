@@ -124,10 +124,10 @@ class Core:
         )
         folder = settings.cache_folder
         cache = Cache(Path(os.fsdecode(folder)), settings.cache_limit) if folder else None
-        self._helpers = Helpers(spawner=spawner, errands=dispatcher, tasks=tasks)
-        for config, files, description in await find_devices(spawner, dispatcher, settings.devices):
+        self._helpers = Helpers(spawner=spawner, errands=dispatcher.jobs, tasks=tasks)
+        for config, files, description in await find_devices(spawner, dispatcher.jobs, settings.devices):
             self.devices[config.name] = DeviceWorkers(
-                config, files, description, listener=dispatcher, loop=loop, spawner=spawner, tasks=tasks
+                config, files, description, listener=dispatcher.jobs, loop=loop, spawner=spawner, tasks=tasks
             )
         sharing = Sharing(self.devices.values(), self.gauge)
         trials = Trials(dispatcher, self.allocator, loop)

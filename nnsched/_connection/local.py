@@ -177,14 +177,14 @@ class LocalConnection:
             return None
         with (core := self._core).until_closed(), contextlib.suppress(DeviceLostError):
             lane = core.devices[home[0]].lane(home[1])
-            if lane and await Resident(await lane.ready(can_wait=False), capacity).upload(None, core.dispatcher):
+            if lane and await Resident(await lane.ready(can_wait=False), capacity).upload(None, core.dispatcher.jobs):
                 return home
         return None
 
     async def upload(self, home: Home, capacity: ValueInfo, value: Value | Inline) -> DeviceValue | None:
         if (lane := self._own_lane(home)) and (worker := lane.worker.running):
             with contextlib.suppress(DeviceLostError):
-                if await (resident := Resident(worker, capacity)).upload(value.read(), self._core.dispatcher):
+                if await (resident := Resident(worker, capacity)).upload(value.read(), self._core.dispatcher.jobs):
                     return resident
         return None
 
@@ -197,7 +197,7 @@ class LocalConnection:
 
     async def download(self, value: DeviceValue) -> Value:
         assert isinstance(value, Resident)
-        return await value.download(self.allocator, self._core.dispatcher)
+        return await value.download(self.allocator, self._core.dispatcher.jobs)
 
     def is_lost(self, value: DeviceValue) -> bool:
         return isinstance(value, Resident) and value.is_lost

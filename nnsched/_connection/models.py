@@ -137,7 +137,6 @@ class OpenModels:
         opened.sources.pop(number, None)
         if opened.users:
             opened.ownership.programs = {user.program for user in opened.users.values()}
-            opened.model.drop_spare_memory()  # which may be that user's
         elif opened in self._open:
             del self._open[opened]
             opened.model.close()

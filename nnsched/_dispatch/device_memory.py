@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nnsched._errors import DeviceLostError
-from nnsched._graph import Shape, ValueInfo
+from nnsched._graph import ValueInfo
 from nnsched._loop import in_thread
 from nnsched._memory import values
 from nnsched._memory.allocator import Allocator
@@ -37,9 +37,6 @@ class Resident(DeviceValue):
     @property
     def is_gone_for_good(self) -> bool:
         return self.is_lost and self._copy is None
-
-    def note_written(self, shape: Shape) -> None:
-        self.shape = shape
 
     def read(self) -> Any:
         return self.shared().read()

@@ -1,22 +1,30 @@
-"""The memory of one job: the inputs that its worker reads, and the slots that it writes to."""
+"""A job with its memory: the inputs that its worker reads, and the slots that it writes to."""
 
+import math
+import operator
 from collections.abc import Mapping
+from typing import Any
 
 from nnsched._dispatch.builds import Build
 from nnsched._dispatch.device_memory import Resident
-from nnsched._dispatch.execution import ExecutionState
-from nnsched._dispatch.reservation import Reservation
+from nnsched._dispatch.execution import Execution
+from nnsched._dispatch.forecast import Guess, InputShapes, Need
 from nnsched._graph import Shape, ValueInfo
+from nnsched._memory.allocator import Allocates, Block
 from nnsched._memory.pool import Segment
 from nnsched._memory.values import Handle, Held, Inline, Value
 from nnsched._protocol import to_worker
-from nnsched._protocol.client import Content, DeviceValue
-from nnsched._scheduling import events
+from nnsched._protocol.client import Content
+from nnsched._scheduling.job import ScheduledJob
 from nnsched._supervision.worker import Worker
 
+# A result pins its whole block, so a larger block is not spent on a result under a quarter of its size.
+_SMALL_BLOCK = 1 << 16
+_execution_of, _rows_of, _shape_of = map(operator.attrgetter, ("execution", "size.rows", "shape"))
 
-class Job:
-    """Holds all the memory that a worker was told of, until the worker has answered or is dead.
+
+class Job(ScheduledJob):
+    """From `send` to `release` it holds all the memory that its worker was told of.
 
     That is the whole of quarantine: an execution may end first, but no block is reused while a job refers to it.
     In a batch, the inputs and the outputs of each execution follow those of the one before.
@@ -25,51 +33,57 @@ class Job:
     _kept: Mapping[int, Resident] = {}  # by output
     build: Build | None = None
 
-    def __init__(self, command: events.StartJob, executions: list[ExecutionState], worker: Worker) -> None:
-        first, step = executions[0], command.step
-        self.worker, self.step, self.prepared, self.model = worker, step, first.prepared, first.model
-        self.caller, self.variant = first.caller, command.variant
-        step_set, device = command.variant.holders.step_set, command.variant.device
-        self._members = [(execution, execution.attempt) for execution in executions]
-        self._forecast = first.prepared.forecasts[step]
+    def send(self, host: Worker) -> None:
+        executions: list[Execution] = list(map(_execution_of, self.members))
+        first, step, variant = executions[0], self.step, self.variant
+        self.host, self.executions, self.prepared = host, executions, first.prepared
+        forecast = self._forecast = first.prepared.forecasts[step]
         self._segments: list[Segment] = []
         self._inputs: list[Content] = []
-        self._reservations: list[Reservation] = []
+        self._blocks: dict[int, Block] = {}  # by the place of their slots
+        self._guesses: list[tuple[InputShapes, Guess]] = []
 
-        keep = self._keep(first.kept(step)) if first.has_device_targets else None
-        slots: list[to_worker.Slot | None] = []
+        keep = self._keep(first.kept(step)) if first.has_buffers else None
+        slots: list[to_worker.Slot | None] = [None] * (len(forecast.names) * len(executions))
         handles: list[Handle | Inline | Held] = []
+        deadline = math.inf
         for execution in executions:
-            shapes = []
-            for value in execution.inputs_of(step):
-                shapes.append(value.shape)
-                handles.append(value if isinstance(value, Inline) else self._hold(value))
-            reservation = self._forecast.reserve(tuple(shapes), self._kept, execution.memory)
-            self._reservations.append(reservation)
-            self._segments += reservation.segments
-            slots += reservation.slots
-        is_on_replica = device != first.prepared.plan.steps[step].device
-        if (first.prepared.replicas[device] if is_on_replica else first.prepared).plan.steps[step].may_build:
-            sizes = [shape for each in self._reservations for shape in each.inputs]
-            self.build = Build.of(worker, (step_set, step), sizes)
-        can_carry = first.stream and not command.rows and command.variant.home is not None
-        carry = first.carry(step, command.job) if can_carry else ()
-        self._request = to_worker.Run(
-            command.job, step_set, step, command.deadline, handles, slots, command.rows, keep, carry
-        )
+            inputs = list(map(execution.values.__getitem__, first.prepared.reads[step]))
+            for value in inputs:
+                handles.append(value if type(value) is Inline else self._hold(value))
+            shapes = tuple(map(_shape_of, inputs))
+            guess = forecast.guesses.get(shapes, forecast.default)
+            if guess.needs:
+                self._reserve(guess.needs, slots, execution.memory)
+            self._guesses.append((shapes, guess))
+            deadline = min(deadline, execution.deadline)
 
-    def _keep(self, capacities: Mapping[str, Shape]) -> dict[int, tuple[int, Shape]]:
+        is_on_replica = variant.device != first.prepared.plan.steps[step].device
+        if (first.prepared.replicas[variant.device] if is_on_replica else first.prepared).plan.steps[step].may_build:
+            sizes = [shape for shapes, _ in self._guesses for shape in shapes]
+            self.build = Build.of(host, (variant.holders.step_set, step), sizes)
+        rows = list(map(_rows_of, self.members)) if len(executions) > 1 else None
+        carry = first.carry(step, self.number) if first.stream and not rows and variant.home is not None else ()
+        run = to_worker.Run(self.number, variant.holders.step_set, step, deadline, handles, slots, rows, keep, carry)
+        host.run(run, self._segments)
+
+    def release(self) -> None:
+        """Its worker has answered, or is dead."""
+        self._segments, self._inputs, self._blocks, self._kept = [], [], {}, {}
+
+    def _keep(self, capacities: Mapping[str, Shape]) -> dict[int, tuple[int, Shape]] | None:
         self._kept = {
-            index: Resident(self.worker, ValueInfo("", info.dtype, capacities[info.name]))
+            index: Resident(self.host, ValueInfo("", info.dtype, capacities[info.name]))
             for index, info in enumerate(self._forecast.outputs)
             if info.name in capacities
         }
-        return {index: (each.handle.buffer, each.capacity.fixed_shape or ()) for index, each in self._kept.items()}
+        keep = {index: (each.handle.buffer, each.capacity.fixed_shape or ()) for index, each in self._kept.items()}
+        return keep or None
 
-    def _hold(self, value: Value | DeviceValue) -> Handle | Held:
+    def _hold(self, value: Content) -> Handle | Held:
         if not isinstance(value, Value):
             assert isinstance(value, Resident)
-            if value.worker is self.worker and len(self._members) == 1:
+            if value.worker is self.host and len(self.executions) == 1:
                 self._inputs.append(value)
                 return value.handle
             value = value.shared()
@@ -77,40 +91,47 @@ class Job:
         self._segments.append(value.segment)
         return value.handle
 
-    def send(self) -> None:
-        self.worker.run(self._request, self._segments)
+    def _reserve(self, needs: list[Need], slots: list[to_worker.Slot | None], memory: Allocates) -> None:
+        """For the next execution. Where it gets no slot, the worker asks for one once it knows the size."""
+        first, spare = len(self._guesses) * len(self._forecast.names), memory.spare()
+        for need in needs:
+            if need.output not in self._kept and (need.is_certain or need.size <= spare):
+                slots[first + need.output] = self._add_slot(first + need.output, need.size, need.shape, memory)
+                spare -= need.size
 
-    def recall(self, number: int) -> None:
-        self._members = []
-        self.worker.abort(number, is_displaced=True)
-
-    def waiting(self) -> list[tuple[int, ExecutionState]]:
-        """The executions that still want its outputs, each with its place in the batch."""
-        return [
-            (member, execution)
-            for member, (execution, attempt) in enumerate(self._members)
-            if execution.attempt == attempt and not execution.has_ended
-        ]
-
-    def reserve_ahead(self) -> None:
-        self._forecast.reserve_ahead(self._reservations[0])
+    def _add_slot(self, place: int, size: int, shape: Shape | None, memory: Allocates) -> to_worker.Slot:
+        block = self._blocks[place] = memory.allocate(size)
+        self._segments.append(block.segment)
+        least = 0 if block.size <= _SMALL_BLOCK else block.size // 4
+        return to_worker.Slot(block.segment.id, block.offset, least, block.size, shape)
 
     def send_slots(self, sizes: dict[int, int]) -> None:
         """For the outputs that fitted none."""
-        slots, places = {}, {index: divmod(index, len(self._forecast.outputs)) for index in sizes}
-        for member, output in places.values():
-            self._reservations[member].drop_slot(output)
-        for index, (member, output) in places.items():
-            slots[index] = self._reservations[member].add_slot(output, sizes[index])
-            self._segments.append(self._reservations[member].segments[-1])
-        self.worker.run(to_worker.Store(slots), self._segments)
+        for place in sizes:
+            self._blocks.pop(place, None)
+        count = len(self._forecast.names)
+        slots = {
+            place: self._add_slot(place, size, None, self.executions[place // count].memory)
+            for place, size in sizes.items()
+        }
+        self.host.run(to_worker.Store(slots), self._segments)
 
-    def outputs(self, member: int, reply: to_worker.Ran) -> Mapping[str, Value | Resident]:
+    def outputs(self, member: int, reply: to_worker.Ran) -> dict[str, Content]:
         """Those of one of its executions."""
-        count = len(self._forecast.outputs)
-        values = self._reservations[member].values(reply.outputs[member * count : (member + 1) * count])
-        if not self._kept:
-            return values
-        for index, resident in self._kept.items():
-            resident.note_written(reply.outputs[index][1])
-        return {**values, **{self._forecast.outputs[index].name: each for index, each in self._kept.items()}}
+        forecast, (inputs, guess) = self._forecast, self._guesses[member]
+        first = member * len(forecast.names)
+        given = reply.outputs[first : first + len(forecast.names)]
+        if (shapes := list(map(_shape_of, given))) != guess.confirmed:
+            forecast.learn(inputs, shapes)
+        outputs: dict[str, Any] = {}
+        for place, output in enumerate(given, first):
+            name = forecast.names[place - first]
+            if isinstance(output, Inline):
+                outputs[name] = output
+            elif resident := self._kept.get(place):
+                outputs[name], resident.shape = resident, output.shape
+            else:
+                block = self._blocks[place]
+                handle = Handle(block.segment.id, block.offset, output.dtype, output.shape)
+                outputs[name] = Value(handle, block.segment, block)
+        return outputs

@@ -12,7 +12,7 @@ from typing import Any, Literal
 import anyio
 
 from nnsched._dispatch.dispatcher import Dispatcher
-from nnsched._dispatch.execution import ExecutionState
+from nnsched._dispatch.execution import Execution
 from nnsched._dispatch.fallback import Fallback, Fallbacks
 from nnsched._dispatch.plan import PreparedPlan
 from nnsched._dispatch.probation import Probation, Reconsider
@@ -73,7 +73,7 @@ class OpenModel:
             )
         return self._replicas[self.plan]
 
-    def spread(self, execution: ExecutionState, command: events.NeedReplica) -> None:
+    def spread(self, execution: Execution, command: events.NeedReplica[Execution]) -> None:
         replicas = self.replicas
         if execution.prepared is self.plan and (devices := replicas.choose(command)):
             samples, replicas.is_adding = replicas.evidence(devices, execution), True
@@ -87,7 +87,7 @@ class OpenModel:
 
             self._start(add)
 
-    def note_success(self, execution: ExecutionState) -> None:
+    def note_success(self, execution: Execution) -> None:
         if self._probation and (inputs := self._probation.pick(execution)) is not None:
             self._start(functools.partial(self._check_on, self._probation, inputs))
 
@@ -125,11 +125,6 @@ class OpenModel:
     def resident_bytes(self) -> int:
         return sum(prepared.resident_bytes() for prepared in self._all_plans())
 
-    def drop_spare_memory(self) -> None:
-        for prepared in self._all_plans():
-            for forecast in prepared.forecasts:
-                forecast.drop_spare()
-
     def _all_plans(self) -> list[PreparedPlan]:
         return [self._usual, *self._fallbacks.plans]
 
@@ -141,7 +136,7 @@ class OpenModel:
         self._fallbacks.close()
         self._usual.retire()
 
-    def rescue(self, execution: ExecutionState, stranded: events.Stranded) -> None:
+    def rescue(self, execution: Execution, stranded: events.Stranded[Execution]) -> None:
         rescue = self._rescue
         if stranded.cause is events.Cause.REJECTED:
             rescue = self._ask_at_home
@@ -176,7 +171,7 @@ class OpenModel:
 
         self._tasks.start(run)
 
-    async def _rescue(self, execution: ExecutionState, stranded: events.Stranded) -> None:
+    async def _rescue(self, execution: Execution, stranded: events.Stranded[Execution]) -> None:
         failed, error, attempts = execution.prepared, stranded.error, len(execution.failed_on)
         prepared = None
         if attempts < _MOST_ATTEMPTS and not (prepared := self._at_hand(execution, stranded)):
@@ -192,10 +187,10 @@ class OpenModel:
             await self._dispatcher.reroute(execution, prepared)
         else:
             self._dispatcher.stop(
-                execution.number, type(error)(f"{error}, after {attempts} tries") if attempts > 1 else error
+                execution.request.execution, type(error)(f"{error}, after {attempts} tries") if attempts > 1 else error
             )
 
-    def _at_hand(self, execution: ExecutionState, stranded: events.Stranded) -> PreparedPlan | None:
+    def _at_hand(self, execution: Execution, stranded: events.Stranded[Execution]) -> PreparedPlan | None:
         """A plan that is worth a try, and needs no making."""
         failed, current = execution.prepared, self.plan
         needs = _first(failed, stranded)
@@ -206,7 +201,7 @@ class OpenModel:
             return current if failed.is_retired else failed
         return None
 
-    def _follow(self, execution: ExecutionState, stranded: events.Stranded, fallback: Fallback) -> None:
+    def _follow(self, execution: Execution, stranded: events.Stranded[Execution], fallback: Fallback) -> None:
         """Have the model move to the fallback too, once it is clear that the execution was not to blame."""
         failed = execution.prepared
         needs = _first(failed, stranded)
@@ -216,7 +211,7 @@ class OpenModel:
                 self._adopt(fallback, needs.device, stranded.error)
 
         has_lost_inputs = any(each.is_gone_for_good for each in execution.residents().values())
-        if execution.has_ended or stranded.cause is events.Cause.OFFLINE or has_lost_inputs:
+        if not execution.live or stranded.cause is events.Cause.OFFLINE or has_lost_inputs:
             self._adopt(fallback, needs.device, stranded.error)
             return
         newcomers = (each.device for name, each in fallback.prepared.step_sets.items() if name not in failed.devices)
@@ -225,14 +220,14 @@ class OpenModel:
         if not (is_last_resort and needs.pausable and failed.has_succeeded):
             execution.when_ended(adopt_unless_to_blame)
 
-    async def _ask_at_home(self, execution: ExecutionState, stranded: events.Stranded) -> None:
+    async def _ask_at_home(self, execution: Execution, stranded: events.Stranded[Execution]) -> None:
         """A guest has rejected the data. The home plan decides, for this execution alone."""
         if fallback := await self._fallbacks.at_home(execution.prepared, self.plan):
             await self._dispatcher.reroute(execution, fallback.prepared)
         else:
-            self._dispatcher.stop(execution.number, stranded.error)
+            self._dispatcher.stop(execution.request.execution, stranded.error)
 
-    async def _compile_again(self, execution: ExecutionState, stranded: events.Stranded) -> None:
+    async def _compile_again(self, execution: Execution, stranded: events.Stranded[Execution]) -> None:
         """Another program has written to the cache files that its plan runs from."""
         async with self._compiling_again:
             if self._usual.is_damaged or self.plan.is_damaged:
@@ -278,7 +273,7 @@ class OpenModel:
             self._seconds_away = _FIRST_SECONDS_AWAY
 
 
-def _first(prepared: PreparedPlan, stranded: events.Stranded) -> Variant:
+def _first(prepared: PreparedPlan, stranded: events.Stranded[Execution]) -> Variant:
     """The only one on which an execution is ever stranded."""
     first = prepared.scheduled.steps[stranded.step].first
     assert first is not None

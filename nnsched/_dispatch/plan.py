@@ -3,7 +3,7 @@
 import collections
 from collections.abc import Iterable, Mapping
 
-from nnsched._dispatch.reservation import Forecast
+from nnsched._dispatch.forecast import Forecast
 from nnsched._planning.plan import Bars, Plan
 from nnsched._protocol.client import Home
 from nnsched._scheduling.plan import ScheduledPlan
@@ -26,6 +26,7 @@ class PreparedPlan:
         # A lone integer counts like a size, because it often is one: the turns of a loop, or the length of a text.
         self.counts = [info.name for info in plan.inputs if info.dtype.kind in "iu" and info.shape in ((), (1,))]
         self.forecasts = [Forecast(step.outputs) for step in plan.steps]
+        self.reads = [[info.name for info in step.inputs] for step in plan.steps]
         producers = plan.producers()
         self.step_of_output = {output: producers[value] for output, value in plan.output_values.items()}
         self.results: list[list[tuple[str, str]]] = [[] for _ in plan.steps]  # by step: output names, with their values

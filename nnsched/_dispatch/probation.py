@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NamedTuple
 
 from nnsched._arrays.odd_numbers import has_odd_numbers
-from nnsched._dispatch.execution import ExecutionState
+from nnsched._dispatch.execution import Execution
 from nnsched._dispatch.plan import PreparedPlan
 from nnsched._planning.report import PlanReport
 
@@ -33,7 +33,7 @@ class Probation:
         self._successes, self._next = 0, 1
         self._is_checking = False
 
-    def pick(self, execution: ExecutionState) -> Mapping[str, Any] | None:
+    def pick(self, execution: Execution) -> Mapping[str, Any] | None:
         """For one that has succeeded: its inputs, if they are to be checked on. Its caller may soon reuse its own."""
         self._successes += 1
         if self._is_checking or self._successes < self._next or execution.residents():

@@ -4,36 +4,39 @@ import collections
 import math
 import time
 from collections.abc import Callable
+from typing import Any, TypeVar
 
 import anyio
 
+from nnsched._errors import Error
 from nnsched._loop import Loop
-from nnsched._observing.log import Log
+from nnsched._observing.log import Log, report_fault
 from nnsched._scheduling import events
 from nnsched._scheduling.scheduler import Scheduler
 
+Command = TypeVar("Command", bound=events.Command)
+
 
 class Pump:
-    """`perform` gets each command, and the time. If it raises, `contain` is to end whatever the command was about.
+    """If the scheduler raises, nothing can be trusted any more: `fail` is called, and the pump stops."""
 
-    If the scheduler or `contain` raises, nothing can be trusted any more: `fail` is called, and the pump stops.
-    """
-
-    def __init__(
-        self,
-        loop: Loop,
-        log: Log,
-        scheduler: Scheduler,
-        *,
-        perform: Callable[[events.Command, float], None],
-        contain: Callable[[events.Command, Exception], None],
-        fail: Callable[[BaseException], None],
-    ) -> None:
-        self._loop, self._log, self._perform, self._contain, self._fail = loop, log, perform, contain, fail
+    def __init__(self, loop: Loop, log: Log, scheduler: Scheduler, *, fail: Callable[[BaseException], None]) -> None:
+        self._loop, self._log, self._fail = loop, log, fail
+        self._performers: dict[type, Callable[[Any, float], None]] = {}
+        self._containers: dict[type, Callable[[Any, Exception], None] | None] = {}
         self._scheduler = scheduler
         self._events: collections.deque[events.Event] = collections.deque()
         self._is_busy = False
         self._alarm, self._alarm_time = anyio.CancelScope(), math.inf
+
+    def on(
+        self,
+        kind: type[Command],
+        perform: Callable[[Command, float], None],
+        contain: Callable[[Command, Exception], None] | None = None,
+    ) -> None:
+        """`perform` gets each such command, and the time. If it raises, `contain` is to end whatever that was about."""
+        self._performers[kind], self._containers[kind] = perform, contain
 
     def is_quiet(self) -> bool:
         return self._scheduler.is_quiet(time.monotonic())
@@ -49,7 +52,7 @@ class Pump:
                 now = time.monotonic()
                 for command in self._scheduler.handle(self._events.popleft(), now):
                     try:
-                        self._perform(command, now)
+                        self._performers[type(command)](command, now)
                     except Exception as error:
                         self._contain(command, error)
         except BaseException as error:
@@ -61,7 +64,14 @@ class Pump:
         # An alarm that is too early only costs a wake-up, and moving it would cost something on every request.
         if self._scheduler.next_deadline < self._alarm_time:
             self._set_alarm()
-        self._log.flush()
+        if self._log.waiting:
+            self._log.flush()
+
+    def _contain(self, command: events.Command, error: Exception) -> None:
+        if not isinstance(error, Error):
+            report_fault(f"nnsched failed on {type(command).__name__}", error)
+        if contain := self._containers[type(command)]:
+            contain(command, error)
 
     async def keep_time(self, catch_up: Callable[[], None]) -> None:
         """`catch_up` is to tell of all that has happened, before a worker is killed for what has not."""

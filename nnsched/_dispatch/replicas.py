@@ -10,7 +10,7 @@ import anyio
 
 from nnsched._arrays.odd_numbers import has_odd_numbers
 from nnsched._dispatch.dispatcher import Dispatcher
-from nnsched._dispatch.execution import ExecutionState
+from nnsched._dispatch.execution import Execution
 from nnsched._dispatch.plan import PreparedPlan
 from nnsched._errors import Error, UnsupportedError
 from nnsched._planning import replicas
@@ -91,7 +91,7 @@ class Replicas:
                 f"replicas is {count}, and of the devices {list(self._setup.devices)}, {made}{reasons}"
             )
 
-    def choose(self, command: events.NeedReplica) -> list[str]:
+    def choose(self, command: events.NeedReplica[Execution]) -> list[str]:
         """The best device for that step, and as many that are like it as its queue could use at once."""
         step, facts = self.prepared.plan.steps[command.step], self._setup.devices
         devices = [] if self.is_adding else self._candidates()
@@ -99,7 +99,7 @@ class Replicas:
         alike = [each for each in devices if each == devices[0] or replicas.are_alike(facts[devices[0]], facts[each])]
         return self._apart(alike)[: command.jobs]
 
-    def evidence(self, devices: list[str], execution: ExecutionState) -> list[Inputs]:
+    def evidence(self, devices: list[str], execution: Execution) -> list[Inputs]:
         """A copy of its inputs, if a guest is to be checked. Its caller may soon reuse its own."""
         if set(devices).isdisjoint(self._setup.guests) or execution.residents():
             return []

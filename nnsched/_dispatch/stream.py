@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from nnsched._memory.values import Value
-from nnsched._protocol.client import Content, DeviceValue, StreamHandle
+from nnsched._protocol.client import Content, StreamHandle
 
 
 class _Offer(NamedTuple):
@@ -32,7 +31,7 @@ class Stream(StreamHandle):
         self._line[execution] = None
         return ahead
 
-    def offer(self, execution: int, outputs: dict[str, Value | DeviceValue], jobs: Mapping[str, int]) -> None:
+    def offer(self, execution: int, outputs: dict[str, Content], jobs: Mapping[str, int]) -> None:
         """The first in line has succeeded. Its carried `outputs` are taken out."""
         self._offer = _Offer(execution, {name: outputs[output] for name, output in self.carry.items()}, jobs)
         for output in self.carry.values():

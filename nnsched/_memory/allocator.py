@@ -66,7 +66,7 @@ class Block:
 
 class Allocates(Protocol):
     def allocate(self, size: int, /) -> Block: ...
-    def can_spare(self, size: int, /) -> bool: ...
+    def spare(self) -> float: ...
 
 
 class _Ranked:
@@ -80,8 +80,8 @@ class _Ranked:
     def allocate(self, size: int) -> Block:
         return self._allocator.allocate(size, self._rank)
 
-    def can_spare(self, size: int) -> bool:
-        return self._allocator.can_spare(size)
+    def spare(self) -> float:
+        return self._allocator.spare()
 
 
 class Allocator:
@@ -90,7 +90,7 @@ class Allocator:
     def __init__(self, limit: int) -> None:
         self._limit, self._reserves = limit, Reserves(limit)
         self._lock = threading.Lock()
-        self._ranked: dict[int, _Ranked] = {}
+        self._ranked: dict[tuple[int, bool], _Ranked] = {}
         self._pid = os.getpid()
         self._closed = self._is_retired = False
         # `Block.__del__` may run inside `allocate`, so it leaves a note here and takes no lock.
@@ -104,8 +104,10 @@ class Allocator:
 
     def for_requests(self, priority: Priority, *, has_deadline: bool) -> Allocates:
         """From now on, less urgent requests leave some memory for these."""
-        self._reserves.expect(rank := rank_of(priority, has_deadline=has_deadline))
-        return self._ranked.get(rank) or self._ranked.setdefault(rank, _Ranked(self, rank))
+        if (ranked := self._ranked.get((priority, has_deadline))) is None:
+            self._reserves.expect(rank := rank_of(priority, has_deadline=has_deadline))
+            ranked = self._ranked[priority, has_deadline] = _Ranked(self, rank)
+        return ranked
 
     def successor(self, limit: int) -> "Allocator":
         """An empty one, which keeps memory for the same urgent requests."""
@@ -147,11 +149,11 @@ class Allocator:
                 self._reserves.count(rank, size)
         return Block(self, *place, size, rank)
 
-    def can_spare(self, size: int) -> bool:
-        """Whether so many bytes may go to a guess, which should not be what makes any request fail."""
+    def spare(self) -> float:
+        """The bytes that may go to guesses, which should not be what makes any request fail."""
         with self._lock:
             self._collect()
-            return self._in_use + size <= self._limit * _MOST_IN_USE_FOR_A_GUESS
+            return self._limit * _MOST_IN_USE_FOR_A_GUESS - self._in_use
 
     def take_back(self, segment: Segment, offset: int, size: int, rank: int | None) -> None:
         if not self._is_retired:

@@ -4,6 +4,7 @@ Numeric tensors lie there as they are. Strings, sequences, maps and optionals ar
 """
 
 import math
+import operator
 import os
 from typing import Any, Protocol
 
@@ -81,19 +82,10 @@ class Value(msgspec.Struct, frozen=True):
     handle: Handle
     segment: Segment
     owner: Block | Borrowed | NDArray[Any]
-    view: NDArray[Any] | None = None
 
-    def viewed(self) -> "Value":
-        """The same, with `read` done ahead of time."""
-        return Value(self.handle, self.segment, self.owner, self.read())
-
-    @property
-    def shape(self) -> Shape:
-        return self.handle.shape
+    shape = property(operator.attrgetter("handle.shape"))
 
     def read(self) -> Any:
-        if self.view is not None:
-            return self.view
         if isinstance(self.owner, Borrowed):
             return self.owner.read(self.handle)
         if self.handle.dtype == PACKED:
@@ -116,7 +108,7 @@ class Value(msgspec.Struct, frozen=True):
 
 
 class Inline(msgspec.Struct, frozen=True, array_like=True, gc=False, tag=1):
-    """A small input that travels inside the message, which costs less than a block."""
+    """A small value that travels inside the message, which costs less than a block."""
 
     data: bytes
     dtype: str
@@ -131,6 +123,12 @@ class Inline(msgspec.Struct, frozen=True, array_like=True, gc=False, tag=1):
     def read(self) -> Any:
         return unpack(self.data) if self.dtype == PACKED else np.ndarray(self.shape, dtype_named(self.dtype), self.data)
 
+    def read_apart(self) -> Any:
+        """As a value of its own, which may be written."""
+        if self.dtype == PACKED:
+            return unpack(self.data)
+        return np.ndarray(self.shape, dtype_named(self.dtype), self.data).copy()
+
 
 class Held(msgspec.Struct, frozen=True, array_like=True, gc=False, tag=2):
     """A buffer that the worker has in its device's memory."""
@@ -142,7 +140,7 @@ def locate(array: NDArray[Any]) -> Value | None:
     """The array where it lies, if that is in shared memory."""
     if array.base is None:
         return None
-    address = array.ctypes.data
+    address = array.__array_interface__["data"][0]
     segment = segment_at(address) if array.size else None
     if segment is None:
         return None

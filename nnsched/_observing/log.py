@@ -17,7 +17,7 @@ class Log:
     def __init__(self, logger: Any, *, at_once: bool = False) -> None:
         """`logger` is a structlog logger, a standard one, or None for the default. With `at_once`, nothing waits."""
         self.logger, self._at_once = _structured(logger), at_once
-        self._waiting: collections.deque[tuple[_Level, str, dict[str, object]]] = collections.deque()
+        self.waiting: collections.deque[tuple[_Level, str, dict[str, object]]] = collections.deque()
 
     def write(self, level: _Level, event: str, **fields: object) -> None:
         self.note(level, event, **fields)
@@ -25,13 +25,13 @@ class Log:
 
     def note(self, level: _Level, event: str, **fields: object) -> None:
         """For the next `flush`, as a logger may call the runtime, and should not find it in the middle of a change."""
-        self._waiting.append((level, event, fields))
+        self.waiting.append((level, event, fields))
         if self._at_once:
             self.flush()
 
     def flush(self) -> None:
-        while self._waiting:
-            level, event, fields = self._waiting.popleft()
+        while self.waiting:
+            level, event, fields = self.waiting.popleft()
             try:
                 getattr(self.logger, level)(event, **fields)
             except Exception as error:

@@ -7,13 +7,16 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, Literal, get_args
 
+import msgspec
+
 from nnsched import _errors
 from nnsched._arrays.percentiles import percentiles
 from nnsched._observing.log import Log
 from nnsched._observing.misses import describe_miss
 from nnsched._observing.time_use import TimeUse
 from nnsched._os import machine
-from nnsched._scheduling import events
+from nnsched._scheduling.job import ScheduledJob
+from nnsched._scheduling.plan import Variant
 from nnsched._terms import Terms
 from nnsched._timing import Timing
 
@@ -73,11 +76,12 @@ class ObservedProgram:
         self.log, self.all = log, _Requests(self)
 
 
-@dataclasses.dataclass(slots=True)
-class _Work:
+class _Work(msgspec.Struct):
     """A job. It was last started, paused or resumed at `since`, and its time is `counted` up to a later moment."""
 
-    command: events.StartJob
+    variant: Variant
+    step: int
+    members: int
     requests: _Requests
     lane: int
     since: float
@@ -163,19 +167,18 @@ class Observer:
             fields["error"] = str(error)
         self._show(Span(requests.name, f"requests {row}", name, start, end, fields), requests.program)
 
-    def job_started(
-        self, command: events.StartJob, *, model: int | None, lane: int, is_paused: bool, now: float
-    ) -> None:
+    def job_started(self, job: ScheduledJob, model: int | None, *, lane: int, is_paused: bool, now: float) -> None:
         if (requests := self._models.get(model)) is None:
             return
-        self._work[command.worker] = _Work(command, requests, lane, now, now, is_paused)
-        counts = self._devices[device := command.variant.device]
+        members = len(job.members)
+        self._work[job.worker] = _Work(job.variant, job.step, members, requests, lane, now, now, is_paused)
+        counts = self._devices[device := job.variant.device]
         requests.jobs[device] += 1
         requests.program.all.jobs[device] += 1
         counts["jobs"] += 1
-        if len(command.executions) > 1:
+        if members > 1:
             counts["batches"] += 1
-            counts["batched_requests"] += len(command.executions)
+            counts["batched_requests"] += members
 
     def process_paused(self, process: int, is_paused: bool, now: float) -> None:
         if work := self._work.get(process):
@@ -183,13 +186,13 @@ class Observer:
             work.since, work.is_paused = now, is_paused
             if is_paused:
                 if not work.is_displaced:  # or this pause has been counted already
-                    self._devices[work.command.variant.device]["preemptions"] += 1
+                    self._devices[work.variant.device]["preemptions"] += 1
                 work.is_displaced = False
 
     def job_displaced(self, worker: int) -> None:
         if work := self._work.get(worker):
             work.is_displaced = True
-            self._devices[work.command.variant.device]["preemptions"] += 1
+            self._devices[work.variant.device]["preemptions"] += 1
 
     def job_ended(self, worker: int, now: float) -> None:
         if work := self._work.pop(worker, None):
@@ -239,9 +242,9 @@ class Observer:
         return {key: counts[key] for key in _DEVICE_COUNTS} | {"busy": float(counts["busy"])}
 
     def _count_time(self, work: _Work, now: float) -> None:
-        seconds, work.counted, variant, time = now - work.counted, now, work.command.variant, work.requests.time
+        seconds, work.counted, variant, time = now - work.counted, now, work.variant, work.requests.time
         if work.is_paused:
-            time.queued += seconds * len(work.command.executions)
+            time.queued += seconds * work.members
             return
         time.running += seconds
         self._devices[variant.device]["busy"] += seconds * variant.threads / variant.budgets[0].size
@@ -251,11 +254,11 @@ class Observer:
     def _account(self, work: _Work, now: float) -> None:
         self._count_time(work, now)
         if self._watchers:
-            command, model = work.command, work.requests.name
-            fields: dict[str, str | float] = {"model": model, "step": command.step, "requests": len(command.executions)}
-            fields["threads"] = command.variant.threads
+            model = work.requests.name
+            fields: dict[str, str | float] = {"model": model, "step": work.step, "requests": work.members}
+            fields["threads"] = work.variant.threads
             name = "paused" if work.is_paused else model
-            self._show(Span(work.command.variant.device, f"worker {work.lane}", name, work.since, now, fields))
+            self._show(Span(work.variant.device, f"worker {work.lane}", name, work.since, now, fields))
 
     def _show(self, span: Span, only: ObservedProgram | None = None) -> None:
         for watcher, program in self._watchers:

@@ -168,7 +168,7 @@ class Request(Terms):
 class Success(msgspec.Struct, frozen=True):
     """`outputs` is by name, in no particular order."""
 
-    outputs: Mapping[str, Value | DeviceValue]
+    outputs: Mapping[str, Content]
     timing: Timing
 
 

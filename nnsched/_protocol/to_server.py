@@ -19,6 +19,8 @@ from nnsched.driver import PrepareOptions
 # Raise it with any change to these messages, or to a type that they hold.
 VERSION = 5
 MOST_FILES = 200  # of a model's external data. One message carries at most 253 descriptors.
+# The server remembers an end until it has the receipt for it: the ticket with this number plus the execution's.
+RECEIPTS = 1 << 56
 
 Topic = Literal["devices", "stats", "status"]
 
@@ -189,10 +191,7 @@ class Started(Message, frozen=True):
 
 
 class Succeeded(Message, frozen=True):
-    """The server remembers an end until it has the `receipt` back, as a request on its way may wait for it."""
-
     execution: int
-    receipt: int
     outputs: dict[str, Loan]
     timing: Timing
 
@@ -201,7 +200,6 @@ class Failed(Message, frozen=True):
     """With no `fault`, it has ended with the error of its `Stop`."""
 
     execution: int
-    receipt: int
     fault: Fault | None
 
 

@@ -126,6 +126,13 @@ class Run(Message, frozen=True):
     carry: tuple[Carry, ...] = ()
 
 
+class Written(msgspec.Struct, frozen=True, array_like=True, gc=False, tag=0):
+    """An output that is in its slot or its buffer, or is waiting for a slot."""
+
+    dtype: str
+    shape: Shape
+
+
 class Ran(Message, frozen=True):
     """`start` and `end` are on the worker's clock.
 
@@ -135,7 +142,7 @@ class Ran(Message, frozen=True):
     job: int
     start: float
     end: float
-    outputs: list[tuple[str, Shape]]
+    outputs: list[Inline | Written]
     unplaced: dict[int, int]
     hardware: float | None = None
 

@@ -31,7 +31,7 @@ def after(execution: ScheduledExecution, step: int) -> tuple[float, float]:
     """The least and the safe time from the end of a step to the end of the execution, if nothing waits."""
     if execution.tails is None:
         assert execution.size is not None
-        steps, profile = execution.request.plan.steps, execution.size.profile
+        steps, profile = execution.route.plan.steps, execution.size.profile
         tails = execution.tails = [(0.0, 0.0)] * len(steps)
         for each in reversed(range(len(steps) - 1)):
             for later in steps[each].successors:
@@ -43,7 +43,7 @@ def after(execution: ScheduledExecution, step: int) -> tuple[float, float]:
 def time_alone(execution: ScheduledExecution) -> float:
     """The least that it takes on an idle machine, or 0 if that is unknown."""
     least = 0.0
-    for step in execution.request.plan.entries if execution.size else ():
+    for step in execution.route.plan.entries if execution.size else ():
         assert execution.size is not None
         least = max(least, execution.size.profile[step].least + after(execution, step)[0])
     return least
@@ -86,11 +86,11 @@ def running_before(variant: Variant, urgency: Urgency, now: float) -> list[tuple
 
 def best_offer(execution: ScheduledExecution, step: int, now: float, *, freed: Promise | None = None) -> Offer:
     """From the device where the step would end in time and cost the others least; or else the soonest."""
-    needs, request = execution.request.plan.steps[step], execution.request
+    needs = execution.route.plan.steps[step]
     if (
         len(needs.devices) == 1
         or execution.has_failed
-        or (request.has_buffers and needs.devices[0][0].home is not None)
+        or (execution.has_buffers and needs.devices[0][0].home is not None)
     ):
         return _offer(execution, step, needs.devices[0], now, freed)
     devices = list(filter(needs.can_promise, needs.devices))
@@ -108,7 +108,7 @@ def best_offer(execution: ScheduledExecution, step: int, now: float, *, freed: P
     for offer, load in zip(offers, loads, strict=True):
         # Beside work with no deadlines, a second costs what that would have got done in it.
         price = offer.work / offer.variant.budgets[0].size * load.worth if is_crowded else offer.work
-        price *= 1 if offer.variant.device == usual or execution.request.devices is None else PAYS
+        price *= 1 if offer.variant.device == usual or execution.devices is None else PAYS
         is_known = times.is_measured(offer.widths)
         prices.append(math.log(price) + STEEPNESS * max(0.0, offer.load - busy) if is_known and price else -math.inf)
     least, left = min([price for price in prices if price > -math.inf], default=0.0), execution.urgency[1] - now
@@ -125,8 +125,8 @@ def best_offer(execution: ScheduledExecution, step: int, now: float, *, freed: P
 
 def usual_device(execution: ScheduledExecution, step: int) -> str:
     """The one that it leaves only if that pays: where its stream last ran, or else where the model was compiled."""
-    first = execution.request.plan.steps[step].devices[0][0].device
-    return (execution.request.devices or {}).get(step, first)
+    first = execution.route.plan.steps[step].devices[0][0].device
+    return (execution.devices or {}).get(step, first)
 
 
 def _offer(execution: ScheduledExecution, step: int, widths: Widths, now: float, freed: Promise | None) -> Offer:
@@ -160,7 +160,7 @@ def _offer(execution: ScheduledExecution, step: int, widths: Widths, now: float,
 
 
 def _work(execution: ScheduledExecution, step: int, widths: Widths, variant: Variant) -> float:
-    size, most_rows = execution.size, execution.request.plan.steps[step].max_rows
+    size, most_rows = execution.size, execution.route.plan.steps[step].max_rows
     assert size is not None
     times = size.profile[step]
     variant = variant if times[variant].is_measured else widths[-1]
@@ -187,7 +187,7 @@ def promise(execution: ScheduledExecution, step: int, widths: Widths, work: floa
 def renew_promise(execution: ScheduledExecution, step: int, now: float) -> Promise:
     """For one that is ready: by what is known now, and whether or not that is in time."""
     if execution.urgency[1] == math.inf:
-        widths = execution.request.plan.steps[step].devices[0]
+        widths = execution.route.plan.steps[step].devices[0]
         return promise(execution, step, widths, _work(execution, step, widths, widths[-1]), is_ready=True)
     offer = best_offer(execution, step, now, freed=execution.promises.get(step))
     if step not in execution.promises:

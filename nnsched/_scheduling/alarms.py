@@ -17,7 +17,7 @@ class Alarms:
         self._in_use = 0  # how many of them had any, when that was last counted
 
     def set(self, execution: ScheduledExecution) -> None:
-        tenant, due = execution.request.tenant, execution.deadline
+        tenant, due = execution.route.tenant, execution.deadline
         if execution.loops:
             due = min(due, *execution.loops.values())
         if due == math.inf:
@@ -34,7 +34,7 @@ class Alarms:
 
     def discard(self, execution: ScheduledExecution) -> None:
         """Its tenant keeps its place: an early alarm costs one wake-up, and moving it would cost every request."""
-        execution.request.tenant.alarms.discard(execution)
+        execution.route.tenant.alarms.discard(execution)
 
     def loop_started(self, execution: ScheduledExecution, step: int, now: float) -> None:
         due = now + execution.request.loop_timeout

@@ -149,7 +149,7 @@ class Assigner:
         job = self._books.add_job(members, claim, variant, worker, RUNNING, now)
         if claim.flow.needs.loops:
             self._books.looping.append(job)
-        self._commands.append(job.start_command(None))
+        self._commands.append(events.StartJob(job))
         if claim.account.precedence == STARVED and not variant.pausable:
             claim.account.floor.end_slice(now, still_to_run=job.estimate.typical or SLICE)
 

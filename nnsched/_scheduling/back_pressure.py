@@ -9,7 +9,7 @@ from nnsched._scheduling.state import ScheduledExecution
 def holds_back(execution: ScheduledExecution) -> bool:
     """Only those that go before it count, so that it never waits for one that waits for it."""
     ahead = bisect.bisect_left(execution.route.under_way, (execution.urgency, execution.arrival))
-    return execution.place is None and ahead > 1 and ahead >= _capacity(execution.request.plan)
+    return execution.place is None and ahead > 1 and ahead >= _capacity(execution.route.plan)
 
 
 def enter(execution: ScheduledExecution) -> None:

@@ -22,9 +22,8 @@ from nnsched._scheduling.workers import Workers
 
 
 class Books:
-    def __init__(self, commands: list[events.Command], *, min_share: float) -> None:
+    def __init__(self, commands: list[events.Command], *, min_share: float, job_type: type[ScheduledJob]) -> None:
         self.workers = Workers(commands)
-        self.jobs: dict[int, ScheduledJob] = {}
         self.aborted: Heap[ScheduledJob] = Heap()  # those that are running, by the end of their grace
         self.floors: dict[Budget | None, Floor] = {None: Floor(min_share)}  # all the cores have one together
         self.deferred: dict[Claim, None] = {}  # those that are to be looked at again within a slice
@@ -35,7 +34,7 @@ class Books:
         self.fed: list[Flow] = []  # that have gained a step, or lost a job
         self.offline: list[tuple[ScheduledExecution, int]] = []  # steps that are ready, and whose device has failed
         self.looping: list[ScheduledJob] = []  # that have started, and whose loops are to be timed
-        self._numbers = itertools.count()
+        self._job_type, self._numbers = job_type, itertools.count()
 
     def floor_of(self, budget: Budget) -> Floor:
         key = None if budget.is_cpu else budget
@@ -55,7 +54,7 @@ class Books:
         """`device` is the one that has promised it the time."""
         route, (negated, deadline) = execution.route, execution.urgency
         needs, tie = route.plan.steps[step], Tie.FIRST_VARIANT if execution.has_failed else UNTIED
-        if execution.request.has_buffers and needs.devices[0][0].home is not None:
+        if execution.has_buffers and needs.devices[0][0].home is not None:
             tie = Tie.HOME_WORKER
         kind = step, -negated, deadline < math.inf, tie, device if deadline < math.inf and tie is UNTIED else None
         flow = route.flows.get(kind) or route.flows.setdefault(kind, Flow(route, Kind(*kind)))
@@ -144,7 +143,7 @@ class Books:
     def add_job(
         self, members: list[ReadyStep], claim: Claim, variant: Variant, worker: int, state: State, now: float
     ) -> ScheduledJob:
-        job, flow = ScheduledJob(next(self._numbers), members, claim, variant, worker, now), claim.flow
+        job, flow = self._job_type(next(self._numbers), members, claim, variant, worker, now), claim.flow
         claim.account.jobs[job], self.workers.last_user[worker] = None, claim.account
         variant.runs, variant.last_run, flow.last_start = variant.runs + 1, now, now
         self.change(job, state, now)
@@ -158,8 +157,8 @@ class Books:
             execution.has_started |= state is RUNNING
             if len(execution.waits) > 1:
                 back_pressure.enter(execution)
-            if execution.request.devices is not None:
-                execution.request.devices[job.step] = variant.device
+            if execution.devices is not None:
+                execution.devices[job.step] = variant.device
         for each in {flow, members[-1].flow} if was_queued else ():
             self._line_up_flow(each)
         return job
@@ -199,7 +198,7 @@ class Books:
             # deadline it would be resumed too late, and all its time would be lost.
             job.due -= rest
         if job.state is not HELD:
-            self.jobs[job.number] = self.workers.jobs[job.worker] = job
+            self.workers.jobs[job.worker] = job
             self._take_rank(job)
         if job.state is not RUNNING:
             job.promise = Promise(job.widths, (negated, job.due), round(rest * variant.threads * MICROSECONDS))
@@ -243,10 +242,11 @@ class Books:
         if job.flow.jobs:
             self.fed.append(job.flow)
         for member in job.members:
-            member.execution.jobs.remove(job)
+            if member.is_wanted:
+                member.execution.jobs.remove(job)
         if was_held:
             return
-        del self.jobs[job.number], self.workers.jobs[job.worker]
+        del self.workers.jobs[job.worker]
         is_killed = job.kill_after < math.inf and job.fate is Fate.KILLED
         for holders in self.workers.remove(job.worker) if is_killed else self.workers.holding.get(job.worker, ()):
             if holders.waiting:
@@ -279,7 +279,7 @@ class Books:
 
     def _follow_members(self, job: ScheduledJob, now: float) -> None:
         """It runs for all who wait for it. With nobody left, it stops with the urgency that it had."""
-        urgency = min([member.execution.urgency for member in job.members if member.execution.live])
+        urgency = min([member.execution.urgency for member in job.members if member.is_wanted])
         if urgency != job.urgency and (state := job.state) is not HELD:
             self.change(job, READY, now)
             account = self.account_of(job.flow.route.tenant, job.budgets[-1], -urgency[0], urgency[1] < math.inf)
@@ -299,8 +299,10 @@ class Books:
             self._line_up_flow(ready.flow)
         while execution.promises:
             execution.promises.popitem()[1].book(-1)
-        unwanted = []
-        for job in execution.jobs:
+        unwanted, jobs, execution.jobs = [], execution.jobs, []
+        for job in jobs:
+            for member in job.members:
+                member.is_wanted &= member.execution is not execution
             if job.is_wanted():
                 self._follow_members(job, now)
             else:

@@ -1,84 +1,71 @@
-"""What the scheduler is told, and what it answers. Executions, jobs and processes are numbers here."""
+"""What the scheduler is told, and what it answers. Processes are numbers here."""
 
 import enum
 import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import msgspec
 
 from nnsched._errors import Error
 from nnsched._options import Priority
-from nnsched._scheduling.estimates import Shapes
 from nnsched._scheduling.plan import Holders, ScheduledPlan, Variant, Widths
-from nnsched._scheduling.state import Tenant
+from nnsched._scheduling.state import ScheduledExecution
+
+if TYPE_CHECKING:
+    from nnsched._scheduling.job import ScheduledJob
+
+# Commands give back the objects of whoever drives the scheduler, which are of its own subclasses.
+Execution = TypeVar("Execution", bound=ScheduledExecution)
+Job = TypeVar("Job", bound="ScheduledJob")
 
 
-class Submitted(msgspec.Struct, frozen=True):
-    """`producers` are executions that have not ended. `fences` counts the other things that it waits for."""
+class Submitted(msgspec.Struct):
+    """`producers` had not ended when it was sent."""
 
-    execution: int
-    plan: ScheduledPlan
-    tenant: Tenant
-    name: str  # what its program calls the model
-    priority: Priority = Priority.MEDIUM
-    deadline: float = math.inf
-    after_fence: float = math.inf
-    producers: tuple[int, ...] = ()
-    follows: int | None = None  # one that is ahead of it in a stream, and borrows its urgency, but may well fail
-    fences: int = 0
-    replaces: int | None = None  # an execution that has not started
-    shapes: Shapes | None = ()  # of its inputs; if None, `Sized` gives them later
-    loop_timeout: float = math.inf
-    rescuable: bool = False  # if a device fails it, it is `Stranded` rather than ended
-    has_buffers: bool = False  # so each step runs in its `home` worker
-    held_up: float = 0.0  # the seconds of its time that others had used before it came here
-    devices: dict[int, str] | None = None  # by step, where its stream last ran; the scheduler keeps it so
-    is_deadline_fixed: bool = False  # it was given as a moment, rather than as a timeout
-
-
-class Sized(msgspec.Struct, frozen=True):
-    """The shapes of a fenced execution's inputs. It comes before the event that releases the execution."""
-
-    execution: int
-    shapes: Shapes
+    execution: ScheduledExecution
+    producers: Sequence[ScheduledExecution] = ()
+    follows: ScheduledExecution | None = None  # it is ahead in a stream, and borrows the urgency, but may well fail
+    replaces: ScheduledExecution | None = None  # unless that has started
 
 
 class Rerouted(msgspec.Struct, frozen=True):
     """An execution that is stranded, or has not started, is to run from the start on this plan."""
 
-    execution: int
+    execution: ScheduledExecution
     plan: ScheduledPlan
 
 
 class Steered(msgspec.Struct, frozen=True):
     """The answer to `Steer`: the body to run, or None if the step is done."""
 
-    execution: int
+    execution: ScheduledExecution
     step: int
     body: int | None
 
 
 class FenceSignalled(msgspec.Struct, frozen=True):
-    execution: int
+    execution: ScheduledExecution
 
 
 class Stopped(msgspec.Struct, frozen=True):
     """The execution is to end with this error: it was cancelled, or a fence failed."""
 
-    execution: int
+    execution: ScheduledExecution
     error: Error
 
 
 class Closed(msgspec.Struct, frozen=True):
     """These executions, in order of arrival, all end with `ClosedError`."""
 
-    executions: tuple[int, ...]
+    executions: Sequence[ScheduledExecution]
     reason: str
 
 
 class JobEnded(msgspec.Struct, frozen=True):
     """The worker has let go of the job's memory. `start` and `end` are by its own clock, as the news may be old."""
 
-    job: int
+    job: "ScheduledJob"
     error: Error | None = None
     start: float = -math.inf
     end: float = math.inf
@@ -87,7 +74,7 @@ class JobEnded(msgspec.Struct, frozen=True):
 class Spared(msgspec.Struct, frozen=True):
     """The answer to a `KillWorker` that was not done: the job gets as long again."""
 
-    job: int
+    job: "ScheduledJob"
 
 
 class WorkersChanged(msgspec.Struct, frozen=True):
@@ -138,20 +125,13 @@ class TimePassed(msgspec.Struct, frozen=True):
     """Every answer that the workers have given has been passed on, so one that is missing is really overdue."""
 
 
-class StartJob(msgspec.Struct, frozen=True):
-    """With several executions, it is a batch, and `rows` has a count for each.
+class StartJob(msgspec.Struct, Generic[Job], frozen=True):
+    """One that `is_held` waits in its worker for the job before it.
 
-    One that `is_held` waits in its worker for the job before it. It comes again, with the time `since` when it has run,
-    unless it is recalled first.
+    It comes again, with the time `since` when it has run, unless it is recalled first.
     """
 
-    job: int
-    worker: int
-    executions: list[int]
-    step: int
-    variant: Variant
-    deadline: float
-    rows: list[int] | None = None
+    job: Job
     is_held: bool = False
     since: float | None = None
 
@@ -164,19 +144,17 @@ class Resume(msgspec.Struct, frozen=True):
     process: int
 
 
-class AbortJob(msgspec.Struct, frozen=True):
+class AbortJob(msgspec.Struct, Generic[Job], frozen=True):
     """Nobody wants the result, or it `is_displaced` and will run again. The worker is busy until the job ends."""
 
-    job: int
-    worker: int
+    job: Job
     is_displaced: bool = False
 
 
-class RecallJob(msgspec.Struct, frozen=True):
+class RecallJob(msgspec.Struct, Generic[Job], frozen=True):
     """A held job is not to run, and whatever it gives is not wanted. Its executions are queued again."""
 
-    job: int
-    worker: int
+    job: Job
 
 
 class NeedWorker(msgspec.Struct, frozen=True):
@@ -193,35 +171,34 @@ class NeedWorker(msgspec.Struct, frozen=True):
     count: int = 1
 
 
-class NeedReplica(msgspec.Struct, frozen=True):
+class NeedReplica(msgspec.Struct, Generic[Execution], frozen=True):
     """Work like this execution's step keeps waiting: so many `jobs` now. It is repeated for as long as that goes on."""
 
-    execution: int
+    execution: Execution
     step: int
     jobs: int
     is_urgent: bool
 
 
-class VariantFailed(msgspec.Struct, frozen=True):
+class VariantFailed(msgspec.Struct, Generic[Execution], frozen=True):
     """A job has lost its device or its worker, on a variant that is not the first. Its steps run again on the first."""
 
-    execution: int
+    execution: Execution
     step: int
     variant: Variant
     error: Error
 
 
-class KillWorker(msgspec.Struct, frozen=True):
-    """Its aborted job will not stop. The worker stays busy until `WorkerLost`, unless the job is `Spared`."""
+class KillWorker(msgspec.Struct, Generic[Job], frozen=True):
+    """An aborted job will not stop. Its worker stays busy until `WorkerLost`, unless the job is `Spared`."""
 
-    worker: int
-    job: int
+    job: Job
 
 
-class Steer(msgspec.Struct, frozen=True):
+class Steer(msgspec.Struct, Generic[Execution], frozen=True):
     """A step that has bodies has its values, or one of its bodies has ended."""
 
-    execution: int
+    execution: Execution
     step: int
 
 
@@ -234,29 +211,29 @@ class Cause(enum.Enum):
     REJECTED = enum.auto()  # the step is a guest, whose engine refused the data
 
 
-class Stranded(msgspec.Struct, frozen=True):
+class Stranded(msgspec.Struct, Generic[Execution], frozen=True):
     """A device has failed this step. The execution waits, until its deadline, to be `Rerouted` or `Stopped`."""
 
-    execution: int
+    execution: Execution
     step: int
     error: Error
     cause: Cause
 
 
-class EndExecution(msgspec.Struct, frozen=True):
+class EndExecution(msgspec.Struct, Generic[Execution], frozen=True):
     """Given exactly once for each execution. `fenced` is how long it waited for fences and producers.
 
     `cut_short` has the steps that were under way, each with its device and the moment of its start.
     """
 
-    execution: int
+    execution: Execution
     error: Error | None
     fenced: float
     cut_short: tuple[tuple[int, str, float], ...] = ()
 
 
-_OfExecutions = Submitted | Sized | FenceSignalled | Steered | Rerouted | Stopped | Closed
+_OfExecutions = Submitted | FenceSignalled | Steered | Rerouted | Stopped | Closed
 _OfProcesses = JobEnded | Spared | WorkersChanged | ReplicaChanged | WorkerLost | ErrandStarted | ErrandEnded
 Event = _OfExecutions | _OfProcesses | TimePassed
-_ForJobs = StartJob | Pause | Resume | AbortJob | RecallJob | KillWorker
-Command = _ForJobs | NeedWorker | NeedReplica | VariantFailed | Steer | Stranded | EndExecution
+_ForJobs = StartJob[Any] | Pause | Resume | AbortJob[Any] | RecallJob[Any] | KillWorker[Any]
+Command = _ForJobs | NeedWorker | NeedReplica[Any] | VariantFailed[Any] | Steer[Any] | Stranded[Any] | EndExecution[Any]

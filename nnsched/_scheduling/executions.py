@@ -8,8 +8,6 @@ import collections
 import itertools
 import math
 
-import msgspec
-
 from nnsched._errors import (
     DeviceLostError,
     Error,
@@ -34,7 +32,7 @@ class Executions:
     """`now` and `ends_left` are set for each event."""
 
     def __init__(self, books: Books, assigner: Assigner, commands: list[events.Command]) -> None:
-        self.live: dict[int, ScheduledExecution] = {}
+        self.live: dict[ScheduledExecution, None] = {}
         self.alarms = Alarms()
         # Those that have ended, each with its error, while some of their consumers have yet to hear of it.
         self.unannounced: collections.deque[tuple[ScheduledExecution, Error | None]] = collections.deque()
@@ -42,20 +40,24 @@ class Executions:
         self._books, self._assigner, self._commands = books, assigner, commands
         self._judge, self._arrivals = Judge(books, self.alarms, commands), itertools.count()
 
-    def submit(self, request: events.Submitted) -> None:
-        alone = not self.live and not self._books.jobs
-        if len(self.live) == 1:
-            next(iter(self.live.values())).alone = False
-        execution = ScheduledExecution(request, self.now, next(self._arrivals), alone=alone)
-        self.live[request.execution] = execution
-        if request.shapes is not None:
-            execution.size = execution.route.estimates[request.shapes]
-        replaced = None if request.replaces is None else self.live.get(request.replaces)
-        if replaced and replaced.has_started:
+    def submit(self, event: events.Submitted) -> None:
+        execution, replaced = event.execution, event.replaces
+        request, route = execution.request, execution.route
+        execution.submitted, execution.arrival = self.now, next(self._arrivals)
+        execution.deadline, execution.urgency = request.deadline, (-request.priority, request.deadline)
+        execution.waits, execution.unfinished = route.plan.waits.copy(), route.plan.length
+        if not self.live:
+            execution.alone = not self._books.workers.jobs
+        elif len(self.live) == 1:
+            next(iter(self.live)).alone = False
+        self.live[execution] = None
+        if execution.shapes is not None:
+            execution.size = route.estimates[execution.shapes]
+        if replaced and (replaced.has_started or not replaced.live):
             replaced = None
         if replaced:
             execution.arrival = replaced.arrival
-        error = self._link(execution) if request.producers or request.follows is not None else None
+        error = self._link(event) if event.producers or event.follows else None
         offers: list[admission.Offer] = []
         if error := error or self._judge.refusal(execution, offers, self.now, replaced):
             self.end(execution, error)
@@ -77,8 +79,8 @@ class Executions:
         if refusal := self._release_if_free(execution):
             self.end(execution, refusal)
 
-    def reroute(self, old: ScheduledExecution, plan: ScheduledPlan) -> None:
-        execution = self._renew(old, msgspec.structs.replace(old.request, plan=plan))
+    def reroute(self, execution: ScheduledExecution, plan: ScheduledPlan) -> None:
+        self._start_again(execution, plan)
         if execution.released is not None:
             execution.take_size()
             for step in plan.entries:
@@ -88,17 +90,16 @@ class Executions:
         for execution in executions:
             self._books.update_urgency(execution, self.now)
 
-    def _link(self, execution: ScheduledExecution) -> Error | None:
-        for number in execution.request.producers:
-            producer = self.live.get(number)
-            if producer is None:
+    def _link(self, event: events.Submitted) -> Error | None:
+        execution = event.execution
+        for producer in event.producers:
+            if not producer.live:
                 # It was live when the event was sent, so it has expired in this very call.
                 ends = (command for command in self._commands if isinstance(command, events.EndExecution))
-                cause = next(end.error for end in ends if end.execution == number)
-                return dependency_error(execution.name, cause)
-            execution.wait_for(producer)
-        if execution.request.follows in self.live:
-            execution.follow(self.live[execution.request.follows])
+                return dependency_error(execution.name, next(end.error for end in ends if end.execution is producer))
+            execution.wait_for(producer, must_succeed=True)
+        if event.follows and event.follows.live:
+            execution.follow(event.follows)
         return None
 
     def _release_if_free(self, execution: ScheduledExecution) -> Error | None:
@@ -116,21 +117,21 @@ class Executions:
         for offer in offers:
             is_ready = not execution.waits[offer.step]
             admission.promise(execution, offer.step, offer.widths, offer.work, is_ready=is_ready)
-        for step in execution.request.plan.entries:
+        for step in execution.route.plan.entries:
             self._make_ready(execution, step)
 
     def _make_ready(self, execution: ScheduledExecution, step: int) -> None:
-        needs = execution.request.plan.steps[step]
+        needs = execution.route.plan.steps[step]
         if not needs.bodies:
             self._books.enqueue(execution, step, self.now)
             return
         execution.has_started = True
         if needs.loops:
             self.alarms.loop_started(execution, step, self.now)
-        self._commands.append(events.Steer(execution.request.execution, step))
+        self._commands.append(events.Steer(execution, step))
 
     def steer(self, execution: ScheduledExecution, step: int, body: int | None) -> None:
-        plan = execution.request.plan
+        plan = execution.route.plan
         if execution.size is None:  # it has been stranded since it was asked about
             return
         if body is None:
@@ -144,7 +145,8 @@ class Executions:
 
     def time_loops(self, job: ScheduledJob) -> None:
         for member in job.members:
-            self.alarms.loop_started(member.execution, job.step, self.now)
+            if member.is_wanted:
+                self.alarms.loop_started(member.execution, job.step, self.now)
 
     def take_outcome(
         self, job: ScheduledJob, error: Error | None, *, again: bool = False, is_lost: bool = False
@@ -156,7 +158,7 @@ class Executions:
         is_rejection = isinstance(error, ExecutionError) and variant.is_guest
         for member in job.members:
             execution = member.execution
-            if not execution.live:
+            if not member.is_wanted:
                 continue
             if execution.deadline <= self.now:  # it is among many whose alarms have gone off
                 self._miss(execution)
@@ -169,7 +171,7 @@ class Executions:
                 self._books.enqueue(execution, job.step, self.now, solo=True)
             elif variant is not job.flow.needs.first and (is_fault or is_rejection):
                 if is_fault:
-                    self._commands.append(events.VariantFailed(execution.request.execution, job.step, variant, error))
+                    self._commands.append(events.VariantFailed(execution, job.step, variant, error))
                 execution.has_failed = True
                 self._books.enqueue(execution, job.step, self.now, solo=True)
             elif is_fault:
@@ -181,13 +183,13 @@ class Executions:
                 self.end(execution, error)
 
     def _finish_step(self, execution: ScheduledExecution, step: int) -> None:
-        plan = execution.request.plan
+        plan = execution.route.plan
         if execution.loops and execution.loops.pop(step, None) is not None:
             self.alarms.set(execution)
         if (owner := plan.owners.get(step)) is not None:
             execution.waits[owner] -= 1
             if not execution.waits[owner]:
-                self._commands.append(events.Steer(execution.request.execution, owner))
+                self._commands.append(events.Steer(execution, owner))
         else:
             execution.unfinished -= 1
             if not execution.unfinished:
@@ -200,27 +202,25 @@ class Executions:
                 self._make_ready(execution, later)
 
     def _strand(self, execution: ScheduledExecution, step: int, error: Error, cause: events.Cause) -> None:
-        if execution.request.rescuable:
+        if execution.rescuable:
             execution.has_started = True
-            self._renew(execution, execution.request)
-            self._commands.append(events.Stranded(execution.request.execution, step, error, cause))
+            self._start_again(execution, execution.route.plan)
+            self._commands.append(events.Stranded(execution, step, error, cause))
         else:
             self.end(execution, error)
 
-    def _renew(self, old: ScheduledExecution, request: events.Submitted) -> ScheduledExecution:
-        new = self.live[request.execution] = old.afresh(request)
-        self._withdraw(old)
-        self.alarms.discard(old)
-        self.alarms.set(new)
-        return new
+    def _start_again(self, execution: ScheduledExecution, plan: ScheduledPlan) -> None:
+        self._withdraw(execution)
+        execution.start_again(plan)
+        self.alarms.set(execution)
 
     def _withdraw(self, execution: ScheduledExecution) -> None:
         unwanted = self._books.withdraw(execution, self.now)
-        self._commands += [events.AbortJob(job.number, job.worker) for job in unwanted]
+        self._commands += [events.AbortJob(job) for job in unwanted]
 
     def fail_offline(self, execution: ScheduledExecution, step: int) -> None:
-        first = execution.request.plan.steps[step].first
-        if step in execution.queued and first and first.holders.failure:
+        first = execution.queued[step].flow.needs.first if step in execution.queued else None
+        if first and first.holders.failure:
             self._strand(execution, step, duplicate(first.holders.failure), events.Cause.OFFLINE)
 
     def refuse_at_its_turn(self, late: Late) -> None:
@@ -254,21 +254,21 @@ class Executions:
 
     def end(self, execution: ScheduledExecution, error: Error | None) -> None:
         execution.live = False
-        del self.live[execution.request.execution]
+        del self.live[execution]
         if execution.deadline < math.inf or execution.loops is not None:
             self.alarms.discard(execution)
         cut_short: tuple[tuple[int, str, float], ...] = ()
         if error:
-            self._withdraw(execution)
             cut_short = tuple(
                 (job.step, job.variant.device, job.started) for job in execution.jobs if job.state is not HELD
             )
+            self._withdraw(execution)
         elif execution.place:
             self._books.leave_route(execution)
         if execution.producers:
             self._update_urgencies(lending.take_back(execution))
         fenced = (self.now if execution.released is None else execution.released) - execution.submitted
-        self._commands.append(events.EndExecution(execution.request.execution, error, fenced, cut_short))
+        self._commands.append(events.EndExecution(execution, error, fenced, cut_short))
         if execution.consumers:
             self.unannounced.appendleft((execution, error))
 
@@ -282,9 +282,10 @@ class Executions:
             consumer = producer.consumers.first()
             producer.consumers.discard(consumer)
             self.ends_left -= 1
+            must_succeed = consumer.producers[producer]
             if consumer.lose_producer(producer, self.now):
                 self._update_urgencies(lending.lend(consumer))
-            if error and producer.request.execution in consumer.request.producers:
+            if error and must_succeed:
                 self.end(consumer, dependency_error(consumer.name, error))
             elif refusal := self._release_if_free(consumer):
                 self.end(consumer, refusal)

@@ -87,7 +87,7 @@ def _least_slack(budget: Budget, urgency: Urgency, now: float) -> float:
             safe, elapsed = heads[0].times.safe, 0.0
         for head in heads:
             execution = head.execution
-            if execution.live and execution.urgency < urgency and execution.urgency[1] < math.inf:
+            if head.is_wanted and execution.urgency < urgency and execution.urgency[1] < math.inf:
                 needed = safe or 2 * head.flow.route.plan.latest.get(head.step, math.inf)
                 needed = max(0.0, needed - elapsed) + admission.after(execution, head.step)[1]
                 least = min(least, min(execution.urgency[1], execution.deadline) - now - needed)

@@ -50,7 +50,7 @@ class Kind(NamedTuple):
 class ReadyStep:
     """A step of an execution that has all its values."""
 
-    __slots__ = ("execution", "flow", "group", "since", "size", "solo", "step", "times")
+    __slots__ = ("execution", "flow", "group", "is_wanted", "since", "size", "solo", "step", "times")
 
     def __init__(self, execution: ScheduledExecution, flow: "Flow", now: float, *, solo: bool) -> None:
         """`solo` keeps it out of batches."""
@@ -58,6 +58,7 @@ class ReadyStep:
         assert size is not None
         self.execution, self.flow, self.step, self.since, self.solo = execution, flow, flow.step, now, solo
         self.size, self.times = size, size.profile[flow.step]
+        self.is_wanted = True  # until its execution ends or starts again, which its job may outlast
         can_join = size.rows < flow.needs.max_rows and not solo
         self.group = size.row_shapes if can_join else None  # equal for those that can share a job
 

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 
 from nnsched._scheduling.accounts import Account
 from nnsched._scheduling.budget import Rank
-from nnsched._scheduling.events import StartJob
 from nnsched._scheduling.plan import Variant
 from nnsched._scheduling.state import Promise, Urgency
 from nnsched._scheduling.tuning import ROOM, TRIP
@@ -83,17 +82,8 @@ class ScheduledJob:
         """For how long it has run."""
         return self.spent + now - self.changed if self.state is RUNNING else self.spent
 
-    def start_command(self, since: float | None) -> StartJob:
-        numbers, deadline = [], math.inf
-        for member in self.members:
-            numbers.append(member.execution.request.execution)
-            deadline = min(deadline, member.execution.deadline)
-        rows = [member.size.rows for member in self.members] if len(numbers) > 1 else None
-        is_held = self.state is HELD
-        return StartJob(self.number, self.worker, numbers, self.step, self.variant, deadline, rows, is_held, since)
-
     def is_wanted(self) -> bool:
-        return any([member.execution.live for member in self.members])
+        return any([member.is_wanted for member in self.members])
 
     def learn(self, now: float, start: float, end: float, *, is_finished: bool) -> None:
         """Add its time to the estimates. `start` and `end` are the worker's, and either may be unknown."""

@@ -35,7 +35,7 @@ class Judge:
         if left == math.inf:
             return None
         needed, worst = 0.0, None
-        for step in request.plan.certain if is_free and execution.urgency[1] < math.inf else ():
+        for step in execution.route.plan.certain if is_free and execution.urgency[1] < math.inf else ():
             offer = admission.best_offer(execution, step, now, freed=replaced.promises.get(step) if replaced else None)
             offers.append(offer)
             if offer.needed > needed:

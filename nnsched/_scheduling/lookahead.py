@@ -15,7 +15,7 @@ from nnsched._scheduling.tuning import SLICE, SMALL_PART, TRIP
 
 class Lookahead:
     def __init__(self, books: Books, commands: list[events.Command]) -> None:
-        self.leaders: dict[int, ScheduledJob] = {}  # by the numbers of the jobs that are held behind them
+        self.leaders: dict[ScheduledJob, ScheduledJob] = {}  # by the jobs that are held behind them
         self._books, self._commands = books, commands
 
     def hold_next(self, flow: Flow, now: float) -> None:
@@ -45,8 +45,8 @@ class Lookahead:
         if wanted is not leader.variant:
             self._books.workers.note_missed(claim, head, wanted, now)
         job = leader.next = self._books.add_job(members, claim, leader.variant, leader.worker, HELD, now)
-        self.leaders[job.number] = leader
-        self._commands.append(job.start_command(None))
+        self.leaders[job] = leader
+        self._commands.append(events.StartJob(job, is_held=True))
 
     def recall_outranked(self, now: float) -> bool:
         """Whether it has recalled any."""
@@ -54,7 +54,7 @@ class Lookahead:
         for leader in list(self.leaders.values()):
             assert leader.next is not None
             if leader.next.is_wanted() and _should_recall(leader, leader.next, now):
-                self._commands.append(events.RecallJob(leader.next.number, leader.worker))
+                self._commands.append(events.RecallJob(leader.next))
                 self._books.abort(self._take_back(leader.next, now), now)
         return len(self._commands) > before
 
@@ -62,27 +62,27 @@ class Lookahead:
         """Its worker does not have the job that it was to hold."""
         held, leader.next, leader.may_lead = leader.next, None, False
         assert held is not None
-        del self.leaders[held.number]
+        del self.leaders[held]
         self._books.end_job(self._take_back(held, now), now)
 
     def begin_next(self, ended: ScheduledJob, when: float, now: float, *, is_paused: bool) -> ScheduledJob:
         """The job that its worker has gone on to."""
         job = ended.next
         assert job is not None
-        del self.leaders[job.number]
+        del self.leaders[job]
         if ended.fate is Fate.KILLED:
             job.fate, job.kill_after = Fate.KILLED, 0.0
         self._books.change(job, PAUSED if is_paused else RUNNING, now)
         job.started = job.changed = now if is_paused else when
         for member in job.members:
-            member.execution.has_started = True
+            member.execution.has_started |= member.is_wanted
         return job
 
     def _take_back(self, held: ScheduledJob, now: float) -> ScheduledJob:
         members, held.members = held.members, []
         for member in members:
-            member.execution.jobs.remove(held)
-            if member.execution.live:
+            if member.is_wanted:
+                member.execution.jobs.remove(held)
                 self._books.enqueue(member.execution, member.step, now, solo=member.solo)
                 member.execution.queued[member.step].since = member.since
         return held
@@ -118,7 +118,7 @@ def _has_company(leader: ScheduledJob, now: float) -> bool:
 def _should_recall(leader: ScheduledJob, held: ScheduledJob, now: float) -> bool:
     # A batch that has lost a member would be refused whole, once that one's deadline had passed.
     for member in held.members:
-        if not member.execution.live or member.execution.is_awaited:
+        if not member.is_wanted or member.execution.is_awaited:
             return True
     queue = held.flow.queue
     if queue.items and queue.entries[0][0] < (held.members[-1].execution.urgency[1], held.arrival):

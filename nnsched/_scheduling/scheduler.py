@@ -8,17 +8,17 @@ from nnsched._scheduling import events
 from nnsched._scheduling.assignment import Assigner
 from nnsched._scheduling.books import Books
 from nnsched._scheduling.executions import Executions
-from nnsched._scheduling.job import PAUSED, Fate
+from nnsched._scheduling.job import ENDED, PAUSED, Fate, ScheduledJob
 from nnsched._scheduling.lookahead import Lookahead
 from nnsched._scheduling.pauses import Pauses
 from nnsched._scheduling.tuning import ENDS_IN_A_TURN, LATELY
 
 
 class Scheduler:
-    def __init__(self, *, min_share: float = 0.0, cores: int = 1) -> None:
+    def __init__(self, *, min_share: float = 0.0, cores: int = 1, job_type: type[ScheduledJob] = ScheduledJob) -> None:
         self.next_deadline = math.inf  # when to send `TimePassed`, whatever else happens first
         self._commands: list[events.Command] = []
-        self._books = books = Books(self._commands, min_share=min_share)
+        self._books = books = Books(self._commands, min_share=min_share, job_type=job_type)
         self._assigner, self._lookahead = Assigner(books, self._commands), Lookahead(books, self._commands)
         self._executions, self._pauses = Executions(books, self._assigner, self._commands), Pauses(books, cores)
         self._live, self._now = self._executions.live, 0.0
@@ -84,25 +84,13 @@ class Scheduler:
                 self._executions.submit(event)
             case events.JobEnded():
                 self._job_ended(event)
-            case events.Sized():
-                if execution := self._live.get(event.execution):
-                    execution.shapes = event.shapes
-            case events.FenceSignalled():
-                if execution := self._live.get(event.execution):
-                    self._executions.signal_fence(execution)
-            case events.Steered():
-                if execution := self._live.get(event.execution):
-                    self._executions.steer(execution, event.step, event.body)
-            case events.Rerouted():
-                if execution := self._live.get(event.execution):
-                    self._executions.reroute(execution, event.plan)
-            case events.Stopped():
-                if execution := self._live.get(event.execution):
-                    self._executions.end(execution, event.error)
+            case events.FenceSignalled() | events.Steered() | events.Rerouted() | events.Stopped():
+                if event.execution.live:
+                    self._apply_to_execution(event)
             case events.Closed():
                 # Consumers first, so that none is told of a failed dependency instead.
-                for number in reversed(event.executions):
-                    if execution := self._live.get(number):
+                for execution in reversed(event.executions):
+                    if execution.live:
                         self._executions.end(execution, ClosedError(event.reason))
             case events.WorkersChanged():
                 self._workers_changed(event)
@@ -111,8 +99,8 @@ class Scheduler:
             case events.WorkerLost():
                 self._worker_lost(event)
             case events.Spared():
-                if job := self._books.jobs.get(event.job):
-                    self._books.abort(job, self._now)
+                if event.job.state is not ENDED:
+                    self._books.abort(event.job, self._now)
             case events.ErrandStarted():
                 self._pauses.add_errand(event)
             case events.ErrandEnded():
@@ -122,12 +110,24 @@ class Scheduler:
             case _:
                 assert_never(event)
 
+    def _apply_to_execution(
+        self, event: events.FenceSignalled | events.Steered | events.Rerouted | events.Stopped
+    ) -> None:
+        match event:
+            case events.FenceSignalled():
+                self._executions.signal_fence(event.execution)
+            case events.Steered():
+                self._executions.steer(event.execution, event.step, event.body)
+            case events.Rerouted():
+                self._executions.reroute(event.execution, event.plan)
+            case events.Stopped():
+                self._executions.end(event.execution, event.error)
+
     def _job_ended(self, event: events.JobEnded) -> None:
-        books, now = self._books, self._now
-        if leader := self._lookahead.leaders.get(event.job):  # it could not be sent
+        books, job, now = self._books, event.job, self._now
+        if leader := self._lookahead.leaders.get(job):  # it could not be sent
             self._lookahead.forget(leader, now)
             return
-        job = books.jobs[event.job]
         job.learn(now, event.start, event.end, is_finished=event.error is None)
         is_paused = job.state is PAUSED
         books.end_job(job, now)
@@ -135,7 +135,7 @@ class Scheduler:
             following = self._lookahead.begin_next(job, min(now, event.end), now, is_paused=is_paused)
         self._executions.take_outcome(job, event.error)
         if job.next and following.is_wanted():
-            self._commands.append(following.start_command(following.started))
+            self._commands.append(events.StartJob(following, since=following.started))
 
     def _workers_changed(self, change: events.WorkersChanged) -> None:
         is_last = change.holders.workers and not change.workers
@@ -143,7 +143,7 @@ class Scheduler:
         if is_last:
             self._leave_lost_replicas()
         self._books.wake(change.holders.waiting)
-        for execution in reversed(self._live.values()) if change.failure else ():
+        for execution in reversed(self._live) if change.failure else ():
             self._books.offline += [
                 (execution, step) for step, each in execution.queued.items() if each.flow.needs.is_offline
             ]
@@ -153,13 +153,13 @@ class Scheduler:
             others = [widths for widths in needs.devices[1:] if widths[0].device != change.device]
             needs.devices = [*needs.devices[:1], *others, *filter(None, [change.steps.get(step)])]
         # A flow that is empty catches up with its next step.
-        for route in {each.route for each in self._live.values() if each.request.plan is change.plan}:
+        for route in {each.route for each in self._live if each.route.plan is change.plan}:
             for flow in route.flows.values():
                 self._books.renew_claims(flow, self._now)
         self._leave_lost_replicas()
 
     def _leave_lost_replicas(self) -> None:
-        for execution in self._live.values():
+        for execution in self._live:
             for step, ready in list(execution.queued.items()):
                 if not ready.flow.needs.can_promise(execution.promises[step].widths):
                     self._books.requeue(ready, self._now)
@@ -187,7 +187,7 @@ class Scheduler:
             job = aborted.first()
             aborted.discard(job)
             job.fate = Fate.KILLED
-            self._commands.append(events.KillWorker(job.worker, job.number))
+            self._commands.append(events.KillWorker(job))
 
 
 def _is_new_start(command: events.Command) -> bool:

@@ -78,14 +78,14 @@ def _longest_that_deadlines_allow(claim: Claim, head: ReadyStep, now: float) -> 
     return own / ROOM if has_elsewhere else math.inf
 
 
-def note_waiting(account: Account, now: float) -> NeedReplica | None:
+def note_waiting(account: Account, now: float) -> NeedReplica[ScheduledExecution] | None:
     """To be called once a slice, while the account has work that waits."""
     head: ReadyStep | None
     if account.claims:
         head = next(iter(account.claims)).flow.queue.first()
     else:
         head = next((job.members[0] for job in account.jobs if job.members and job.promise), None)
-    if head is None or not head.execution.live:
+    if head is None or not head.is_wanted:
         return None
     # If it waits only for its own quick jobs, it is the event loop that holds it up.
     if 0 < head.times.safe < 2 * TRIP and len(account.floor.accounts) == 1:
@@ -97,7 +97,7 @@ def note_waiting(account: Account, now: float) -> NeedReplica | None:
 
 def note_pressure(
     execution: ScheduledExecution, step: int, now: float, *, waited: float = LATELY, jobs: int = 1
-) -> NeedReplica | None:
+) -> NeedReplica[ScheduledExecution] | None:
     """A second of waiting within the last few is reason enough, and so is one request that others have made late."""
     route = execution.route
     if not route.plan.may_spread or now < route.pressure_at:
@@ -106,6 +106,4 @@ def note_pressure(
     if route.pressure < LATELY:
         return None
     route.pressure, route.pressure_at = 0.0, now + LATELY * SMALL_PART
-    return NeedReplica(
-        execution.request.execution, step, jobs, is_urgent(-execution.urgency[0], execution.urgency[1] < math.inf)
-    )
+    return NeedReplica(execution, step, jobs, is_urgent(-execution.urgency[0], execution.urgency[1] < math.inf))

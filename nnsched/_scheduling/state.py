@@ -9,12 +9,12 @@ import msgspec
 
 from nnsched._heap import Heap
 from nnsched._scheduling.budget import Budget
-from nnsched._scheduling.estimates import Estimates, Size
+from nnsched._scheduling.estimates import Estimates, Shapes, Size
 from nnsched._scheduling.plan import ScheduledPlan, Widths
+from nnsched._terms import Terms
 
 if TYPE_CHECKING:
     from nnsched._scheduling.accounts import Account, Level
-    from nnsched._scheduling.events import Submitted
     from nnsched._scheduling.flows import Claim, Flow, ReadyStep
     from nnsched._scheduling.job import ScheduledJob
 
@@ -33,11 +33,13 @@ class Tenant:
         self.program, self.is_compiling = program, is_compiling
         self.accounts: dict[Level, Account] = {}
         self.alarms: Heap[ScheduledExecution] = Heap()
-        self.routes: dict[ScheduledPlan, Route] = {}
+        self._routes: dict[ScheduledPlan, Route] = {}
 
-    def add_route(self, plan: ScheduledPlan) -> "Route":
-        self.routes = {other: route for other, route in self.routes.items() if not other.is_retired}
-        return self.routes.setdefault(plan, Route(self, plan))
+    def route(self, plan: ScheduledPlan) -> "Route":
+        if plan not in self._routes:
+            self._routes = {other: route for other, route in self._routes.items() if not other.is_retired}
+            self._routes[plan] = Route(self, plan)
+        return self._routes[plan]
 
 
 class Route:
@@ -66,45 +68,55 @@ class Promise(msgspec.Struct, frozen=True, gc=False):
             budget.promised[-self.urgency[0]].add(self.urgency[1], sign * self.work, is_ready=self.is_ready)
 
 
-class ScheduledExecution:
-    # What few executions need stays at these values, and so costs the others nothing.
-    ahead: "ScheduledExecution | None" = None  # the one of its producers that is just ahead of it in a stream
-    successor: "ScheduledExecution | None" = None  # which has taken its place
-    has_failed = False  # on a device, or with a worker
-    is_let_through = False  # it runs whatever the estimates say
-    loops: dict[int, float] | None = None  # with a `loop_timeout`: by when each running loop must end
-    tails: list[tuple[float, float]] | None = None  # see `admission.after`
-    place: tuple[Urgency, int] | None = None  # among those of its route that are under way
+class ScheduledExecution(msgspec.Struct, eq=False):
+    """Whoever submits it gives the first fields, and may give `shapes` as late as the event that releases it."""
+
+    request: Terms
+    route: Route
+    name: str  # what its program calls the model
+    shapes: Shapes | None = ()  # of its inputs
+    fences: int = 0  # the things that it waits for, other than executions
+    rescuable: bool = False  # if a device fails it, it is `Stranded` rather than ended
+    has_buffers: bool = False  # so each step runs in its `home` worker
+    devices: dict[int, str] | None = None  # by step, where its stream last ran; the scheduler keeps it so
+
+    submitted: float = 0.0  # when the scheduler heard of it
+    arrival: int = 0
+    deadline: float = math.inf
+    urgency: Urgency = (0, math.inf)  # its own, or that of its most urgent consumer
+    live: bool = True
+    alone: bool = False  # nothing else has been under way since it arrived
+    released: float | None = None
+    has_started: bool = False
+    has_failed: bool = False  # on a device, or with a worker
+    producers: dict["ScheduledExecution", bool] = {}  # each with whether it has to succeed
+    ahead: "ScheduledExecution | None" = None  # the one of those that is just ahead of it in a stream
+    consumers: Heap["ScheduledExecution"] | None = None  # by their urgency
     # For `blame`: when it has waited for which cores, and for how long it has waited for each model's executions.
     waits_for_cores: collections.deque[tuple[float, float, tuple[Budget, ...]]] | None = None
     waits_for_producers: dict[str, float] | None = None
-    consumers: Heap["ScheduledExecution"] | None = None  # by their urgency
 
-    def __init__(self, request: "Submitted", now: float, arrival: int, *, alone: bool) -> None:
-        self.request, self.submitted, self.arrival, self.name = request, now, arrival, request.name
-        self.route = request.tenant.routes.get(request.plan) or request.tenant.add_route(request.plan)
-        self.alone = alone  # nothing else has been under way since it arrived
-        self.live, self.has_started = True, False
-        self.shapes, self.deadline, self.fences = request.shapes, request.deadline, request.fences
-        self.urgency: Urgency = -request.priority, request.deadline  # its own, or that of its most urgent consumer
-        self.producers: set[ScheduledExecution] = set()
-        self.released: float | None = None
-        self.size: Size | None = None  # known by its release
-        self.waits = request.plan.waits.copy()  # for each step
-        self.unfinished = request.plan.length
-        self.promises: dict[int, Promise] = {}  # by step
-        self.queued: dict[int, ReadyStep] = {}
-        self.jobs: list[ScheduledJob] = []
+    # Of this attempt.
+    size: Size | None = None  # known by its release
+    waits: list[int] = []  # for each step
+    unfinished: int = 0
+    promises: dict[int, Promise] = {}  # by step
+    queued: dict[int, "ReadyStep"] = {}
+    jobs: list["ScheduledJob"] = []
+    is_let_through: bool = False  # it runs whatever the estimates say
+    loops: dict[int, float] | None = None  # with a `loop_timeout`: by when each running loop must end
+    tails: list[tuple[float, float]] | None = None  # see `admission.after`
+    place: tuple[Urgency, int] | None = None  # among those of its route that are under way
 
     def note_wait(self, start: float, end: float, budgets: tuple[Budget, ...]) -> None:
         if self.deadline < math.inf:
             self.waits_for_cores = self.waits_for_cores or collections.deque(maxlen=_WAITS_KEPT)
             self.waits_for_cores.append((start, end, budgets))
 
-    def wait_for(self, producer: "ScheduledExecution") -> None:
+    def wait_for(self, producer: "ScheduledExecution", *, must_succeed: bool = False) -> None:
         producer.consumers = producer.consumers or Heap()
         producer.consumers.put(self, (self.urgency, self.arrival))
-        self.producers.add(producer)
+        self.producers[producer] = must_succeed or self.producers.get(producer, False)
 
     def follow(self, ahead: "ScheduledExecution") -> None:
         self.ahead = ahead
@@ -115,12 +127,12 @@ class ScheduledExecution:
         # It is to blame for all of the wait that no earlier one accounts for.
         waits = self.waits_for_producers = self.waits_for_producers or {}
         waits[producer.name] = waits.get(producer.name, 0.0) + now - self.submitted - sum(waits.values())
-        self.producers.remove(producer)
+        del self.producers[producer]
         ahead = self.ahead
-        if ahead is None or ahead.request.execution != producer.request.execution:
+        if ahead is not producer:
             return False
         while ahead and not ahead.live:
-            ahead = ahead.successor or ahead.ahead
+            ahead = ahead.ahead
         self.ahead = None
         if ahead:
             self.follow(ahead)
@@ -134,26 +146,11 @@ class ScheduledExecution:
         """Its inputs exist now. It may have waited long, so what was worked out from the estimates is stale."""
         self.size, self.tails = self.route.estimates[self.shapes or ()], None
 
-    def afresh(self, request: "Submitted") -> "ScheduledExecution":
-        """One that takes this one's place, with nothing run. Jobs that are still stopping refer to the old one."""
-        new = ScheduledExecution(request, self.submitted, self.arrival, alone=False)
-        new.deadline, new.urgency, new.fences, new.released = self.deadline, self.urgency, self.fences, self.released
-        new.consumers, new.shapes, new.ahead, new.has_started = (
-            self.consumers,
-            self.shapes,
-            self.ahead,
-            self.has_started,
-        )
-        new.waits_for_cores, new.waits_for_producers, self.live = self.waits_for_cores, self.waits_for_producers, False
-        new.has_failed, self.successor = self.has_failed, new
-        for consumer in self.consumers.items if self.consumers else ():
-            consumer.producers.remove(self)
-            consumer.producers.add(new)
-        for producer in self.producers:
-            assert producer.consumers is not None
-            producer.consumers.discard(self)
-            new.wait_for(producer)
-        return new
+    def start_again(self, plan: ScheduledPlan) -> None:
+        """It has been withdrawn."""
+        self.route, self.waits, self.unfinished = self.route.tenant.route(plan), plan.waits.copy(), plan.length
+        self.size = self.loops = self.tails = None
+        self.alone = self.is_let_through = False
 
     def allowance(self) -> float:
         """The most time that it could have had to run."""

@@ -92,7 +92,7 @@ class Workers:
             is_first = last.fate is Fate.WANTED and Fate.DISPLACED not in [job.fate for job in jobs]
             if is_first and (last.urgency[0] > urgency[0] or has_time):
                 last.fate = Fate.DISPLACED
-                self._commands.append(events.AbortJob(last.number, last.worker, is_displaced=True))
+                self._commands.append(events.AbortJob(last, is_displaced=True))
         elif budget.is_cpu:
             elapsed = max(last.elapsed(now), jobs[0].elapsed(now))
             seconds = max(head.times[variant].typical, last.estimate.typical, elapsed if elapsed >= SLICE else 0.0)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import time
-import weakref
 from collections.abc import Mapping
 
 import anyio
@@ -12,7 +11,7 @@ from nnsched._connection import DeviceValue, ModelInfo, Request, StreamHandle, S
 from nnsched._connection.local import LocalConnection
 from nnsched._errors import ClosedError, DeadlineMissedError, Error, ResourceExhaustedError, dependency_error
 from nnsched._graph import ValueInfo
-from nnsched._memory.values import INLINE_BYTES
+from nnsched._memory.values import INLINE_BYTES, Inline
 from nnsched._protocol import to_server
 from nnsched._protocol.link import Link
 from nnsched._serve.checks import ModelChecks, check_times, require
@@ -47,9 +46,18 @@ class _Live(msgspec.Struct):
         self.owner.report_end(self, outcome)
 
 
-@dataclasses.dataclass
-class _End:
+class _End(msgspec.Struct):
+    """It is kept until the program has heard of it, as a request on its way may wait for it.
+
+    `size` is the bytes of its small outputs, which are in no allocator's count.
+    """
+
+    owner: "ProgramExecutions"
     outcome: Success | Error
+    size: int = 0
+
+    def __del__(self) -> None:
+        self.owner.bytes_unheard -= self.size
 
 
 @dataclasses.dataclass
@@ -68,7 +76,7 @@ class ProgramExecutions:
         self._most_loans = min(max(limits.memory // _BYTES_A_LOAN, _FEWEST_LOANS), _MOST_LOANS)
         self.device_memory = DeviceMemory(limits.memory)
         self._live: dict[int, _Live] = {}
-        self._ended: weakref.WeakValueDictionary[int, _End] = weakref.WeakValueDictionary()  # their receipts hold them
+        self.bytes_unheard = 0
 
     def __len__(self) -> int:
         return len(self._live)
@@ -141,9 +149,11 @@ class ProgramExecutions:
 
     def report_end(self, live: _Live, outcome: Success | Error) -> None:
         del self._live[number := live.number]
-        receipt = self._loans.keep(end := _End(outcome))
+        end = self._loans.lent[to_server.RECEIPTS + number] = _End(self, outcome)
         if isinstance(outcome, Success):
-            self.link.send(to_server.Succeeded(number, receipt, self._loans.lend_all(outcome.outputs), outcome.timing))
+            self.link.send(to_server.Succeeded(number, self._loans.lend_all(outcome.outputs), outcome.timing))
+            end.size = sum([len(each.data) for each in outcome.outputs.values() if type(each) is Inline])
+            self.bytes_unheard += end.size
             for name, claim in live.claims.items() if live.claims else ():
                 if isinstance(value := outcome.outputs.get(name), DeviceValue):
                     claim.keep_with(value)
@@ -151,8 +161,7 @@ class ProgramExecutions:
             if isinstance(outcome, ClosedError) and live.model.info.number in self.models:
                 outcome.transient = True  # the program has not closed the model, so it is the server that ends
             fault = None if outcome is live.stopped_by else to_server.Fault.of(outcome)
-            self.link.send(to_server.Failed(number, receipt, fault))
-        self._ended[number] = end
+            self.link.send(to_server.Failed(number, fault))
 
     def _request(self, message: to_server.Submit, live: _Live) -> Request:
         # Borrowed first, so that it goes back whatever follows.
@@ -163,6 +172,8 @@ class ProgramExecutions:
             raise ResourceExhaustedError(f"the server allows a program {self._limits.requests} requests under way")
         if len(self._loans.lent) > self._most_loans:
             raise ResourceExhaustedError(f"the server allows a program to hold {self._most_loans} results and states")
+        if self.bytes_unheard > self._limits.memory:
+            raise ResourceExhaustedError(f"the program has yet to read over {self._limits.memory} bytes of results")
         request = Request(
             execution=self._base + message.execution,
             submitted=message.submitted,
@@ -210,7 +221,7 @@ class ProgramExecutions:
         ended: dict[int, Success] = {}
         require(message.execution not in message.producers, "a request waits for itself")
         for number in (each for each in message.producers if each not in self._live):
-            if isinstance(outcome := self._ended[number].outcome, Error):
+            if isinstance(outcome := self._loans.lent[to_server.RECEIPTS + number].outcome, Error):
                 raise dependency_error(model.info.name, outcome)
             ended[number] = outcome
         pending = {}

@@ -82,7 +82,7 @@ class Process:
         self.gone = anyio.Event()
         self.is_doomed = False  # it has been killed, and may not be gone yet
         self.is_paused = False
-        self._jobs_unanswered = 0
+        self.jobs_unanswered = 0
         self.seconds_idle = 0  # since its last job, in checks of its pulse
         self.died_while_asked = False
         self.exit_reason = f"{title} was stopped"
@@ -98,7 +98,7 @@ class Process:
 
     @property
     def has_job(self) -> bool:
-        return self._jobs_unanswered > 0
+        return self.jobs_unanswered > 0
 
     @property
     def left_job_unread(self) -> bool:
@@ -125,7 +125,7 @@ class Process:
 
     def start_job(self, request: messages.Message) -> None:
         self._jobs.send(request)
-        self._jobs_unanswered += 1
+        self.jobs_unanswered += 1
         self.seconds_idle = 0
 
     def tell_between_jobs(self, request: messages.Message, files: Sequence[HasDescriptor] = ()) -> None:
@@ -214,7 +214,7 @@ class Process:
             self.kill("was killed, as it answered what nobody had asked")
 
     def _take_job_message(self, message: messages.Message) -> None:
-        self._jobs_unanswered -= 1
+        self.jobs_unanswered -= 1
         try:
             self._on_job_message(message)
         except Exception as error:  # its loss settles whatever the message left open

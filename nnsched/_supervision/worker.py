@@ -52,9 +52,6 @@ class Worker:
         if self.process.seconds_idle == due:
             self.process.tell_between_jobs(to_worker.Trim())
 
-    def note_success(self) -> None:
-        self.has_worked = True
-
     def abort(self, job: int, *, is_displaced: bool) -> None:
         self.has_worked_since_last_look()
         self.process.tell(to_worker.Abort(job, is_displaced))

@@ -10,10 +10,12 @@ from nnsched import ExecutionError, Priority
 from nnsched._planning.threads import widths_up_to
 from nnsched._scheduling import events
 from nnsched._scheduling.budget import Budget
+from nnsched._scheduling.job import ScheduledJob
 from nnsched._scheduling.plan import Holders, ScheduledPlan, StepNeeds, Variant, Widths
 from nnsched._scheduling.scheduler import Scheduler
-from nnsched._scheduling.state import Tenant
+from nnsched._scheduling.state import ScheduledExecution, Tenant
 from nnsched._supervision.device import most_workers
+from nnsched._terms import Terms
 from simulation.costs import LOOK, REPLICA_START, RESULT, WORKER_START
 from simulation.machine import Machine, Request, Run
 from simulation.workloads import Traffic
@@ -31,13 +33,13 @@ class SimulatedRuntime:
         self._budgets = {f"gpu{index}": Budget(1) for index in range(machine.accelerators)}
         self._budgets["cpu"] = Budget(machine.cores, is_cpu=True)
         self._gpu_workers = {name: next(self._numbers) for name in self._budgets}
-        self._requests: dict[int, Request] = {}
+        self._requests: dict[ScheduledExecution, Request] = {}
         self._variants: dict[int, Variant] = {}  # by step set, like the next two
         self._workers: dict[int, list[int]] = collections.defaultdict(list)
         self._coming: collections.Counter[int] = collections.Counter()
-        self._jobs: dict[int, collections.deque[tuple[int, Run]]] = collections.defaultdict(collections.deque)
+        self._jobs: dict[int, collections.deque[tuple[ScheduledJob, Run]]] = collections.defaultdict(collections.deque)
         self._paused: set[int] = set()
-        self._aborted: set[int] = set()
+        self._aborted: set[ScheduledJob] = set()
         self._tenants = {each: Tenant() for each in traffic}
         self._plans: dict[Traffic, ScheduledPlan] = {}
         self._unused: dict[Traffic, list[str]] = {}  # the devices that each could still be prepared on
@@ -66,12 +68,11 @@ class SimulatedRuntime:
         return tuple(widths)
 
     def submit(self, request: Request) -> None:
-        traffic, self._requests[request.number] = request.traffic, request
-        plan, tenant, priority = self._plans[traffic], self._tenants[traffic], Priority(traffic.priority)
-        held_up = self._machine.now - request.arrival
-        self._tell(
-            events.Submitted(request.number, plan, tenant, traffic.model, priority, request.deadline, held_up=held_up)
-        )
+        traffic, waited = request.traffic, self._machine.now - request.arrival
+        terms = Terms(request.arrival, Priority(traffic.priority), request.deadline, held_up=waited)
+        execution = ScheduledExecution(terms, self._tenants[traffic].route(self._plans[traffic]), traffic.model)
+        self._requests[execution] = request
+        self._tell(events.Submitted(execution))
 
     def _tell(self, event: events.Event) -> None:
         for command in self._scheduler.handle(event, self._machine.now):
@@ -88,13 +89,13 @@ class SimulatedRuntime:
     def _perform(self, command: events.Command) -> None:
         machine = self._machine
         match command:
-            case events.StartJob(since=None):
-                kind = self._requests[command.executions[0]].traffic.kind
-                cores = command.variant.threads if command.variant.device == "cpu" else 0
-                run = machine.job(kind, cores, functools.partial(self._job_ended, command.worker))
-                self._jobs[command.worker].append((command.job, run))
-                self._go_on(command.worker)
-                if (key := (command.variant.holders.step_set, command.worker)) in self._last_used:
+            case events.StartJob(job, since=None):
+                kind = self._requests[job.members[0].execution].traffic.kind
+                cores = job.variant.threads if job.variant.device == "cpu" else 0
+                run = machine.job(kind, cores, functools.partial(self._job_ended, job.worker))
+                self._jobs[job.worker].append((job, run))
+                self._go_on(job.worker)
+                if (key := (job.variant.holders.step_set, job.worker)) in self._last_used:
                     self._last_used[key] = machine.now
             case events.EndExecution():
                 machine.finish(self._requests.pop(command.execution), succeeded=command.error is None)
@@ -106,9 +107,9 @@ class SimulatedRuntime:
                 self._paused.remove(command.process)
                 self._go_on(command.process)
             case events.AbortJob() | events.RecallJob():
-                for number, run in self._jobs[command.worker]:
-                    if number == command.job:
-                        self._aborted.add(number)
+                for job, run in self._jobs[command.job.worker]:
+                    if job is command.job:
+                        self._aborted.add(job)
                         machine.abort(run)
             case events.NeedWorker():
                 for _ in range(command.count - self._coming[command.step_set]):
@@ -135,9 +136,9 @@ class SimulatedRuntime:
             self._machine.resume(jobs[0][1])
 
     def _job_ended(self, worker: int) -> None:
-        number, _ = self._jobs[worker].popleft()
-        error = ExecutionError("aborted") if number in self._aborted else None
-        self._machine.on_loop(RESULT, self._tell, events.JobEnded(number, error, end=self._machine.now))
+        job, _ = self._jobs[worker].popleft()
+        error = ExecutionError("aborted") if job in self._aborted else None
+        self._machine.on_loop(RESULT, self._tell, events.JobEnded(job, error, end=self._machine.now))
         self._go_on(worker)
 
     def _add_worker(self, step_set: int) -> None:

@@ -20,6 +20,8 @@ TWO = parse("(float[2, 3] x) => (float[2, 3] y, float[2, 3] z) { y = Neg(x)  z =
 NONZERO = parse("(float[N] x) => (int64[1, K] y) { y = NonZero(x) }")
 MATRIX = np.arange(6, dtype=np.float32).reshape(2, 3)
 CUSTOM = parse("(float[4] x) => (float[4] y) { y = com.example.Double(x) }", domains=', "com.example": 1')
+LARGE_CUSTOM = parse("(float[2048] x) => (float[2048] y) { y = com.example.Double(x) }", domains=', "com.example": 1')
+LARGE = {"x": np.ones(2048, np.float32)}  # smaller values travel in messages
 DYNAMIC_CUSTOM = parse("(float[N] x) => (float[N] y) { y = com.example.Double(x) }", domains=', "com.example": 1')
 
 
@@ -83,7 +85,7 @@ async def test_a_repeated_shape_is_offered_to_the_driver():
     async with nnsched.Runtime([Device("scripted", act="tell if offered")]) as runtime:
         fixed, dynamic = await runtime.compile(CUSTOM), await runtime.compile(DYNAMIC_CUSTOM)
         assert (await fixed.run(X))["y"].all()
-        assert [(await dynamic.run(X))["y"].all() for _ in range(4)] == [False, False, True, True]
+        assert [(await dynamic.run(LARGE))["y"].all() for _ in range(4)] == [False, False, True, True]
 
 
 async def test_results_never_change(runtime):
@@ -160,17 +162,17 @@ async def test_memory_that_a_cancelled_job_may_still_write_is_not_reused():
     async with nnsched.Runtime(
         [Device("scripted", act="stall, then write", started=started, hold=hold, kind="other")]
     ) as runtime:
-        model = await runtime.compile(CUSTOM)
-        execution = model.submit(X)
+        model = await runtime.compile(LARGE_CUSTOM)
+        execution = model.submit(LARGE)
         await started.wait()
         execution.cancel()
         del execution
         gc.collect()
-        mine = [runtime.empty(4, "float32") for _ in range(8)]
+        mine = [runtime.empty(2048, "float32") for _ in range(8)]
         for array in mine:
             array[:] = 7
         hold.signal()
-        await model.run(X)
+        await model.run(LARGE)
         assert (np.array(mine) == 7).all()
 
 
@@ -179,8 +181,8 @@ async def test_nothing_writes_a_target_once_its_caller_has_heard_of_the_end(end)
     started, hold = Fence(), Fence()
     late_writer = Device("scripted", act="stall, then write", started=started, hold=hold, kind="other")
     async with nnsched.Runtime([late_writer]) as runtime:
-        model, target = await runtime.compile(CUSTOM), runtime.empty(4, "float32")
-        execution = model.submit(X, into={"y": target}, timeout=0.3 if end == "miss" else None)
+        model, target = await runtime.compile(LARGE_CUSTOM), runtime.empty(2048, "float32")
+        execution = model.submit(LARGE, into={"y": target}, timeout=0.3 if end == "miss" else None)
         waiting = asyncio.ensure_future(execution)
         if end != "miss":
             await started.wait()
@@ -189,8 +191,8 @@ async def test_nothing_writes_a_target_once_its_caller_has_heard_of_the_end(end)
             await waiting
         target[:] = 7
         hold.signal()
-        await model.run(X)  # on the same worker, so that has finished with the first
-        assert target.tolist() == [7] * 4
+        await model.run(LARGE)  # on the same worker, so that has finished with the first
+        assert (target == 7).all()
 
 
 async def test_a_task_that_is_cancelled_as_its_result_comes_leaves_its_target_alone(runtime):

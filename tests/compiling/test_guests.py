@@ -68,7 +68,7 @@ async def test_another_engine_gets_what_the_home_engine_lacks_and_no_more(found,
 async def test_with_no_engine_named_a_request_gets_new_workers_of_the_home_engine(found, monkeypatch):
     model, kills = await found.compile(FREE), [signal.SIGKILL] * 3
     dispatcher = found._client.connection._core.dispatcher
-    send = type(next(iter(dispatcher._workers.values()))).run
+    send = type(next(iter(dispatcher.jobs._workers.values()))).run
 
     def die_in_the_job(worker, *arguments):
         if kills:

@@ -39,8 +39,8 @@ async def test_the_build_ends_once(building):
 
 async def test_one_that_never_ends_costs_the_worker_at_last(building):
     runtime, model, gate = building
-    (job,) = runtime._client.connection._core.dispatcher._jobs.values()
+    (job,) = runtime._client.connection._core.dispatcher.jobs._jobs.values()
     job.build._given_up_at = 0
-    await job.worker.process.gone.wait()
+    await job.host.process.gone.wait()
     gate.open()
     assert (await model.run(X))["y"].tolist() == [-2, 4, -6, 8]

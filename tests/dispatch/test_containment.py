@@ -9,7 +9,7 @@ import pytest
 
 import nnsched
 from nnsched import ClosedError, DeadlineMissedError, Device, Fence, Priority
-from nnsched._dispatch.dispatcher import Dispatcher
+from nnsched._dispatch.pump import Pump
 from nnsched._scheduling import events
 from nnsched._scheduling.scheduler import Scheduler
 from tests.gates import Gate
@@ -21,20 +21,24 @@ BRANCH = parse("""(float[N] x, bool c) => (float[N] y) {
 
 
 # No request waits for these two.
-COMMANDS = [kind for kind in typing.get_args(events.Command) if kind not in (events.NeedReplica, events.VariantFailed)]
+KINDS = [typing.get_origin(kind) or kind for kind in typing.get_args(events.Command)]
+COMMANDS = [kind for kind in KINDS if kind not in (events.NeedReplica, events.VariantFailed)]
 
 
 @pytest.mark.parametrize("kind", COMMANDS, ids=lambda kind: kind.__name__)
 async def test_every_request_ends_whichever_command_raises(kind, monkeypatch):
-    perform, raised, is_armed = Dispatcher._perform, asyncio.Event(), False
+    on, raised, is_armed = Pump.on, asyncio.Event(), False
 
-    def fail_once(self, command, now):
-        if is_armed and isinstance(command, kind) and not raised.is_set():
-            raised.set()
-            raise RuntimeError("a bug")
-        perform(self, command, now)
+    def rigged(pump, its_kind, perform, contain=None):
+        def fail_once(command, now):
+            if is_armed and its_kind is kind and not raised.is_set():
+                raised.set()
+                raise RuntimeError("a bug")
+            perform(command, now)
 
-    monkeypatch.setattr(Dispatcher, "_perform", fail_once)
+        on(pump, its_kind, fail_once, contain)
+
+    monkeypatch.setattr(Pump, "on", rigged)
     monkeypatch.setattr("nnsched._scheduling.books.GRACE", 0.01)
     gate, started = Gate(), Fence()
     devices = [

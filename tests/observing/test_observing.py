@@ -3,6 +3,7 @@
 import asyncio
 import json
 import math
+import types
 
 import onnx
 import pytest
@@ -13,7 +14,6 @@ import nnsched
 from nnsched import Device, Fence
 from nnsched._observing.log import Log
 from nnsched._observing.observer import ObservedProgram, Observer
-from nnsched._scheduling.events import StartJob
 from nnsched._terms import Terms
 from nnsched._timing import StepTiming, Timing
 from tests.gates import Gate
@@ -132,7 +132,9 @@ def test_each_models_time_is_queued_or_running_and_its_share_is_of_the_last_seco
     monkeypatch.setattr("nnsched._os.machine.usable_cores", lambda: 2)
     observer, narrow = Observer(Log(None)), Bench().variant("cpu", threads=1)
     observer.add_model(0, "m", program := ObservedProgram(), now=0)
-    observer.job_started(StartJob(0, 7, [0], 0, narrow, math.inf), model=0, lane=0, is_paused=False, now=1)
+    observer.job_started(
+        types.SimpleNamespace(worker=7, members=[0], step=0, variant=narrow), 0, lane=0, is_paused=False, now=1
+    )
     observer.process_paused(7, True, now=3)
     observer.process_paused(7, False, now=4)
     assert observer.stats(program, [], now=5)["time"] == {

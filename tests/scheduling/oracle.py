@@ -9,9 +9,8 @@ from nnsched import (
     ExecutionError,
     SupersededError,
 )
-from nnsched._scheduling import events as e
-from nnsched._scheduling.scheduler import Scheduler
 from nnsched._scheduling.tuning import SLICE, SMALL_PART
+from tests.scheduling import named as e
 
 
 @dataclasses.dataclass
@@ -50,7 +49,7 @@ class Oracle:
     """Workers go by the step set that they hold, which is a `Holders`."""
 
     def __init__(self, min_share, cores):
-        self.scheduler, self.min_share, self.now = Scheduler(min_share=min_share, cores=cores), min_share, 0.0
+        self.scheduler, self.min_share, self.now = e.Scheduler(min_share=min_share, cores=cores), min_share, 0.0
         self.live, self.ended, self.jobs, self.workers = {}, {}, {}, {}
         self.doomed, self.paused, self.offline, self.seen = set(), set(), set(), set()
         self.asked, self.displaced, self.held = {}, set(), {}

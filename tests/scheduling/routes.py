@@ -5,11 +5,10 @@ import itertools
 import math
 
 from nnsched import ExecutionError, Priority
-from nnsched._scheduling import events as e
 from nnsched._scheduling.budget import Budget
 from nnsched._scheduling.plan import Holders, ScheduledPlan, StepNeeds, Variant
-from nnsched._scheduling.scheduler import Scheduler
 from nnsched._scheduling.state import Tenant
+from tests.scheduling import named as e
 
 OWN = ("a", "b", "c")
 
@@ -30,7 +29,7 @@ class Bench:
     """
 
     def __init__(self, min_share=0, cores=2):
-        self.scheduler, self.now = Scheduler(min_share=min_share, cores=cores), 0.0
+        self.scheduler, self.now = e.Scheduler(min_share=min_share, cores=cores), 0.0
         self.cores = Budget(cores, is_cpu=True)
         self.budgets = collections.defaultdict(lambda: self.cores, {name: Budget(1) for name in OWN})
         self.holders, self.held = {}, {}

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from nnsched import Priority as P
-from nnsched._scheduling import events as e
+from tests.scheduling import named as e
 from tests.scheduling.routes import Bench
 
 
@@ -97,7 +97,7 @@ def test_the_size_of_a_pending_input_is_judged_when_it_is_known():
     bench.teach(route, 1, 1, shapes=((9,),))
     bench.submit("producer", bench.chain("b"))
     bench.submit("consumer", route, timeout=0.5, producers=("producer",), shapes=None)
-    bench.send(e.Sized("consumer", ((9,),)))
+    bench.scheduler.executions["consumer"].shapes = ((9,),)
     assert "consumer" not in bench.ends
     bench.finish("producer")
     assert bench.ends["consumer"].phase == "refused"

@@ -2,8 +2,8 @@
 
 from nnsched import ExecutionCancelledError
 from nnsched import Priority as P
-from nnsched._scheduling import events as e
 from nnsched._scheduling.plan import StepNeeds
+from tests.scheduling import named as e
 from tests.scheduling.routes import Bench, Model
 
 

@@ -2,7 +2,7 @@ import pytest
 
 from nnsched import ExecutionCancelledError, ExecutionError
 from nnsched import Priority as P
-from nnsched._scheduling import events as e
+from tests.scheduling import named as e
 from tests.scheduling.routes import Bench
 
 ROW = ((1, 16),)

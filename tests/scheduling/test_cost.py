@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from nnsched import Priority as P
-from nnsched._scheduling import events as e
 from nnsched._scheduling.promises import Promises
+from tests.scheduling import named as e
 from tests.scheduling.routes import Bench
 
 
@@ -16,7 +16,7 @@ class Counting(Bench):
     calls = 0
 
     def send(self, event):
-        handle = self.scheduler.handle
+        handle = self.scheduler.real.handle
 
         def count(frame, what, _):
             self.calls += what == "call"
@@ -28,11 +28,11 @@ class Counting(Bench):
             finally:
                 sys.setprofile(None)
 
-        self.scheduler.handle = counted
+        self.scheduler.real.handle = counted
         try:
             return super().send(event)
         finally:
-            del self.scheduler.handle
+            del self.scheduler.real.handle
 
 
 def calls_for_a_request(jobs, *, spare_cores, queued=0):

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from nnsched import Priority as P
-from nnsched._scheduling import events as e
+from tests.scheduling import named as e
 from tests.scheduling.routes import Bench
 
 

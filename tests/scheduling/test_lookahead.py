@@ -4,7 +4,7 @@ import pytest
 
 from nnsched import DeviceLostError
 from nnsched import Priority as P
-from nnsched._scheduling import events as e
+from tests.scheduling import named as e
 from tests.scheduling.routes import Bench
 
 

@@ -2,8 +2,8 @@ import pytest
 
 from nnsched import ExecutionCancelledError
 from nnsched import Priority as P
-from nnsched._scheduling import events as e
 from nnsched._scheduling.tuning import GRACE
+from tests.scheduling import named as e
 from tests.scheduling.routes import Bench
 
 CANCELLED = ExecutionCancelledError()

@@ -18,9 +18,9 @@ from nnsched import (
     Priority,
     SupersededError,
 )
-from nnsched._scheduling import events as e
 from nnsched._scheduling.budget import Budget
 from nnsched._scheduling.plan import Holders, StepNeeds, Variant
+from tests.scheduling import named as e
 from tests.scheduling.oracle import Live, Oracle
 from tests.scheduling.routes import Model
 
@@ -270,7 +270,9 @@ def test_every_execution_ends_once_in_time_and_in_order(seed):
 
 def test_the_events_reach_every_command_and_outcome():
     worlds = list(map(play, range(80)))
-    assert set().union(*(world.seen for world in worlds)) == set(typing.get_args(e.Command))
+    assert {kind.__name__ for world in worlds for kind in world.seen} == {
+        each.__name__ for each in typing.get_args(e.Command)
+    }
     assert {type(error) for world in worlds for error in world.ended.values()} >= {SupersededError, DependencyError}
     assert sum(world.orders_checked for world in worlds) > 10_000
     assert any(world.slices for world in worlds if world.min_share == 0.05)

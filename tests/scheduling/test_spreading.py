@@ -4,7 +4,7 @@ import pytest
 
 from nnsched import DeviceLostError, ExecutionError
 from nnsched import Priority as P
-from nnsched._scheduling import events as e
+from tests.scheduling import named as e
 from tests.scheduling.routes import Bench
 
 
@@ -18,7 +18,7 @@ def spread(bench, seconds, name="m"):
         bench.submit((name, number), model)
     for _ in range(3):
         bench.wait(10)
-    times = model.tenant(0).routes[model].estimates[()].profile[0]
+    times = model.tenant(0).route(model).estimates[()].profile[0]
     while bench.jobs:
         bench.finish(next(iter(bench.running)))
     for (variant,) in model.steps[0].devices:

@@ -1,8 +1,8 @@
 """Steps that the runtime steers, and executions that a device has stranded."""
 
 from nnsched import DeadlineMissedError, DeviceLostError
-from nnsched._scheduling import events as e
 from nnsched._scheduling.plan import StepNeeds
+from tests.scheduling import named as e
 from tests.scheduling.routes import Bench, Model
 
 LOST = DeviceLostError("gone")

@@ -8,7 +8,7 @@ from nnsched import ExecutionError
 from nnsched import Priority as P
 from nnsched._errors import DeviceLostError
 from nnsched._planning.threads import widths_up_to
-from nnsched._scheduling import events as e
+from tests.scheduling import named as e
 from tests.scheduling.routes import Bench
 
 

@@ -18,7 +18,7 @@ async def test_an_answer_that_is_waiting_is_read_before_its_worker_is_judged(hel
     runtime, gate, model = held
     monkeypatch.setattr(books, "GRACE", 0.0)
     execution, dispatcher = model.submit(X), runtime._client.connection._core.dispatcher
-    (process,) = (job.worker.process for job in dispatcher._jobs.values())
+    (process,) = (job.host.process for job in dispatcher.jobs._jobs.values())
     execution.cancel()
     gate.open()
     select.select([process._jobs._socket], [], [])
@@ -52,7 +52,7 @@ async def test_a_worker_goes_on_to_its_next_job_by_itself(runtime):
     for _ in range(2):
         await model.run(X)
     executions = [model.submit(X) for _ in range(3)]
-    channel = next(iter(runtime._client.connection._core.dispatcher._jobs.values())).worker.process._jobs._socket
+    channel = next(iter(runtime._client.connection._core.dispatcher.jobs._jobs.values())).host.process._jobs._socket
     while select.select([channel], [], []) and channel.recv(1 << 16, socket.MSG_PEEK).count(b"Ran") < 2:
         pass
     unblocked = time.monotonic()

@@ -193,6 +193,8 @@ class WorkerLoop:
             if batch:
                 inputs = batch.inputs()
             else:
+                for index, shape in step.small_and_fixed:
+                    offers[index] = np.zeros(shape, step.outputs[index].dtype)
                 for index, slot in enumerate(job.slots):
                     if slot is not None and slot.shape is not None:
                         offers[index] = self._view(slot, slot.shape, step.outputs[index].dtype)
@@ -238,10 +240,15 @@ class WorkerLoop:
     def _place(
         self, job: to_worker.Run, start: float, step: AdaptedStep, results: list[Any], offers: list[Any]
     ) -> to_worker.Ran:
-        described, unplaced = [], {}
+        described: list[values.Inline | to_worker.Written] = []
+        unplaced = {}
         for index, (dtype, array, slot) in enumerate(zip(itertools.cycle(step.dtype_names), results, job.slots)):
-            described.append((dtype, array.shape))
-            if job.keep and index in job.keep:
+            is_kept = job.keep is not None and index in job.keep
+            if not is_kept and array.nbytes <= values.INLINE_BYTES:
+                described.append(values.Inline(array.tobytes(), dtype, array.shape))
+                continue
+            described.append(to_worker.Written(dtype, array.shape))
+            if job.keep and is_kept:
                 self._buffers.fill(job.keep[index][0], array)
             elif slot is None or not slot.least <= array.nbytes <= slot.most:
                 unplaced[index] = array

@@ -12,7 +12,7 @@ from nnsched._arrays.odd_numbers import has_odd_numbers
 from nnsched._children import contract
 from nnsched._errors import DeviceLostError, ExecutionError, describe
 from nnsched._graph import Shape
-from nnsched._memory.values import PACKED, pack
+from nnsched._memory.values import INLINE_BYTES, PACKED, pack
 from nnsched._planning.padding import Padding
 from nnsched._wire import dtype_name
 from nnsched.driver import Level, PreparedStep, StepModel
@@ -54,6 +54,14 @@ class AdaptedStep:
         self._model = model  # the engine may point into its weights
         self.inputs, self.outputs, self.padding = model.inputs, model.outputs, padding
         self.dtype_names = [dtype_name(info.dtype) if info.is_numeric else PACKED for info in self.outputs]
+        # These get no shared memory, but a driver may count on an offer for every output whose shape is fixed.
+        self.small_and_fixed = [
+            (index, shape)
+            for index, info in enumerate(self.outputs)
+            if info.is_numeric
+            and (shape := info.fixed_shape) is not None
+            and math.prod(shape) * info.dtype.itemsize <= INLINE_BYTES
+        ]
         self.can_abort = level >= Level.L4 and _has_own(prepared, "abort")
         self.is_timed = level >= Level.L3 and _has_own(prepared, "timing")
         doubts_shapes = is_at_home and self.survives_errors

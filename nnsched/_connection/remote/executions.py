@@ -119,7 +119,7 @@ class RemoteExecutions:
             outcome = _error_of(sent, message.fault)
         if sent:
             self._end(message.execution, outcome)
-        self._loans.give_back(message.receipt)
+        self._loans.give_back(to_server.RECEIPTS + message.execution)
 
     def expire(self) -> None:
         """Those that the server should have ended by now."""

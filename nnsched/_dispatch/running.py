@@ -1,0 +1,185 @@
+"""The jobs that workers have, and the errands of children: the scheduler's commands to them, and its news of them."""
+
+import contextlib
+import itertools
+import time
+import weakref
+from collections.abc import Callable, Collection, Iterator
+
+from nnsched._dispatch.execution import Execution
+from nnsched._dispatch.job import Job
+from nnsched._dispatch.pump import Pump
+from nnsched._errors import DeviceLostError, Error, describe, internal_error
+from nnsched._observing.observer import Observer
+from nnsched._protocol import to_worker
+from nnsched._scheduling import events
+from nnsched._supervision.ownership import Owner
+from nnsched._supervision.process import Process
+from nnsched._supervision.step_set import StepSet
+from nnsched._supervision.worker import Worker
+
+_Signal = events.Pause | events.Resume
+_OfAJob = events.StartJob[Job] | events.AbortJob[Job] | events.RecallJob[Job] | events.KillWorker[Job]
+
+
+class RunningJobs:
+    """`pass_on` gets an execution that has finished a step, and has takers."""
+
+    def __init__(self, pump: Pump, observer: Observer, pass_on: Callable[[Execution], None]) -> None:
+        self._tell, self._observer, self._pass_on = pump.tell, observer, pass_on
+        self._jobs: dict[int, Job] = {}
+        self._workers: dict[int, Worker] = {}
+        self._processes: weakref.WeakValueDictionary[int, Process] = weakref.WeakValueDictionary()
+        self._step_sets: weakref.WeakValueDictionary[int, StepSet] = weakref.WeakValueDictionary()
+        self._errands = itertools.count()
+        pump.on(events.StartJob, self._start, self._fail_to_start)
+        pump.on(events.Pause, self._set_paused, self._kill_for_fault)
+        pump.on(events.Resume, self._set_paused, self._kill_for_fault)
+        pump.on(events.AbortJob, self._abort, self._kill_for_fault)
+        pump.on(events.RecallJob, self._recall, self._kill_for_fault)
+        pump.on(events.KillWorker, self._kill, self._kill_for_fault)
+        pump.on(events.NeedWorker, self._add_workers)  # if that fails, the step waits for one that its plan has
+
+    # From children.
+
+    @contextlib.contextmanager
+    def errand(self, process: Process, *, can_wait: bool = True) -> Iterator[None]:
+        self._processes[process.id] = process
+        self._tell(events.ErrandStarted(number := next(self._errands), process.id, can_wait))
+        try:
+            yield
+        finally:
+            self._tell(events.ErrandEnded(number))
+
+    def worker_ready(self, worker: Worker) -> None:
+        self._workers[worker.process.id], self._processes[worker.process.id] = worker, worker.process
+
+    def workers_changed(self, step_set: StepSet, change: events.WorkersChanged) -> None:
+        self._step_sets[step_set.number] = step_set
+        self._tell(change)
+
+    def worker_lost(self, worker: Worker, programs: Collection[Owner], *, expected: bool) -> None:
+        process = worker.process
+        if not expected:
+            self._observer.worker_lost(programs, worker.device, process.exit_reason, had_job=process.has_job)
+        for job in [job for job in self._jobs.values() if job.host is worker]:
+            self._forget(job, time.monotonic())
+        self._tell(events.WorkerLost(process.id, DeviceLostError(process.exit_reason), process.left_job_unread))
+        del self._workers[process.id]
+
+    def device_offline(self, device: str, error: Error, programs: Collection[Owner]) -> None:
+        self._observer.note(programs, "warning", "device_offline", device=device, reason=str(error))
+
+    def device_online(self, device: str, programs: Collection[Owner]) -> None:
+        self._observer.note(programs, "info", "device_online", device=device)
+
+    def job_replied(self, reply: to_worker.JobReply) -> None:
+        job, error = self._jobs[reply.job], None
+        if isinstance(reply, to_worker.RunFailed):
+            self._forget(job, reply.end)
+            error = reply.failure.error(f"step {job.step} of {job.name} ")
+            self._tell(events.JobEnded(job, error, end=reply.end))
+            return
+        job.host.has_worked = True
+        if job.build:
+            job.build.note_success()
+        if not reply.unplaced:
+            self._record(job, reply)
+        else:
+            try:
+                if job.is_wanted():
+                    job.send_slots(reply.unplaced)
+                    return
+            except Exception as failure:
+                error = internal_error(f"a request to {job.name}", failure)
+            job.host.drop_outputs()
+        self._forget(job, reply.end)  # first, so that its spare memory is free before the next job looks for some
+        self._tell(events.JobEnded(job, error, reply.start, reply.end))
+
+    def read_waiting_answers(self) -> None:
+        for job in list(self._jobs.values()):
+            job.host.process.read_job_messages()
+
+    def _record(self, job: Job, reply: to_worker.Ran) -> None:
+        for place, member in enumerate(job.members):
+            if not member.is_wanted:
+                continue
+            execution = job.executions[place]
+            try:
+                execution.record(job.step, job.variant.device, job.outputs(place, reply), reply)
+            except Exception as error:
+                self._tell(events.Stopped(execution, internal_error(f"a request to {execution.name}", error)))
+            if execution.takers:
+                self._pass_on(execution)
+
+    def _forget(self, job: Job, end: float) -> None:
+        del self._jobs[job.number]
+        job.release()
+        # A worker that holds another job has gone on to it.
+        self._observer.job_ended(job.worker, end if job.host.process.jobs_unanswered else time.monotonic())
+
+    # From the scheduler.
+
+    def _start(self, command: events.StartJob[Job], now: float) -> None:
+        job = command.job
+        if command.since is None:
+            job.send(self._workers[job.worker])
+            self._jobs[job.number] = job
+            if command.is_held:
+                return
+        elif job.number not in self._jobs:  # it could not be sent, which the scheduler is about to hear
+            return
+        model, host = job.executions[0].caller.number, job.host
+        self._observer.job_started(
+            job, model, lane=host.lane, is_paused=host.process.is_paused, now=command.since or now
+        )
+        for place, member in enumerate(job.members):
+            if member.is_wanted:
+                job.executions[place].start()
+
+    def _fail_to_start(self, command: events.StartJob[Job], error: Exception) -> None:
+        if command.job.number in self._jobs or command.since is not None:
+            self._kill_for_fault(command, error)
+        else:
+            command.job.release()
+            self._tell(events.JobEnded(command.job, internal_error("a job", error)))
+
+    def _kill_for_fault(self, command: _Signal | _OfAJob, error: Exception) -> None:
+        """Nobody knows what state the process is in, and its loss is dealt with like any other."""
+        number = command.process if isinstance(command, _Signal) else command.job.worker
+        if process := self._processes.get(number):
+            process.kill(f"was killed, as nnsched failed: {describe(error)}")
+
+    def _set_paused(self, command: _Signal, now: float) -> None:
+        if process := self._processes.get(command.process):
+            process.set_paused(isinstance(command, events.Pause))
+            self._observer.process_paused(process.id, process.is_paused, now)
+
+    def _abort(self, command: events.AbortJob[Job], now: float) -> None:
+        if (job := self._jobs.get(command.job.number)) is None:
+            return
+        if job.build:
+            job.host.has_worked_since_last_look()
+            return
+        job.host.abort(job.number, is_displaced=command.is_displaced)
+        if command.is_displaced:
+            self._observer.job_displaced(job.worker)
+
+    def _recall(self, command: events.RecallJob[Job], now: float) -> None:
+        if job := self._jobs.get(command.job.number):
+            job.host.abort(job.number, is_displaced=True)
+
+    def _kill(self, command: events.KillWorker[Job], now: float) -> None:
+        overdue = command.job
+        worker = self._workers[overdue.worker]
+        if overdue.number in self._jobs and overdue.build and overdue.build.is_spared(overdue.number):
+            self._tell(events.Spared(overdue))
+        elif worker.kill_for_overrunning():
+            for job in self._jobs.values():
+                if job.host is worker and (model := job.executions[0].model):
+                    hung = DeviceLostError(f"the worker of {worker.device!r} hung")
+                    model.avoid(job.prepared, job.step, worker.device, hung)
+
+    def _add_workers(self, command: events.NeedWorker, now: float) -> None:
+        if step_set := self._step_sets.get(command.step_set):
+            step_set.add_workers(command.count, command.priority, can_wait=command.can_wait)
