@@ -12,7 +12,7 @@ import stat
 import tempfile
 import time
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -55,7 +55,6 @@ class _Draft(Descriptor):
         super().__init__(fd)
         self.path = Path(path)
         self.deletion = weakref.finalize(self, _delete, self.path)
-        self.checksum: int | None = None
 
 
 class Cache:
@@ -91,13 +90,6 @@ class Cache:
             with contextlib.suppress(OSError):
                 os.utime(draft.fileno(), (0, 0))
         return HeldFile(draft, is_exposed=isinstance(draft, _Draft))
-
-    def sum_up(self, files: Iterable[HeldFile]) -> None:
-        """Optional: the slow part of `put`, ahead of time."""
-        for file in files:
-            if isinstance(file.content, _Draft):
-                with contextlib.suppress(OSError):
-                    file.content.checksum = crc32(file.content.fileno())
 
     def put(self, key: bytes, data: bytes, files: Sequence[HeldFile] = ()) -> None:
         # One entry may not push out all the others.
@@ -204,7 +196,7 @@ class Cache:
 
 
 def _listed(draft: _Draft) -> _Part:
-    return _Part(draft.path.name, looks=_looks(draft), checksum=draft.checksum or crc32(draft.fileno()))
+    return _Part(draft.path.name, looks=_looks(draft), checksum=crc32(draft.fileno()))
 
 
 def _looks(file: Descriptor) -> str:

@@ -10,16 +10,16 @@ from typing import Any, NamedTuple
 import msgspec
 
 from nnsched import _wire
-from nnsched._cache import Cache
 from nnsched._compiling import retries, samples
 from nnsched._compiling.choosing import Chooser
 from nnsched._compiling.padding import PaddingClaim, with_padding
 from nnsched._compiling.preparation import Preparation
-from nnsched._compiling.reading import Reading
+from nnsched._compiling.reading import Reading, recall_choice
 from nnsched._compiling.retries import Attempt, PlanFailedError, Retries, Trust
 from nnsched._compiling.sharing import Sharing
 from nnsched._compiling.source import Source, first_intact
 from nnsched._compiling.trial import Trials
+from nnsched._compiling.writer import CacheWriter, Unwritten
 from nnsched._dispatch.fallback import Fallback, Fallbacks
 from nnsched._dispatch.plan import PreparedPlan
 from nnsched._dispatch.probation import Reconsider, Reconsidered
@@ -91,15 +91,17 @@ class Compiler:
     def __init__(
         self,
         *,
-        cache: Cache | None,
+        writer: CacheWriter | None,
         helpers: Helpers,
         sharing: Sharing,
         trials: Trials,
         observer: Observer,
         are_devices_listed: bool,
     ) -> None:
+        """With no `writer`, there is no cache."""
         self._are_devices_listed = are_devices_listed
-        self._cache, self._helpers, self._sharing = cache, helpers, sharing
+        self._writer, self._cache = writer, writer.cache if writer else None
+        self._helpers, self._sharing = helpers, sharing
         self._trials, self._observer = trials, observer
 
     async def compile(
@@ -190,7 +192,7 @@ class Compiler:
                 retrying.after(error)
 
     async def _attempt(self, order: Order, attempt: Attempt, earlier: Sequence[DeviceFailedError]) -> Compiled:
-        cache, key, recalled = self._cache, b"", None
+        writer, key, recalled = self._writer, b"", None
         failures: list[DeviceFailedError] = []
         async with contextlib.AsyncExitStack() as helping:
             # A fallback has requests waiting for it.
@@ -200,9 +202,11 @@ class Compiler:
             reading = Reading(order.source, order.digest, lambda: helping.enter_async_context(turn))
             await reading.begin()
             setup = attempt.setup or order.setup or await self._set_up(order, reading.summary)
-            if cache:
-                recall = functools.partial(reading.recall_choice, cache, setup, look=attempt.trust is Trust.PLAN)
-                key, recalled = await in_thread(recall)
+            if writer:
+                key = await in_thread(reading.plan_key, setup)
+            if writer and attempt.trust is Trust.PLAN:
+                await writer.hurry(key)
+                recalled = await in_thread(recall_choice, writer.cache, key)
             try:
                 choice, file = recalled or (
                     await self._choose(order, setup, reading, failures, attempt),
@@ -218,17 +222,12 @@ class Compiler:
             preparation = self._preparation(order, plan, file)
             on_failure.callback(preparation.prepared.retire)
             failures += [DeviceFailedError(DeviceLostError(why), name) for name, why in plan.faults.items()]
+            # A device that has failed may be well again next time.
+            to_keep = choice if not recalled and choice.is_lasting and not failures else None
             try:
-                if cache:
-                    await preparation.through_cache(cache, trust=attempt.trust >= Trust.STEPS)
-                else:
-                    await preparation.from_graphs()
+                await self._prepare(order, preparation, attempt, key=key, to_keep=to_keep)
             except DeviceFailedError as failure:
                 raise PlanFailedError(failure, setup, plan) from None
-            # A device that has failed may be well again next time.
-            if cache and not recalled and choice.is_lasting and not failures:
-                kept = file if preparation.needs_graphs() else HeldFile(b"")
-                await in_thread(lambda: cache.put(key, _wire.encode(choice), [kept]))
             on_failure.pop_all()
 
         reasons = {str(failure): failure.device for failure in (*earlier, *failures)}
@@ -240,7 +239,7 @@ class Compiler:
         report = report_on(
             choice,
             max_batch=order.options.max_batch,
-            cached=preparation.fetched,
+            cached=preparation.files.fetched,
             remembered=recalled is not None,
             failures=reasons,
         )
@@ -252,6 +251,29 @@ class Compiler:
             digest=reading.digest,
             cautions=[] if recalled else _disagreements(order.name, choice),
         )
+
+    async def _prepare(
+        self, order: Order, preparation: Preparation, attempt: Attempt, *, key: bytes, to_keep: Choice | None
+    ) -> None:
+        """Loads the steps, and sees that the cache gets what it lacks of them, and `to_keep` under that key."""
+        writer, files = self._writer, preparation.files
+        if writer is None:
+            await preparation.load()
+            return
+        await preparation.fetch(writer.cache, trust=attempt.trust >= Trust.STEPS)
+        choice = None if to_keep is None else _wire.encode(to_keep)
+        if order.digest is None and choice and files.unsaved and preparation.can_save_later():
+            await preparation.load()
+            step_sets = preparation.prepared.step_sets.values()
+            devices = [(each.device.config, each.device.files) for each in step_sets]
+            writer.add(
+                Unwritten(key=key, choice=choice, files=files, devices=devices, when_written=preparation.move_to_saved)
+            )
+            return
+        await preparation.save(writer.cache)
+        await preparation.load()
+        if choice or files.saved.keys() != files.fetched:
+            await in_thread(files.keep, writer.cache, (key, choice) if choice else None)
 
     async def _set_up(self, order: Order, summary: to_helper.Summary) -> Setup:
         allowed, kind = self._sharing.facts(_usable(order, summary.format)), FORMAT_NAMES[summary.format]
@@ -297,7 +319,7 @@ class Compiler:
             preparation = self._preparation(order, plan, reading.model_file(), on_trial=True)
             with contextlib.ExitStack() as on_failure:
                 on_failure.callback(preparation.prepared.retire)
-                await preparation.from_graphs()
+                await preparation.load()
                 on_failure.pop_all()
             return preparation.prepared
 

@@ -70,18 +70,22 @@ class Reading:
         """What goes into every name in the cache. The first call blocks."""
         return tokens.digest(self.digest, setup.token, _environment())
 
-    def recall_choice(self, cache: Cache, setup: Setup, *, look: bool) -> tuple[bytes, tuple[Choice, HeldFile] | None]:
-        """The key of its plan and, with `look`, that plan and its model file. It blocks."""
+    def plan_key(self, setup: Setup) -> bytes:
+        """It may block."""
         unpinned = msgspec.structs.replace(setup, pins={})
         # The order of the devices breaks ties, and a mapping's order is not hashed.
-        key = tokens.digest("plan", self.context(setup), unpinned, sorted(setup.pins.items()), list(setup.devices))
-        entry = cache.get(key) if look else None
-        return key, (_wire.decoder(Choice).decode(entry.data), entry.files[0]) if entry else None
+        return tokens.digest("plan", self.context(setup), unpinned, sorted(setup.pins.items()), list(setup.devices))
 
     def _settle(self, summary: to_helper.Summary, digest: bytes) -> None:
         if self._digest not in (None, digest):
             raise InvalidModelError(f"{self._source.where} has changed since it was compiled")
         self.summary, self._digest = summary, digest
+
+
+def recall_choice(cache: Cache, key: bytes) -> tuple[Choice, HeldFile] | None:
+    """With its model file. It blocks."""
+    entry = cache.get(key)
+    return (_wire.decoder(Choice).decode(entry.data), entry.files[0]) if entry else None
 
 
 @functools.cache

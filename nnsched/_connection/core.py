@@ -2,7 +2,9 @@
 
 import contextlib
 import itertools
+import math
 import os
+import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -14,6 +16,7 @@ from nnsched._cache import Cache
 from nnsched._compiling.compiler import Compiler
 from nnsched._compiling.sharing import Sharing
 from nnsched._compiling.trial import Trials
+from nnsched._compiling.writer import CacheWriter
 from nnsched._connection.models import OpenModels
 from nnsched._dispatch.dispatcher import Dispatcher
 from nnsched._errors import ClosedError, Error, InvalidRequestError, describe, duplicate
@@ -46,6 +49,7 @@ class Core:
         self.closed_by: Error | None = None
         self._calls: set[anyio.CancelScope] = set()
         self._is_open = False
+        self._writer: CacheWriter | None = None
 
     async def open(self) -> None:
         self._loop = Loop()
@@ -57,9 +61,21 @@ class Core:
             raise duplicate(self.closed_by)
 
     async def aclose(self) -> None:
-        if not self.stopped.is_set():
-            self._loop.check()
-            self._shut(ClosedError(CLOSED))
+        """Requests end at once. The cache then gets what it still lacks, unless the caller is being interrupted."""
+        if self.stopped.is_set():
+            return
+        self._loop.check()
+        writer = self._writer if self._is_open else None
+        try:
+            if writer and writer.unwritten and not _is_interrupted():
+                self._end_requests(ClosedError(CLOSED))
+                writer.catch_up(then=self._scope.cancel)
+                await self.stopped.wait()
+        finally:
+            if writer:
+                writer.give_up()
+            if writer or not self.closed_by:
+                self._shut(ClosedError(CLOSED))
             with anyio.CancelScope(shield=True):
                 await self.stopped.wait()
 
@@ -122,8 +138,9 @@ class Core:
             min_share=settings.min_share,
             fail=self._fail,
         )
-        folder = settings.cache_folder
-        cache = Cache(Path(os.fsdecode(folder)), settings.cache_limit) if folder else None
+        if settings.cache_folder:
+            cache = Cache(Path(os.fsdecode(settings.cache_folder)), settings.cache_limit)
+            self._writer = CacheWriter(cache, spawner=spawner, errands=dispatcher.jobs, tasks=tasks)
         self._helpers = Helpers(spawner=spawner, errands=dispatcher.jobs, tasks=tasks)
         for config, files, description in await find_devices(spawner, dispatcher.jobs, settings.devices):
             self.devices[config.name] = DeviceWorkers(
@@ -132,7 +149,7 @@ class Core:
         sharing = Sharing(self.devices.values(), self.gauge)
         trials = Trials(dispatcher, self.allocator, loop)
         compiler = Compiler(
-            cache=cache,
+            writer=self._writer,
             helpers=self._helpers,
             sharing=sharing,
             trials=trials,
@@ -162,6 +179,8 @@ class Core:
         self.models.tidy()
         for device in self.devices.values():
             device.tidy()
+        if self._writer:
+            self._writer.tidy()
 
     def _fail(self, error: BaseException) -> None:
         """For a fault in nnsched that could not be kept to some requests."""
@@ -172,6 +191,10 @@ class Core:
         self._shut(failure)
 
     def _shut(self, error: Error) -> None:
+        self._scope.cancel()
+        self._end_requests(error)
+
+    def _end_requests(self, error: Error) -> None:
         if self.closed_by:
             return
         self.closed_by = error
@@ -183,7 +206,13 @@ class Core:
             self._is_open = False
             for device in self.devices.values():
                 device.close(error)
-            for scope in (*self._calls, self._scope):
+            for scope in list(self._calls):
                 scope.cancel()
             for tell in list(self.programs.values()):
                 tell(error)
+
+
+def _is_interrupted() -> bool:
+    """By Ctrl-C, or by a cancellation."""
+    is_unwinding = isinstance(sys.exception(), KeyboardInterrupt | anyio.get_cancelled_exc_class())
+    return is_unwinding or anyio.current_effective_deadline() == -math.inf

@@ -1,6 +1,7 @@
 """Files that an open model needs for as long as a worker may have to be replaced."""
 
 import os
+from collections.abc import Iterable
 
 from nnsched._os.descriptors import Descriptor
 
@@ -32,3 +33,7 @@ class HeldFile:
     @property
     def is_damaged(self) -> bool:
         return isinstance(self.content, Descriptor) and self.stamp not in (None, stamp(self.content.fileno()))
+
+
+def descriptors(held: Iterable[HeldFile]) -> list[Descriptor]:
+    return [file.content for file in held if isinstance(file.content, Descriptor)]

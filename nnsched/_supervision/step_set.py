@@ -14,7 +14,7 @@ from nnsched._loop import LateScope
 from nnsched._options import Priority
 from nnsched._os import machine
 from nnsched._os.descriptors import Descriptor
-from nnsched._os.held import HeldFile
+from nnsched._os.held import HeldFile, descriptors
 from nnsched._protocol import messages, to_worker
 from nnsched._scheduling.events import WorkersChanged
 from nnsched._scheduling.plan import Holders
@@ -52,12 +52,20 @@ class StepSet:
         self._priority, self._most_workers, self._gauge = priority, most_workers, gauge
         self._held: dict[Lane, Worker] = {}
         self._keepers: dict[Lane, LateScope] = {}
+        self._replaces: dict[Lane, Lane] = {}  # by the lane whose worker is on its way
+        self._draining: set[Lane] = set()  # they have been replaced, and get no more jobs
         self._backoff = RestartBackoff()
         self._wanted = anyio.Event()
         self._seconds_until_it_may_grow = 0
         self._is_loaded = False
         self._family = [self]  # of all widths, with the one that has a home first
         self._threads: Mapping[int, int] = {}  # by step, if they are not the plan's
+
+    @property
+    def can_change_workers(self) -> bool:
+        """Whether a second worker could take over from the first, cheaply and unnoticed."""
+        is_alone = self.home is not None and len(self.home.users) == 1
+        return self.device.is_cpu and self._most_workers > 1 and is_alone
 
     def find_home(self, *, on_trial: bool) -> Lane:
         self.home = self.device.first_lane(self, self.ownership, self._priority, on_trial=on_trial)
@@ -90,14 +98,14 @@ class StepSet:
         held = (pair for each in self._family for pair in each._held.items())  # noqa: SLF001
         return sum(self._gauge.of(worker.process.pid) // len(lane.users) for lane, worker in held)
 
-    async def save(self, request: to_worker.Prepare, held: Sequence[HeldFile], empty: Sequence[Descriptor]) -> None:
+    async def save(self, request: to_worker.Prepare, files: Sequence[Descriptor]) -> None:
         """Compile into cache files. On the CPU that gets a worker of its own, which takes the leftovers with it."""
         assert self.home is not None
         user, lane = object(), self.home
         if self.device.is_cpu:
             lane = self.device.any_lane(user, self.ownership, self._priority)
         try:
-            await self._prepare_first(lane, request, [*_descriptors(held), *empty])
+            await self._prepare_first(lane, request, files)
         finally:
             self.device.leave(user, lane)
 
@@ -106,13 +114,42 @@ class StepSet:
         assert self.home is not None
         if self.home in self._keepers:  # it is loaded anew, as another device has failed at its part
             self._keepers.pop(self.home).cancel()
-        worker = await self._prepare_first(self.home, request, _descriptors(held))
+        worker = await self._prepare_first(self.home, request, descriptors(held))
         request = msgspec.structs.replace(request, options=msgspec.structs.replace(request.options, deadline=math.inf))
         self._held[self.home] = worker
         self.device.add_tenant(self)
         for each in self._family:
             each.take_files(request, held)
         self._start_keeping(self.home)
+
+    def move_to(self, request: to_worker.Prepare, held: Sequence[HeldFile]) -> None:
+        """The same steps, from other files. Each worker serves until a new one has loaded those."""
+        for each in self._family if self._is_loaded else ():
+            each.take_files(request, held)
+            each.replace_workers()
+
+    def replace_workers(self) -> None:
+        for old in [lane for lane in self._keepers if len(lane.users) == 1]:
+            if new := self.device.further_lane(self, self.ownership, self._priority, taken=self._lanes):
+                self._replaces[new] = old
+                self._start_keeping(new, can_wait=True)
+
+    def _take_over(self, lane: Lane) -> None:
+        old = self._replaces.pop(lane, None)
+        if old is None or old not in self._keepers:
+            return
+        if old is self.home:
+            self.home, lane.is_home, old.is_home = lane, True, False
+        self._keepers.pop(old).cancel()
+        self._held.pop(old, None)
+        self._draining.add(old)
+        self._leave_drained()
+
+    def _leave_drained(self) -> None:
+        for lane in list(self._draining):
+            worker = lane.worker.running
+            if worker is None or (worker.process.seconds_idle and not worker.process.has_job):
+                self._leave(lane)
 
     def take_files(self, request: to_worker.Prepare, held: Sequence[HeldFile]) -> None:
         replace = msgspec.structs.replace
@@ -131,7 +168,7 @@ class StepSet:
         if count > 0 and not (count := min(count, self._workers_that_fit())):
             self._seconds_until_it_may_grow = _SECONDS_BEFORE_GROWING_AGAIN
         for _ in range(count):
-            if lane := self.device.further_lane(self, self.ownership, priority, taken=self._keepers):
+            if lane := self.device.further_lane(self, self.ownership, priority, taken=self._lanes):
                 self._start_keeping(lane, can_wait=can_wait)
             else:
                 self._seconds_until_it_may_grow = _SECONDS_BEFORE_GROWING_AGAIN
@@ -151,7 +188,7 @@ class StepSet:
             for other in self._family[1:]:
                 other.close()
         self.failure, self.files, self._is_loaded = None, (), False
-        for lane in {*filter(None, [self.home]), *self._keepers}:
+        for lane in {*filter(None, [self.home]), *self._lanes}:
             self._leave(lane)
         self._announce()
 
@@ -163,6 +200,7 @@ class StepSet:
             each.dismiss_idle_workers(_STAYS_IF_IDLE if is_brief else _STAYS_IF_BUSY)
 
     def dismiss_idle_workers(self, seconds: int) -> None:
+        self._leave_drained()
         if self._seconds_until_it_may_grow:
             self._seconds_until_it_may_grow -= 1
             self._announce()
@@ -250,9 +288,10 @@ class StepSet:
 
     async def _hold_until_lost(self, lane: Lane, *, can_wait: bool) -> Error:
         if lane not in self._held:
-            worker = await self._prepare(lane, self.request, _descriptors(self.files), can_wait=can_wait)
+            worker = await self._prepare(lane, self.request, descriptors(self.files), can_wait=can_wait)
             await anyio.lowlevel.checkpoint_if_cancelled()
             self._held[lane], self.failure = worker, None
+            self._take_over(lane)
             self.device.take_stock()
             self._announce()
         worker, since = self._held[lane], time.monotonic()
@@ -270,10 +309,16 @@ class StepSet:
         if scope := self._keepers.pop(lane, None):
             scope.cancel()
         self._held.pop(lane, None)
+        self._replaces.pop(lane, None)
+        self._draining.discard(lane)
         if worker := lane.worker.running:
             worker.process.tell(to_worker.Release(self.number))
             worker.sizes_run = {step: sizes for step, sizes in worker.sizes_run.items() if step[0] != self.number}
         self.device.leave(self, lane)
+
+    @property
+    def _lanes(self) -> set[Lane]:
+        return {*self._keepers, *self._draining}
 
     def _can_grow(self) -> bool:
         return self._is_loaded and len(self._keepers) < self._most_workers and not self._seconds_until_it_may_grow
@@ -292,7 +337,3 @@ class StepSet:
             failure=failure,
         )
         self.device.listener.workers_changed(self, change)
-
-
-def _descriptors(held: Sequence[HeldFile]) -> list[Descriptor]:
-    return [file.content for file in held if isinstance(file.content, Descriptor)]

@@ -175,7 +175,8 @@ async def test_a_warm_compile_needs_no_helper_and_hashes_no_large_file(empty, tm
     onnx.save(large(), path := tmp_path / "model.onnx")
     if subprocess.check_output(["stat", "-fc", "%T", path]) == b"tmpfs\n":
         pytest.skip("a file that is only in memory is hashed every time")
-    await runtime.compile(path)
+    for _ in "one that serves at once", "one that waits for the cache to be written":
+        await runtime.compile(path)
     with monkeypatch.context() as patch:
         patch.delattr(Helper, "begin")
         patch.delattr(source, "sha256")

@@ -1,0 +1,91 @@
+"""A cold compile serves from its first load. The cache is written afterwards."""
+
+import asyncio
+import subprocess
+import sys
+from pathlib import Path
+
+import onnx
+import pytest
+
+import nnsched
+from nnsched._compiling import writer
+from tests.compiling.test_cache import INPUTS, large, warm
+from tests.graphs import assert_matches, plain_run
+from tests.logs import Log
+from tests.supervision.test_footprint import idle_until, pids
+
+EXPECTED = plain_run(large(), INPUTS)
+
+
+def parts(folder):
+    return list(folder.glob("parts/*"))
+
+
+def maps_the_cache(pid, folder):
+    return str(folder / "parts") in Path(f"/proc/{pid}/maps").read_text()
+
+
+async def is_warm(folder, model):
+    async with nnsched.Runtime(["onnxruntime"], cache_dir=folder) as runtime:
+        compiled = await runtime.compile(model)
+        assert_matches(await compiled.run(INPUTS), EXPECTED)
+        return warm(compiled) == [True]
+
+
+async def test_a_model_moves_to_the_shared_weights_while_it_serves(tmp_path, monkeypatch):
+    monkeypatch.setattr(writer, "_CHECKS_UNTIL_IDLE", 1000)
+    async with nnsched.Runtime(["onnxruntime"], cache_dir=tmp_path, logger=(log := Log())) as runtime:
+        model = await runtime.compile(large(), preference="throughput")
+        (first,) = pids(runtime)
+        assert not parts(tmp_path) and not maps_the_cache(first, tmp_path)
+
+        async def call_until_moved():
+            while first in pids(runtime):
+                assert_matches(await model.run(INPUTS), EXPECTED)
+
+        await asyncio.gather(call_until_moved(), idle_until(runtime, lambda: first not in pids(runtime), seconds=200))
+        await idle_until(runtime, lambda: all(maps_the_cache(pid, tmp_path) for pid in pids(runtime)))
+        assert_matches(await model.run(INPUTS), EXPECTED)
+        assert len(parts(tmp_path)) == 1 and not log.of("worker_lost")
+
+
+async def test_closing_ends_requests_and_then_writes_even_for_a_closed_model(tmp_path):
+    async with nnsched.Runtime(["onnxruntime"], cache_dir=tmp_path) as runtime:
+        await (await runtime.compile(large())).aclose()
+        waiting = (await runtime.compile(large(1))).submit(INPUTS, wait_for=[nnsched.Fence()])
+        closing = asyncio.create_task(runtime.aclose())
+        with pytest.raises(nnsched.ClosedError):
+            await waiting
+        assert len(parts(tmp_path)) < 2
+        await closing
+    assert len(parts(tmp_path)) == 2 and await is_warm(tmp_path, large())
+
+
+async def test_a_program_that_is_interrupted_does_not_wait_for_the_cache(tmp_path):
+    async def program():
+        async with nnsched.Runtime(["onnxruntime"], cache_dir=tmp_path) as runtime:
+            await runtime.compile(large())
+            asyncio.current_task().cancel()
+            await asyncio.Event().wait()
+
+    await asyncio.wait([asyncio.create_task(program())])
+    assert not parts(tmp_path) and not writer._unwritten
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        "nnsched.BlockingRuntime(['onnxruntime'], cache_dir='.').start().compile('model.onnx')",
+        "async def main():\n"
+        "    await (await nnsched.Runtime(['onnxruntime'], cache_dir='.').start()).compile('model.onnx')\n"
+        "asyncio.run(main())",
+    ],
+    ids=["blocking", "async"],
+)
+async def test_a_normal_exit_writes_for_a_runtime_that_was_never_closed(tmp_path, program):
+    onnx.save(large(), path := tmp_path / "model.onnx")
+    command = [sys.executable, "-c", f"import asyncio, nnsched\n{program}"]
+    finished = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (finished.returncode, finished.stderr) == (0, "")
+    assert len(parts(tmp_path)) == 1 and await is_warm(tmp_path, path)
