@@ -3,7 +3,7 @@
 import contextlib
 import mmap
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -151,6 +151,20 @@ class OnnxRuntimeDriver(driver.Driver):
         step = Step(self._provider, session, model, model.weights, guards)
         step.survives_errors = self._provider.survives_errors
         return step
+
+    def load_source(self, fd: int, options: driver.PrepareOptions) -> Callable[[driver.StepModel], Step | None]:
+        """For the CPU, before a model's own file has been cut. Gives what makes that its one step, if they match."""
+        settings = self._settings(options)
+        settings.add_session_config_entry("session.load_model_format", "ONNX")
+        session = self._session(f"/proc/self/fd/{fd}", None, settings)
+
+        def adopt(model: driver.StepModel) -> Step | None:
+            _check_exchange(model)
+            edges = (session.get_inputs(), model.inputs), (session.get_outputs(), model.outputs)
+            is_alike = all({each.name for each in own} == {each.name for each in wanted} for own, wanted in edges)
+            return Step(self._provider, session, model, None) if is_alike else None
+
+        return adopt
 
     def cache_files_needed(self) -> tuple[int, int]:
         # Other providers compile to nodes that cannot be saved.

@@ -8,7 +8,7 @@ import inspect
 import math
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
@@ -19,6 +19,8 @@ from nnsched._errors import DeviceLostError, InvalidRequestError
 from nnsched._graph import ValueInfo
 from nnsched._planning.setup import DeviceConfig
 from nnsched.driver import Buffer, CacheFiles, Level, Model, PreparedStep, PrepareOptions, StepModel, find_driver
+
+Adopt = Callable[[StepModel], PreparedStep | None]
 
 
 class AdaptedDriver:
@@ -35,6 +37,7 @@ class AdaptedDriver:
         self.description = contract.description(self._driver.describe())
         self._level = self.description.level
         self._preparing = threading.Lock()  # a job may need its step prepared again, while another model compiles
+        self._sources: dict[int, Adopt] = {}  # by model
 
     def check_available(self) -> None:
         if (status := self._driver.status()) != "available":
@@ -55,6 +58,15 @@ class AdaptedDriver:
     def prepare(self, model: StepModel, options: PrepareOptions) -> PreparedStep:
         with self._preparing:
             return contract.prepared_step(self._driver.prepare(model, self._within_level(options)))
+
+    def load_source(self, model: int, fd: int, options: PrepareOptions) -> None:
+        """It is no part of the contract: only the driver for ONNX Runtime is asked."""
+        driver: Any = self._driver
+        with self._preparing:
+            self._sources[model] = driver.load_source(fd, options)
+
+    def take_source(self, model: int) -> Adopt | None:
+        return self._sources.pop(model, None)
 
     def save(self, model: StepModel, options: PrepareOptions, files: CacheFiles) -> None:
         """A step that cannot be saved leaves the files empty. If it cannot be compiled, `prepare` will say why."""

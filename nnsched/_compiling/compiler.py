@@ -12,6 +12,7 @@ import msgspec
 from nnsched import _wire
 from nnsched._compiling import retries, samples
 from nnsched._compiling.choosing import Chooser
+from nnsched._compiling.head_start import HeadStart
 from nnsched._compiling.padding import PaddingClaim, with_padding
 from nnsched._compiling.preparation import Preparation
 from nnsched._compiling.reading import Reading, recall_choice
@@ -30,18 +31,20 @@ from nnsched._errors import (
     UnsupportedError,
 )
 from nnsched._graph import FORMAT_NAMES, Format
-from nnsched._loop import in_thread
+from nnsched._loop import Tasks, in_thread
 from nnsched._observing.observer import Observer
 from nnsched._os.held import HeldFile
 from nnsched._planning.padding import Padding
 from nnsched._planning.plan import Bars, Choice, Plan, Reason
 from nnsched._planning.report import PlanReport, report_on
 from nnsched._planning.setup import HOME_ENGINES, Inexact, Setup, is_home
+from nnsched._planning.threads import threads_for_whole
 from nnsched._protocol import to_helper
 from nnsched._protocol.client import AskPlacement, CompileOptions, ModelData
 from nnsched._supervision.device import DeviceFailedError, DeviceWorkers
-from nnsched._supervision.helper import Helpers
+from nnsched._supervision.helper import Helper, Helpers
 from nnsched._supervision.ownership import Ownership
+from nnsched._supervision.step_set import StepSet
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -96,13 +99,14 @@ class Compiler:
         sharing: Sharing,
         trials: Trials,
         observer: Observer,
+        tasks: Tasks,
         are_devices_listed: bool,
     ) -> None:
         """With no `writer`, there is no cache."""
         self._are_devices_listed = are_devices_listed
         self._writer, self._cache = writer, writer.cache if writer else None
         self._helpers, self._sharing = helpers, sharing
-        self._trials, self._observer = trials, observer
+        self._trials, self._observer, self._tasks = trials, observer, tasks
 
     async def compile(
         self,
@@ -187,19 +191,28 @@ class Compiler:
         retrying = Retries(setup)
         while True:
             try:
-                return await self._attempt(order, retrying.attempt, retrying.failures)
+                with contextlib.closing(head_start := HeadStart(order.source, self._tasks)):
+                    return await self._attempt(order, retrying.attempt, retrying.failures, head_start)
             except Error as error:
                 retrying.after(error)
 
-    async def _attempt(self, order: Order, attempt: Attempt, earlier: Sequence[DeviceFailedError]) -> Compiled:
+    async def _attempt(
+        self, order: Order, attempt: Attempt, earlier: Sequence[DeviceFailedError], head_start: HeadStart
+    ) -> Compiled:
         writer, key, recalled = self._writer, b"", None
         failures: list[DeviceFailedError] = []
-        async with contextlib.AsyncExitStack() as helping:
+
+        async def take_helper() -> Helper:
             # A fallback has requests waiting for it.
-            turn = self._helpers.turn(
-                order.source.where, order.devices, order.ownership, is_urgent=order.digest is not None
-            )
-            reading = Reading(order.source, order.digest, lambda: helping.enter_async_context(turn))
+            is_urgent = order.digest is not None
+            turn = self._helpers.turn(order.source.where, order.devices, order.ownership, is_urgent=is_urgent)
+            helper = await helping.enter_async_context(turn)
+            if attempt.may_presume and not is_urgent:
+                await self._begin_if_foreseeable(order, head_start)
+            return helper
+
+        async with contextlib.AsyncExitStack() as helping:
+            reading = Reading(order.source, order.digest, take_helper)
             await reading.begin()
             setup = attempt.setup or order.setup or await self._set_up(order, reading.summary)
             if writer:
@@ -218,8 +231,10 @@ class Compiler:
         plan = choice.plan
         if setup.moved_to and not any(Reason.REPLICA in step.reasons for step in plan.steps):
             raise _no_replica(choice)
+        if recalled:  # its compiled form loads sooner
+            head_start.close()
         with contextlib.ExitStack() as on_failure:
-            preparation = self._preparation(order, plan, file)
+            preparation = self._preparation(order, plan, file, begun=await head_start.take(plan))
             on_failure.callback(preparation.prepared.retire)
             failures += [DeviceFailedError(DeviceLostError(why), name) for name, why in plan.faults.items()]
             # A device that has failed may be well again next time.
@@ -251,6 +266,18 @@ class Compiler:
             digest=reading.digest,
             cautions=[] if recalled else _disagreements(order.name, choice),
         )
+
+    async def _begin_if_foreseeable(self, order: Order, head_start: HeadStart) -> None:
+        if order.placement or order.options.samples or not order.source.is_worth_loading_as_it_is:
+            return
+        try:
+            setup = await self._set_up(order, to_helper.Summary("onnx", [], []))
+        except UnsupportedError:  # it may be of another format
+            return
+        if device := setup.favourite():
+            threads = threads_for_whole(setup.devices[device].cores, setup.options.preference)
+            step_set = self._sharing.place(device, order.options, ownership=order.ownership, on_trial=False)
+            head_start.begin(step_set, msgspec.structs.replace(setup.options, threads=threads), name=order.name)
 
     async def _prepare(
         self, order: Order, preparation: Preparation, attempt: Attempt, *, key: bytes, to_keep: Choice | None
@@ -360,7 +387,9 @@ class Compiler:
         finally:
             prepared.retire()
 
-    def _preparation(self, order: Order, plan: Plan, file: HeldFile, *, on_trial: bool = False) -> Preparation:
+    def _preparation(
+        self, order: Order, plan: Plan, file: HeldFile, *, on_trial: bool = False, begun: StepSet | None = None
+    ) -> Preparation:
         prepared = self._sharing.prepared(
             order.name,
             plan,
@@ -369,6 +398,7 @@ class Compiler:
             steps=[number for number, step in enumerate(plan.steps) if step.device] if on_trial else plan.to_prepare(),
             on_trial=on_trial,
             bars=order.bars,
+            begun=begun,
         )
         options = msgspec.structs.replace(order.options.prepare, deadline=order.deadline)
         return Preparation(prepared, file=file, options=options)

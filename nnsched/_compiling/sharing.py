@@ -79,29 +79,36 @@ class Sharing:
         steps: Collection[int],
         on_trial: bool,
         bars: Bars,
+        begun: StepSet | None = None,
     ) -> PreparedPlan:
-        """With a place for these of its steps on their devices, where they have yet to be loaded."""
+        """With a place for these of its steps on their devices, where they have yet to be loaded.
+
+        A plan of one step may have `begun` in a `place`.
+        """
         needs = _linked(plan, options)
         step_sets = {}
         for device in sorted({plan.steps[number].device for number in steps}):
             own = {number: needs[number] for number in steps if plan.steps[number].device == device}
-            step_sets[device] = self._step_set(device, plan, own, options, ownership=ownership, on_trial=on_trial)
+            step_sets[device] = begun or self.place(device, options, ownership=ownership, on_trial=on_trial)
+            self._lay_out(step_sets[device], plan, own, options, on_trial=on_trial)
         leans_narrow = options.prepare.preference is Preference.THROUGHPUT
         scheduled = ScheduledPlan(needs, leans_narrow=leans_narrow, padded=plan.padded_axes())
         return PreparedPlan(name, plan, scheduled, step_sets, bars=bars)
 
-    def _step_set(
-        self,
-        name: str,
-        plan: Plan,
-        needs: Mapping[int, StepNeeds],
-        options: CompileOptions,
-        *,
-        ownership: Ownership,
-        on_trial: bool,
-    ) -> StepSet:
-        """For these steps of one device. It fills in their variants."""
-        device, budgets = self._devices[name], self._budgets[name]
+    def place(self, device: str, options: CompileOptions, *, ownership: Ownership, on_trial: bool) -> StepSet:
+        """With a home, and no steps yet."""
+        priority = options.prepare.priority
+        step_set = StepSet(self._devices[device], ownership, priority=priority, most_workers=1, gauge=self._gauge)
+        step_set.find_home(on_trial=on_trial)
+        return step_set
+
+    def _lay_out(
+        self, first: StepSet, plan: Plan, needs: Mapping[int, StepNeeds], options: CompileOptions, *, on_trial: bool
+    ) -> None:
+        """For these steps of one device. It adds the other widths, and fills in the steps' variants."""
+        device, name, home = first.device, first.device.name, first.home
+        assert home is not None
+        budgets = self._budgets[name]
         # A second worker would repeat the sequence of a seed.
         is_single = on_trial or not device.is_pausable or any(plan.steps[number].is_seeded for number in needs)
         planned = {number: plan.steps[number].threads if device.is_cpu else 1 for number in needs}
@@ -109,9 +116,7 @@ class Sharing:
         def most_workers(threads: Mapping[int, int]) -> int:
             return 1 if is_single else len(Priority) * (budgets[0].size // min(threads.values()))
 
-        priority, gauge = options.prepare.priority, self._gauge
-        first = StepSet(device, ownership, priority=priority, most_workers=most_workers(planned), gauge=gauge)
-        home = first.find_home(on_trial=on_trial)
+        first.most_workers = most_workers(planned)
         layouts = [(first, planned)]
         leans_narrow = options.prepare.preference is Preference.THROUGHPUT
         widest = dict.fromkeys(needs, budgets[0].size) if leans_narrow else planned
@@ -136,7 +141,6 @@ class Sharing:
                 variants.setdefault(variant.threads, variant)
             its.first = variants[planned[number]]
             its.devices = [tuple(variants[count] for count in sorted(variants, reverse=True))]
-        return first
 
     def _share(self, one: str, other: str) -> bool:
         if one in self._cores and other in self._cores:

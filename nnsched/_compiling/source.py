@@ -15,6 +15,7 @@ import msgspec
 
 from nnsched._cache import Cache
 from nnsched._errors import FilesWantedError, InvalidModelError, ResourceExhaustedError, refusal
+from nnsched._graph import LoadOptions
 from nnsched._os.descriptors import Descriptor, Memfd, make_times_telling, pin, reading, write_whole
 from nnsched._os.held import SMALL
 from nnsched._planning import tokens
@@ -30,7 +31,7 @@ _SAMPLES, _SAMPLE_BYTES = 16, 4096
 
 
 class Source:
-    """Every method but `request` may block. `where` names the model in errors."""
+    """Every method but `request` and the properties may block. `where` names the model in errors."""
 
     def __init__(self, given: ModelData, cache: Cache | None = None) -> None:
         self.where, self._options, model = given.where, given.options, given.content
@@ -41,17 +42,36 @@ class Source:
         self._key: bytes | None = None  # of its summary, as of the last `recall`
         self._file: Descriptor | bytes
         self._can_ask = isinstance(model, ModelFiles) and model.external is not None
-        if isinstance(model, ModelFiles):
-            self._file, self._held = self._read_if_small(model.model), dict(model.external or {})
-            return
-        if not isinstance(model, str):
-            self._file = bytes(model) if memoryview(model).nbytes <= SMALL else self._copy(model)
-            return
         try:
-            self._file = self._read_if_small(pin(model))
-            self._folder = os.fsencode(os.path.dirname(model if os.path.isabs(model) else f"{os.getcwd()}/{model}"))
+            if isinstance(model, ModelFiles):
+                self._file, self._held = self._read_if_small(model.model), dict(model.external or {})
+            elif isinstance(model, str):
+                self._file = self._read_if_small(pin(model))
+                path = model if os.path.isabs(model) else f"{os.getcwd()}/{model}"
+                self._folder = os.fsencode(os.path.dirname(path))
+            else:
+                self._file = bytes(model) if memoryview(model).nbytes <= SMALL else self._copy(model)
+            self._first_status = _status(self._file)
         except (OSError, ValueError) as error:
             raise refusal(f"{self.where}: cannot read it", error, InvalidModelError) from None
+
+    @property
+    def file(self) -> Descriptor:
+        """Of one that `is_worth_loading_as_it_is`."""
+        assert isinstance(self._file, Descriptor)
+        return self._file
+
+    @property
+    def is_worth_loading_as_it_is(self) -> bool:
+        """It is large, and the caller has asked for no change to its inputs or outputs."""
+        is_large = self._first_status is not None and SMALL < self._first_status[0] <= _LARGEST_MODEL
+        return is_large and msgspec.structs.replace(self._options, verbatim=False) == LoadOptions()
+
+    def is_untouched(self) -> bool:
+        """Since it was taken hold of."""
+        with contextlib.suppress(OSError):
+            return self._first_status == _status(self._file)
+        return False
 
     def is_new(self) -> bool:
         """Whether it is a large file that the cache has not seen, and so is likely to be compiled from scratch."""
@@ -181,6 +201,12 @@ def sha256(fd: int) -> bytes:
 def _combined(*parts: object) -> bytes:
     """Unlike a name in the cache, it is the same in every release, so a program can compare it across an upgrade."""
     return hashlib.sha256(msgspec.msgpack.encode(parts, order="sorted")).digest()
+
+
+def _status(file: Descriptor | bytes) -> tuple[int, int, int] | None:
+    """The size and the times of a regular file."""
+    status = os.fstat(file.fileno()) if isinstance(file, Descriptor) else None
+    return (status.st_size, status.st_mtime_ns, status.st_ctime_ns) if status and stat.S_ISREG(status.st_mode) else None
 
 
 def _looks(file: Descriptor) -> bytes | None:

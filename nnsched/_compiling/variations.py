@@ -13,7 +13,7 @@ from nnsched._arrays.examples import random_array
 from nnsched._compiling.samples import Inputs
 from nnsched._graph import Shape, ValueInfo
 
-_Vary = Callable[[NDArray[Any], np.random.Generator], NDArray[Any]]
+_Vary = Callable[[NDArray[Any], "np.random.Generator"], NDArray[Any]]
 
 _OTHER_VALUES = "other values"
 # A variation has at most so many elements, or twice as many as its sample.
@@ -105,7 +105,7 @@ def _other_sizes(size: int) -> list[int]:
     return sorted(others - {size})
 
 
-def _throughout(value: Any, vary: _Vary, numbers: np.random.Generator) -> Any:
+def _throughout(value: Any, vary: _Vary, numbers: "np.random.Generator") -> Any:
     """For a tensor, or for all those in a sequence, a map or an optional."""
     if isinstance(value, list):
         return [_throughout(each, vary, numbers) for each in value]
@@ -116,7 +116,7 @@ def _throughout(value: Any, vary: _Vary, numbers: np.random.Generator) -> Any:
     return vary(value, numbers) if isinstance(value, np.ndarray) else value
 
 
-def _redrawn(array: NDArray[Any], numbers: np.random.Generator, shape: Shape | None = None) -> NDArray[Any]:
+def _redrawn(array: NDArray[Any], numbers: "np.random.Generator", shape: Shape | None = None) -> NDArray[Any]:
     """Floats from its range. Anything else from among its own elements, which are sure to be valid."""
     shape = array.shape if shape is None else shape
     if _is_continuous(array):
@@ -127,7 +127,7 @@ def _redrawn(array: NDArray[Any], numbers: np.random.Generator, shape: Shape | N
     return np.asarray(array.ravel()[numbers.integers(0, array.size, shape)], array.dtype)
 
 
-def _spread(array: NDArray[Any], numbers: np.random.Generator) -> NDArray[Any]:
+def _spread(array: NDArray[Any], numbers: "np.random.Generator") -> NDArray[Any]:
     """A sample is often all ones, or has no negative number."""
     if _is_continuous(array):
         reach = max(map(abs, _range_of(array))) or 1.0
@@ -137,7 +137,7 @@ def _spread(array: NDArray[Any], numbers: np.random.Generator) -> NDArray[Any]:
     return array
 
 
-def _other_discrete_values(array: NDArray[Any], numbers: np.random.Generator) -> Iterator[NDArray[Any]]:
+def _other_discrete_values(array: NDArray[Any], numbers: "np.random.Generator") -> Iterator[NDArray[Any]]:
     """From a wide range and, for a blank one, from 0 and 1 too, as those suit nearly any index or mask."""
     if array.dtype.kind == "O":
         yield random_array(ValueInfo("", array.dtype, array.shape), array.shape, numbers)
@@ -155,7 +155,7 @@ def _other_discrete_values(array: NDArray[Any], numbers: np.random.Generator) ->
 
 
 def _uniform(
-    dtype: np.dtype[Any], span: tuple[float, float], shape: Shape, numbers: np.random.Generator
+    dtype: np.dtype[Any], span: tuple[float, float], shape: Shape, numbers: "np.random.Generator"
 ) -> NDArray[Any]:
     def draw() -> Any:
         share = numbers.random(shape)

@@ -154,6 +154,7 @@ class Core:
             sharing=sharing,
             trials=trials,
             observer=observer,
+            tasks=tasks,
             are_devices_listed=settings.devices is not None,
         )
         self.models = OpenModels(compiler=compiler, dispatcher=dispatcher, observer=observer, tasks=tasks)

@@ -27,6 +27,11 @@ def widths_up_to(threads: int) -> list[int]:
     return widths
 
 
+def threads_for_whole(cores: int, preference: Preference) -> int:
+    """For a step that has nothing beside it."""
+    return 1 if preference is Preference.THROUGHPUT else cores
+
+
 def count_threads(
     outlines: Sequence[StepOutline],
     cores: Mapping[str, int],
@@ -34,9 +39,6 @@ def count_threads(
     preference: Preference,
 ) -> list[int]:
     """`rivals` names, for each device, the others that share its cores. The runtime's own steps are in neither."""
-    if preference is Preference.THROUGHPUT:
-        return [1] * len(outlines)
-
     producer = {name: step for step, outline in enumerate(outlines) for name in outline.outputs}
     before: list[set[int]] = []
     beside: list[set[str]] = [set() for _ in outlines]
@@ -49,6 +51,6 @@ def count_threads(
                 beside[step].add(outlines[other].device)
                 beside[other].add(outline.device)
     return [
-        max(1, cores.get(outline.device, 1) // (1 + len(others)))
+        max(1, threads_for_whole(cores.get(outline.device, 1), preference) // (1 + len(others)))
         for outline, others in zip(outlines, beside, strict=True)
     ]

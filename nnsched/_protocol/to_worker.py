@@ -24,6 +24,8 @@ class Prepare(Message, frozen=True):
     Those in `files` are prepared from so many cache files or, with `save`, only compiled into them.
     The files are the model file, if any step needs it, and then the cache files. `contents` has the bytes of each, or
     else the stamp that it has to keep, if any. Those that have no bytes there come as descriptors.
+
+    If it `is_source`, the one file is the caller's own, and unchecked. The engine loads that for the next `Prepare`.
     """
 
     model: int
@@ -33,6 +35,7 @@ class Prepare(Message, frozen=True):
     files: dict[int, tuple[int, int]]
     contents: list[bytes | Stamp | None]
     save: bool
+    is_source: bool = False
 
     @property
     def has_model_file(self) -> bool:

@@ -49,7 +49,7 @@ class StepSet:
         self.number, self.device, self.ownership = next(self._numbers), device, ownership
         self.holders = Holders(self.number)
         self.failure: Error | None = None  # why no worker is to be expected soon
-        self._priority, self._most_workers, self._gauge = priority, most_workers, gauge
+        self._priority, self.most_workers, self._gauge = priority, most_workers, gauge
         self._held: dict[Lane, Worker] = {}
         self._keepers: dict[Lane, LateScope] = {}
         self._replaces: dict[Lane, Lane] = {}  # by the lane whose worker is on its way
@@ -64,12 +64,15 @@ class StepSet:
     @property
     def can_change_workers(self) -> bool:
         """Whether a second worker could take over from the first, cheaply and unnoticed."""
-        is_alone = self.home is not None and len(self.home.users) == 1
-        return self.device.is_cpu and self._most_workers > 1 and is_alone
+        return self.device.is_cpu and self.most_workers > 1 and self.is_alone
 
-    def find_home(self, *, on_trial: bool) -> Lane:
+    @property
+    def is_alone(self) -> bool:
+        """In its home."""
+        return self.home is not None and len(self.home.users) == 1
+
+    def find_home(self, *, on_trial: bool) -> None:
         self.home = self.device.first_lane(self, self.ownership, self._priority, on_trial=on_trial)
-        return self.home
 
     def at_width(self, threads: Mapping[int, int], *, most_workers: int) -> "StepSet":
         """These steps, each on so many threads, from the same files. It is loaded and closed with this one."""
@@ -108,6 +111,11 @@ class StepSet:
             await self._prepare_first(lane, request, files)
         finally:
             self.device.leave(user, lane)
+
+    async def load_source(self, request: to_worker.Prepare, file: Descriptor) -> None:
+        """Ahead of `load`, in the same worker."""
+        assert self.home is not None
+        await self._prepare(self.home, request, [file], can_wait=self.ownership.can_wait)
 
     async def load(self, request: to_worker.Prepare, held: Sequence[HeldFile]) -> None:
         """Later workers get only what has succeeded here: a crash would repeat for ever."""
@@ -164,7 +172,7 @@ class StepSet:
         """Jobs of this priority have their cores, and no worker. Those that are on their way count."""
         self._wanted.set()
         coming = len(self._keepers) - len(self.workers)
-        count = min(count - coming, self._most_workers - len(self._keepers)) if self._can_grow() else 0
+        count = min(count - coming, self.most_workers - len(self._keepers)) if self._can_grow() else 0
         if count > 0 and not (count := min(count, self._workers_that_fit())):
             self._seconds_until_it_may_grow = _SECONDS_BEFORE_GROWING_AGAIN
         for _ in range(count):
@@ -321,7 +329,7 @@ class StepSet:
         return {*self._keepers, *self._draining}
 
     def _can_grow(self) -> bool:
-        return self._is_loaded and len(self._keepers) < self._most_workers and not self._seconds_until_it_may_grow
+        return self._is_loaded and len(self._keepers) < self.most_workers and not self._seconds_until_it_may_grow
 
     def _announce(self) -> None:
         ids = {lane: worker.process.id for lane, worker in self._held.items() if not worker.is_doomed}

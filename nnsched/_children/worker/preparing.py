@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from nnsched._children.adapter import AdaptedDriver
+from nnsched._children.adapter import AdaptedDriver, Adopt
 from nnsched._children.worker.step import AdaptedStep
 from nnsched._errors import DeviceLostError
 from nnsched._os.descriptors import Descriptor, Memfd, reopen, write_whole
@@ -27,7 +27,11 @@ class _File(NamedTuple):
 
 
 def prepare(driver: AdaptedDriver, request: to_worker.Prepare, descriptors: list[int]) -> Iterator[AdaptedStep | None]:
-    """Each step in turn. One that is only saved gives None."""
+    """Each step in turn. One that is only saved, or whose source is loaded, gives None."""
+    if request.is_source:
+        driver.load_source(request.model, descriptors[0], request.options)
+        yield None
+        return
     remaining, model_file = _files(request, descriptors), []
     weights = memoryview(b"")
     if request.has_model_file:
@@ -41,6 +45,7 @@ def prepare(driver: AdaptedDriver, request: to_worker.Prepare, descriptors: list
         exposed = [file for file in [*model_files, *data_files] or model_file if file.stamp]
         options = msgspec.structs.replace(request.options, threads=step.threads)
         recipe = _Recipe(driver, step, options, weights=weights, model_files=model_files, data_files=data_files)
+        recipe.adopt = driver.take_source(request.model)
         if request.save:
             recipe.save()
             yield None
@@ -77,6 +82,8 @@ def _check(files: Sequence[_File]) -> None:
 class _Recipe:
     """All that it takes to prepare one step, as often as that is needed."""
 
+    adopt: Adopt | None = None  # for the first time, if the engine has loaded the model's source
+
     def __init__(
         self,
         driver: AdaptedDriver,
@@ -101,8 +108,11 @@ class _Recipe:
     def prepare(self) -> PreparedStep:
         # Only the first time is a compile waiting, with its deadline.
         options, self._options = self._options, msgspec.structs.replace(self._options, deadline=math.inf)
+        adopt, self.adopt = self.adopt, None
+        adopted = adopt(self.model) if adopt else None
+        del adopt  # with the engine's copy of the weights, if it was of no use
         if not self._model_files and not self._data_files:
-            return self._driver.prepare(self.model, options)
+            return adopted or self._driver.prepare(self.model, options)
         _check([*self._model_files, *self._data_files])
         with self._opened(os.O_RDONLY) as files:
             return self._driver.restore(files, options)
