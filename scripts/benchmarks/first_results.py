@@ -1,8 +1,10 @@
 """A whole small program, on nnsched or on plain ONNX Runtime: it loads some models, runs each, and waits.
 
-It prints a line at its first results, and another after some more runs. It imports nothing that it does not need.
+It prints a line at its first results. When it gets a line, it runs each model some more, and prints another. It imports
+nothing that it does not need.
 """
 
+import os
 import sys
 
 import numpy as np
@@ -10,15 +12,23 @@ import numpy as np
 MORE_RUNS = 10
 
 
-def plain(paths: list[str], inputs: list[dict[str, np.ndarray]]) -> None:
+def plain(paths: list[str], inputs: list[dict[str, np.ndarray]], *, cache: str | None) -> None:
+    """With a `cache`, it keeps each optimised model there, and loads that as it is the next time."""
     import onnxruntime
 
-    sessions = [onnxruntime.InferenceSession(path) for path in paths]
+    sessions = []
+    for number, path in enumerate(paths):
+        options, saved = onnxruntime.SessionOptions(), f"{cache}/{number}.onnx"
+        if cache and os.path.exists(saved):
+            path, options.graph_optimization_level = saved, onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        elif cache:
+            options.optimized_model_filepath = saved
+        sessions.append(onnxruntime.InferenceSession(path, options))
     for runs in 1, MORE_RUNS:
         for session, given in list(zip(sessions, inputs, strict=True)) * runs:
             session.run(None, given)
         print(flush=True)
-    sys.stdin.read()
+        sys.stdin.readline()
 
 
 def ours(paths: list[str], inputs: list[dict[str, np.ndarray]], *, together: bool) -> None:
@@ -34,7 +44,7 @@ def ours(paths: list[str], inputs: list[dict[str, np.ndarray]], *, together: boo
                 for model, given in list(zip(models, inputs, strict=True)) * runs:
                     await model.run(given)
                 print(flush=True)
-            await asyncio.to_thread(sys.stdin.read)
+                await asyncio.to_thread(sys.stdin.readline)
 
     asyncio.run(main())
 
@@ -42,4 +52,7 @@ def ours(paths: list[str], inputs: list[dict[str, np.ndarray]], *, together: boo
 if __name__ == "__main__":
     kind, *files = sys.argv[1:]
     given = files[::2], [dict(np.load(file)) for file in files[1::2]]
-    plain(*given) if kind == "plain" else ours(*given, together=kind == "together")
+    if kind in ("plain", "saving"):
+        plain(*given, cache=os.environ["XDG_CACHE_HOME"] if kind == "saving" else None)
+    else:
+        ours(*given, together=kind == "together")

@@ -1,14 +1,15 @@
 """What a program costs in memory and in time to start, against the same program on plain ONNX Runtime."""
 
+import contextlib
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -16,59 +17,110 @@ import processes
 import real_models
 from benchmarks import first_results
 from benchmarks.harness import remark, report
-from benchmarks.planning import MODELS
+from benchmarks.planning import MODELS, image
 
 SOUND = {"input": np.zeros((1, 576), np.float32), "state": np.zeros((2, 1, 128), np.float32), "sr": np.array(16000)}
-# Long enough for the helper to end, and too short for idle workers to give back their working memory.
-_SECONDS_TO_SETTLE = 2.5
+# For the cache to be written, workers to move to it, and the helper to end. The models then run again, so that no
+# worker is measured without its working memory.
+_SECONDS_TO_SETTLE = 7
+# In this order, each with the kind of program. One that comes again finds the cache that it has filled.
+_STARTS = {
+    "plain": "plain",
+    "cold": "in turn",
+    "plain, saving": "saving",
+    "plain, warm": "saving",
+    "warm": "in turn",
+    "cold, side by side": "together",
+}
+Models = Mapping[Path, dict[str, Any]]
 
 
-class Cost(NamedTuple):
-    seconds: float
-    megabytes: float
+@contextlib.contextmanager
+def _folder_with(models: Models) -> Iterator[tuple[Path, list[str]]]:
+    """Gives the program's arguments too. It is beside the models, as a folder for temporary files may be in memory."""
+    with tempfile.TemporaryDirectory(dir=real_models.silero_vad().parent) as folder:
+        files = []
+        for number, (path, inputs) in enumerate(models.items()):
+            np.savez(saved := f"{folder}/{number}.npz", **inputs)
+            files += [str(path), saved]
+        yield Path(folder), files
 
 
-def _run(kind: str, files: list[str], cache: str) -> Cost:
+@contextlib.contextmanager
+def _at_first_results(kind: str, folder: Path, files: list[str]) -> Iterator[tuple[subprocess.Popen[bytes], float]]:
+    (cache := folder / kind).mkdir(exist_ok=True)
+    os.sync()  # or it would wait for what the one before it has written
     command, start = [sys.executable, "-P", first_results.__file__, kind, *files], time.perf_counter()
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen(command, env=os.environ | {"XDG_CACHE_HOME": cache}, **pipes) as program:
+    with subprocess.Popen(command, env=os.environ | {"XDG_CACHE_HOME": str(cache)}, bufsize=0, **pipes) as program:
         assert program.stdout.readline()
-        seconds = time.perf_counter() - start
-        assert program.stdout.readline()
-        time.sleep(_SECONDS_TO_SETTLE)
-        everyone = [program.pid, *processes.descendants(program.pid)]
-        return Cost(seconds, (sum(map(processes.memory, everyone)) + processes.unmapped_memory(everyone)) / 1e6)
+        yield program, time.perf_counter() - start
+        program.communicate()
+    assert program.returncode == 0
 
 
-def _compare(models: Mapping[Path, dict[str, Any]], rounds: int) -> dict[str, Cost]:
-    """Medians. The files of the models are in the page cache for both."""
-    costs: dict[str, list[Cost]] = {"plain": [], "cold": [], "warm": [], "cold, side by side": []}
+def _seconds(models: Models, rounds: int) -> dict[str, float]:
+    """Medians. The files of the models are in the page cache for all."""
+    times: dict[str, list[float]] = {name: [] for name in _STARTS}
     for _ in range(rounds):
-        # Beside the models, since a folder for temporary files may be in memory.
-        with tempfile.TemporaryDirectory(dir=real_models.silero_vad().parent) as folder:
-            files = []
-            for number, (path, inputs) in enumerate(models.items()):
-                np.savez(saved := f"{folder}/{number}.npz", **inputs)
-                files += [str(path), saved]
-            for name, kind in zip(costs, ("plain", "in turn", "in turn", "together"), strict=True):
-                costs[name].append(_run(kind, files, f"{folder}/{kind}"))
-    return {name: Cost(*map(statistics.median, zip(*its, strict=True))) for name, its in costs.items()}
+        with _folder_with(models) as (folder, files):
+            for name, kind in _STARTS.items():
+                with _at_first_results(kind, folder, files) as (_, seconds):
+                    times[name].append(seconds)
+    return {name: statistics.median(its) for name, its in times.items()}
 
 
-def _report_memory(what: str, costs: Mapping[str, Cost], at_most: float) -> None:
-    plain, cold, warm = (costs[name].megabytes for name in ("plain", "cold", "warm"))
+def _report_memory(what: str, models: Models, *, at_most: float) -> None:
+    megabytes = []
+    with _folder_with(models) as (folder, files):
+        for kind in "plain", "in turn", "in turn":
+            with _at_first_results(kind, folder, files) as (program, _):
+                time.sleep(0 if kind == "plain" else _SECONDS_TO_SETTLE)
+                program.stdin.write(b"\n")
+                assert program.stdout.readline()
+                everyone = [program.pid, *processes.descendants(program.pid)]
+                megabytes.append((sum(map(processes.memory, everyone)) + processes.unmapped_memory(everyone)) / 1e6)
+    plain, cold, warm = megabytes
     detail = f"{cold:.0f} MB cold and {warm:.0f} warm, against {plain:.0f}"
     report(f"memory of {what}", max(cold, warm) / plain, detail, at_most=at_most)
 
 
+def _report_starts(what: str, models: Models, targets: Mapping[str, float]) -> None:
+    seconds = _seconds(models, rounds=5)
+    for name in "cold", "cold, side by side", "warm":
+        ours, peer = seconds[name], seconds["plain, warm" if name == "warm" else "plain"]
+        title, detail = (
+            f"from starting Python to the first results of {what}, {name}",
+            f"{ours:.2f} s against {peer:.2f}",
+        )
+        if name in targets:
+            report(title, ours / peer, detail, at_most=targets[name])
+        else:
+            remark(f"{title}: {ours / peer:.2f}x ({detail})")
+
+
+def _named(*names: str) -> Models:
+    return {MODELS[name][0](): MODELS[name][1] for name in names} | {real_models.silero_vad(): SOUND}
+
+
+_FIVE = "MiniLM", "PP-OCR detection", "PP-OCR recognition", "Piper"
+
+
 async def five_models() -> None:
-    chosen = (MODELS[name] for name in ("MiniLM", "PP-OCR detection", "PP-OCR recognition", "Piper"))
-    costs = _compare({fetch(): inputs for fetch, inputs in chosen} | {real_models.silero_vad(): SOUND}, rounds=5)
-    _report_memory("five models", costs, 1.5)
-    for name, at_most in ("cold", 2.5), ("cold, side by side", 2.5), ("warm", 1.3):
-        ours, plain = costs[name].seconds, costs["plain"].seconds
-        detail = f"{ours:.2f} s against {plain:.2f}"
-        report(f"from starting Python to the first results of all five, {name}", ours / plain, detail, at_most=at_most)
+    _report_starts("five models", _named(*_FIVE), {"cold": 1.4, "cold, side by side": 1.4, "warm": 1.0})
+
+
+async def five_small_models() -> None:
+    """From 0.6 to 11 MB."""
+    others = {
+        real_models.ocr_detector().with_name("ch_ppocr_mobile_v2.0_cls_infer.onnx"): image(1, 3, 48, 192),
+        real_models.silero_vad().with_name("silero_vad_16k_op15.onnx"): SOUND,
+    }
+    _report_starts("five small models", {**_named("PP-OCR detection", "PP-OCR recognition"), **others}, {"cold": 1.4})
+
+
+async def memory() -> None:
+    _report_memory("five models", _named(*_FIVE), at_most=1.1)
 
 
 async def language_model() -> None:
@@ -76,9 +128,8 @@ async def language_model() -> None:
     inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "position_ids": ids - 100}
     for layer in range(30):
         inputs |= {f"past_key_values.{layer}.{kind}": np.zeros((1, 3, 0, 64), "float32") for kind in ("key", "value")}
-    costs = _compare({real_models.smollm2(): inputs}, rounds=3)
-    _report_memory("SmolLM2", costs, 1.25)
-    remark("to its first result: " + ", ".join(f"{name} {cost.seconds:.2f} s" for name, cost in costs.items()))
+    _report_memory("SmolLM2", models := {real_models.smollm2(): inputs}, at_most=1.25)
+    remark("to its first result: " + ", ".join(f"{name} {its:.2f} s" for name, its in _seconds(models, 3).items()))
 
 
-BENCHMARKS = five_models, language_model
+BENCHMARKS = five_models, five_small_models, memory, language_model
