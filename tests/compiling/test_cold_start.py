@@ -89,3 +89,46 @@ async def test_a_normal_exit_writes_for_a_runtime_that_was_never_closed(tmp_path
     finished = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert (finished.returncode, finished.stderr) == (0, "")
     assert len(parts(tmp_path)) == 1 and await is_warm(tmp_path, path)
+
+
+@pytest.fixture(scope="module")
+async def uncached():
+    async with nnsched.Runtime(["onnxruntime"], cache_dir=None) as runtime:
+        yield runtime
+
+
+async def serves_from_the_source(runtime, model, **options):
+    """A step that was cut points into the model file, which is in memory. The file's own session has no need of it."""
+    compiled = await runtime.compile(model, **options)
+    (worker,) = pids(runtime)
+    assert_matches({"y": (await compiled.run(INPUTS))["y"]}, EXPECTED)
+    mapped = Path(f"/proc/{worker}/smaps").read_text().partition("nnsched-model")[2]
+    touched = int(mapped.partition("Rss:")[2].split()[0]) << 10
+    await compiled.aclose()
+    return touched < 1 << 19
+
+
+@pytest.mark.parametrize("preference", ["latency", "throughput"])
+async def test_the_first_load_is_of_the_callers_own_file(uncached, preference):
+    assert await serves_from_the_source(uncached, large(), preference=preference)
+
+
+async def test_it_is_not_used_where_the_step_is_another_model(uncached, tmp_path):
+    (echoing := large()).graph.output.append(echoing.graph.input[0])
+    assert not await serves_from_the_source(uncached, echoing)
+    assert not await serves_from_the_source(uncached, large(), shapes={"x": [2, 32]})
+    (outside := large()).doc_string = "x" * (1 << 19)
+    onnx.save(outside, path := tmp_path / "model.onnx", save_as_external_data=True)
+    assert not await serves_from_the_source(uncached, path)
+
+
+async def test_a_bad_model_gets_its_error_and_leaves_no_worker(uncached):
+    (bad := large()).graph.node[0].input[0] = "nothing"
+    with pytest.raises(nnsched.InvalidModelError, match="nothing produces the value 'nothing'"):
+        await uncached.compile(bad)
+    (short := large()).graph.initializer[0].raw_data = bytes(1 << 19)
+    with pytest.raises(nnsched.InvalidModelError, match="weight 'w' has 524288 bytes"):
+        await uncached.compile(short)
+    with pytest.raises(nnsched.InvalidModelError, match="truncated"):
+        await uncached.compile(large().SerializeToString()[:-1000])
+    assert not pids(uncached)
