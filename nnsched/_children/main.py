@@ -1,5 +1,6 @@
 """Where a child process starts."""
 
+import gc
 import os
 import sys
 import traceback
@@ -32,6 +33,7 @@ def _serve(kind: str, parent_pid: int, control_fd: int, jobs_fd: int) -> None:
         return
     if kind == "helper":
         # Only now, as onnx and the code for models would be a third of every worker's memory.
+        gc.disable()  # it would only go over a model's objects again and again; the helper collects after each
         from nnsched._children.helper.serving import HelperLoop
 
         HelperLoop(control_fd, jobs_fd).serve()

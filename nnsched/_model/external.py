@@ -15,6 +15,7 @@ class ExternalData:
     def __init__(self, folder: Path | None, held: Mapping[str, int] | None = None, *, can_ask: bool = False) -> None:
         """`held` has files that are open already. With no `folder`, others are wanted from whoever `can_ask`."""
         self.seen: dict[str, tuple[int, ...]] = {}  # by location: how the file looked when it was first opened
+        self.lifted: dict[tuple[int, int], memoryview] = {}  # stretches of the model's own file that were not parsed
         self._folder, self._held, self._can_ask = folder, held or {}, can_ask
 
     def expect(self, locations: Iterable[str]) -> None:

@@ -16,7 +16,7 @@ class ModelFile:
         self._size = _ALIGNMENT
         os.ftruncate(fd, self._size)
 
-    def append(self, chunks: Iterable[bytes]) -> tuple[int, int]:
+    def append(self, chunks: Iterable[bytes | memoryview]) -> tuple[int, int]:
         """Write at the next aligned offset. Returns that offset and the length."""
         start = -(-self._size // _ALIGNMENT) * _ALIGNMENT
         with open(self._fd, "r+b", closefd=False) as file:

@@ -40,7 +40,6 @@ class HelperLoop:
     def serve(self) -> None:
         linux.give_way()
         gc.freeze()
-        gc.disable()  # it would only go over a model's objects again and again, until `_forget`
         linux.keep_freed_memory()
         for request in self._control:
             try:

@@ -79,7 +79,7 @@ class Cutter(view.Cutter):
         for position in positions:
             for domain, version in self.opsets_of(position).items():
                 opsets[domain] = max(version, opsets.get(domain, 1))
-        values = {name for node in nested(nodes) for name in (*node.input, *node.output)} & known.keys()
+        values = {name for node in nested(nodes) for name in (*node.input[:], *node.output[:])} & known.keys()
 
         proto = ModelProto(ir_version=stamp.lowest_ir_version(opsets, (types.element_type(known[n]) for n in values)))
         proto.opset_import.extend(helper.make_opsetid(domain, version) for domain, version in opsets.items())

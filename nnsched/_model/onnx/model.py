@@ -48,12 +48,12 @@ class OnnxModel:
 
 def wire(operation: Operation, node: NodeProto, protos: list[NodeProto], weights: Mapping[str, TensorProto]) -> Wired:
     """`protos` do what `node` does."""
-    written = {name for proto in protos for name in proto.output}
+    written = {name for proto in protos for name in proto.output[:]}
     read = {name: None for proto in protos for name in reads(proto) if name not in weights}
     # An operation that reads its own output is a cycle, and must stay visible as one.
     own = read if protos and protos[0] is node else node.input
     inputs = tuple(name for name in read if name not in written or name in own)
-    outputs = tuple(name for name in node.output if name in written and name)
+    outputs = tuple(name for name in node.output[:] if name in written and name)
     role = _role(protos)
     drawing = filter(_may_be_random, nested(protos)) if role == "random" else ()
     is_seeded = any(attribute.name == "seed" for inner in drawing for attribute in inner.attribute)

@@ -23,9 +23,9 @@ _ROUNDING = {"AveragePool", "LpPool", "MaxPool", "Resize", "Upsample"}
 
 def element_type(value: TypeProto) -> int:
     """The ONNX type of the elements, however deep they lie; 0 if unknown."""
+    if (of_tensor := value.tensor_type.elem_type) in _ELEMENT_TYPES:
+        return of_tensor
     match value.WhichOneof("value"):
-        case "tensor_type":
-            return value.tensor_type.elem_type if value.tensor_type.elem_type in _ELEMENT_TYPES else 0
         case "map_type":
             return element_type(value.map_type.value_type)
         case "sequence_type" | "optional_type" as field:
@@ -34,7 +34,8 @@ def element_type(value: TypeProto) -> int:
 
 
 def rank(value: TypeProto) -> int | None:
-    return len(value.tensor_type.shape.dim) if value.tensor_type.HasField("shape") else None
+    tensor = value.tensor_type
+    return len(tensor.shape.dim) if tensor.HasField("shape") else None
 
 
 def type_name(value: TypeProto) -> str:
@@ -82,8 +83,8 @@ def infer(
     model = _assemble(nodes, inputs, weights, opsets)
     graph = model.graph
     fixed = all(value_info(value.name, value.type).fixed_shape is not None for value in graph.input)
-    for node in graph.node:
-        for name in node.output:
+    for node in graph.node if declared else ():
+        for name in node.output[:]:
             if name in declared:
                 hint = graph.value_info.add(name=name, type=declared[name])
                 if onnx.defs.has(node.op_type, node.domain) and rank(hint.type) is not None:
@@ -94,11 +95,12 @@ def infer(
     types = settle_loops(graph, lambda: _best_inferred(model, opsets[""]))
     # Names of dimensions are only an exporter's opinion, yet ONNX Runtime plans its memory by them.
     for name in types.keys() - {value.name for value in graph.input}:
-        for dim in types[name].tensor_type.shape.dim:
+        for dim in types[name].tensor_type.shape.dim[:]:
             if dim.dim_param or dim.dim_value < 0:
                 dim.Clear()
     doubtful: set[str] = set()
-    for node in graph.node:
+    may_round = any(node.op_type in _ROUNDING for node in nested(graph.node))
+    for node in graph.node if may_round else ():
         parts = list(nested([node]))
         rounded = any(_engines_round_otherwise(part, types, weights) for part in parts)
         if rounded or (doubtful and not doubtful.isdisjoint(reads(node))):
@@ -122,11 +124,11 @@ def _best_inferred(model: ModelProto, opset: int) -> dict[str, TypeProto]:
 
 
 def _of_weights(tensors: Iterable[TensorProto]) -> dict[str, TypeProto]:
-    return {tensor.name: helper.make_tensor_type_proto(tensor.data_type, tensor.dims) for tensor in tensors}
+    return {tensor.name: helper.make_tensor_type_proto(tensor.data_type, tensor.dims[:]) for tensor in tensors}
 
 
 def _precision(value: TypeProto) -> int:
-    return -1 if rank(value) is None else sum(dim.HasField("dim_value") for dim in value.tensor_type.shape.dim)
+    return -1 if rank(value) is None else sum(dim.HasField("dim_value") for dim in value.tensor_type.shape.dim[:])
 
 
 def forget_sizes(value: TypeProto) -> None:

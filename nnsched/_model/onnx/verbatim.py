@@ -28,7 +28,7 @@ class VerbatimView(WholeView):
     def __init__(
         self, source: bytes | memoryview, file: ModelFile, external: ExternalData, options: LoadOptions
     ) -> None:
-        proto = parse(source)
+        proto = parse(source, external)
         main = proto.graph
         nodes = list(nested([*main.node, *(node for function in proto.functions for node in function.node)]))
         drawing = list(filter(_draws, nodes))

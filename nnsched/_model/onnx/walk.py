@@ -1,4 +1,7 @@
-"""Walking ONNX nodes and the bodies nested in them."""
+"""Walking ONNX nodes and the bodies nested in them.
+
+A loop over a repeated field ends with an exception, which is slow. So code that sees every node takes a slice.
+"""
 
 from collections.abc import Iterable, Iterator
 
@@ -9,7 +12,7 @@ _BODY_TYPES = AttributeProto.GRAPH, AttributeProto.GRAPHS
 
 def named_bodies(node: NodeProto) -> Iterator[tuple[str, GraphProto]]:
     """Each with the name of its attribute."""
-    for attribute in node.attribute:
+    for attribute in node.attribute[:]:
         if attribute.type == AttributeProto.GRAPH:
             yield attribute.name, attribute.g
         elif attribute.type == AttributeProto.GRAPHS:
@@ -17,7 +20,7 @@ def named_bodies(node: NodeProto) -> Iterator[tuple[str, GraphProto]]:
 
 
 def bodies(node: NodeProto) -> list[GraphProto]:
-    for attribute in node.attribute:  # few have any, and this is called for each node many times
+    for attribute in node.attribute[:]:  # few have any, and this is called for each node many times
         if attribute.type in _BODY_TYPES:
             return [body for _, body in named_bodies(node)]
     return []
@@ -33,7 +36,7 @@ def nested(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
 
 def reads(node: NodeProto) -> list[str]:
     """The values that a node needs from outside: its inputs, and whatever its bodies capture."""
-    names = [name for name in node.input if name]
+    names = [name for name in node.input[:] if name]
     for body in bodies(node):
         local = {value.name for value in (*body.input, *body.initializer)}
         local.update(sparse.values.name for sparse in body.sparse_initializer)

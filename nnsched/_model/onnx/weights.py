@@ -50,6 +50,8 @@ def densify(graph: GraphProto) -> None:
 def embed_nested_weights(nodes: list[NodeProto], external: ExternalData) -> None:
     """Check the tensors in attributes and bodies, and read their external data into the nodes themselves."""
     for node in nested(nodes):
+        if not node.attribute:
+            continue
         subject = next(iter(node.output), node.op_type)
         tensors = [(subject, attribute.t) for attribute in node.attribute if attribute.type == AttributeProto.TENSOR]
         tensors += [(tensor.name, tensor) for body in bodies(node) for tensor in body.initializer]
@@ -73,7 +75,7 @@ def locations(tensors: Iterable[TensorProto]) -> Iterator[str]:
 
 
 def store(name: str, tensor: TensorProto, external: ExternalData, file: ModelFile) -> TensorProto:
-    stored = TensorProto(name=name, data_type=tensor.data_type, dims=tensor.dims)
+    stored = TensorProto(name=name, data_type=tensor.data_type, dims=tensor.dims[:])
     size, chunks = _content(name, tensor, external)
     is_list_of_sizes = tensor.data_type == TensorProto.INT64 and len(tensor.dims) == 1
     if tensor.data_type == TensorProto.STRING:
@@ -96,9 +98,9 @@ def as_array(tensor: TensorProto, file: memoryview) -> NDArray[Any]:
     return numpy_helper.to_array(tensor)
 
 
-def _content(name: str, tensor: TensorProto, external: ExternalData) -> tuple[int, Iterator[bytes]]:
+def _content(name: str, tensor: TensorProto, external: ExternalData) -> tuple[int, Iterator[bytes | memoryview]]:
     """How many bytes a weight has, and those bytes."""
-    subject, shape = f"weight {name!r}", tuple(tensor.dims)
+    subject, shape = f"weight {name!r}", tuple(tensor.dims[:])
     if tensor.data_type not in helper.get_all_tensor_dtypes():
         raise InvalidModelError(f"{subject} has the unknown element type {tensor.data_type}")
     bits = _bits(tensor.data_type)
@@ -116,7 +118,11 @@ def _content(name: str, tensor: TensorProto, external: ExternalData) -> tuple[in
             where = f"offset {offset!r} and length {length!r}"
             raise InvalidModelError(f"{subject} has external data with {where}; its shape {shape} needs {size} bytes")
         return size, external.read(name, entries.get("location", ""), int(offset), size)
-    data = tensor.raw_data if tensor.HasField("raw_data") else _from_numbers(subject, tensor, count)
+    data: bytes | memoryview
+    if tensor.HasField("segment") and (span := (tensor.segment.begin, tensor.segment.end)) in external.lifted:
+        data = external.lifted[span]
+    else:
+        data = tensor.raw_data if tensor.HasField("raw_data") else _from_numbers(subject, tensor, count)
     if len(data) != size:
         raise InvalidModelError(f"{subject} has {len(data)} bytes; its shape {shape} needs {size}")
     return size, iter([data])

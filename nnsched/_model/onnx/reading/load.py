@@ -22,8 +22,9 @@ def load(
     source: bytes | memoryview, file: ModelFile, external: ExternalData | None, *, options: LoadOptions, at_home: AtHome
 ) -> OnnxModel:
     """Parse a model, and move its weights into `file`."""
-    proto = parse(source)
-    main, external = proto.graph, external or ExternalData(None)
+    external = external or ExternalData(None)
+    proto = parse(source, external)
+    main = proto.graph
     nodes = [*main.node, *(node for function in proto.functions for node in function.node)]
     domains = set()
     for node in nested(nodes):
@@ -96,7 +97,7 @@ def _wire_all(
 ) -> list[Wired]:
     """Adds the constants of functions to `stored`."""
     inliner, earlier = Inliner(proto.functions), {value.name for value in proto.graph.input} | stored.keys()
-    scopes = Scopes(earlier.union(*(node.output for node in proto.graph.node)))
+    scopes = Scopes(earlier.union(*(node.output[:] for node in proto.graph.node)))
     expanded = []
     for index, node in enumerate(proto.graph.node):
         if weights.is_constant(node):
@@ -113,7 +114,7 @@ def _wire_all(
             weights.embed_nested_weights(protos, external)
         except InvalidModelError as error:
             raise InvalidModelError(f"{operation}: {error}") from None
-        earlier.update(node.output)
+        earlier.update(node.output[:])
         expanded.append((operation, node if is_call else copy, protos))
     return [wire(*each, stored) for each in expanded]
 

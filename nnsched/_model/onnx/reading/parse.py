@@ -7,12 +7,16 @@ from onnx import FunctionProto, ModelProto, NodeProto
 
 from nnsched._errors import InvalidModelError
 from nnsched._model import limits
+from nnsched._model.external import ExternalData
+from nnsched._model.onnx.reading.lifting import lift_weights
 from nnsched._model.onnx.walk import bodies, nested
 
 
-def parse(source: bytes | memoryview) -> ModelProto:
+def parse(source: bytes | memoryview, external: ExternalData) -> ModelProto:
+    """A large initializer's raw data is left where it is, and `external` has it by the tensor's `segment`."""
+    slim, spans = lift_weights(source)
     try:
-        proto: ModelProto = ModelProto.FromString(source)
+        proto: ModelProto = ModelProto.FromString(slim)
     except DecodeError as error:
         if "depth" in str(error).lower():
             raise limits.too_deep() from None
@@ -25,6 +29,10 @@ def parse(source: bytes | memoryview) -> ModelProto:
         raise InvalidModelError("it has no outputs")
     if not proto.opset_import and proto.ir_version >= 3:
         raise InvalidModelError("it imports no opset; it may be truncated")
+    for position, (begin, end) in spans.items():
+        segment = proto.graph.initializer[position].segment
+        segment.begin, segment.end = begin, end
+        external.lifted[begin, end] = memoryview(source)[begin:end]
     _check_structure(proto)
     if _has_foreign_text(proto):
         _escape_text(proto)
@@ -39,7 +47,7 @@ def _has_foreign_text(proto: ModelProto) -> bool:
     texts += [dim.dim_param for value in (*edges, *graph.value_info) for dim in value.type.tensor_type.shape.dim]
     texts += [text for entry in proto.metadata_props for text in (entry.key, entry.value)]
     for node in nested([*graph.node, *(node for function in proto.functions for node in function.node)]):
-        texts += [node.name, node.op_type, node.domain, *node.input, *node.output]
+        texts += [node.name, node.op_type, node.domain, *node.input[:], *node.output[:]]
     return bytes in set(map(type, texts))
 
 

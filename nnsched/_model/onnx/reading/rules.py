@@ -77,10 +77,11 @@ class RuleChecker:
         sound: set[object] = set()
 
         def check_types(node: NodeProto, inner: bool) -> None:
-            for name in node.output:
+            inputs, outputs = node.input[:], node.output[:]
+            for name in outputs:
                 if name in known and not inner:
                     check_size(f"its result {name!r}", known[name])
-            key = node.op_type, node.domain, tuple(map(names.get, node.input)), tuple(map(names.get, node.output))
+            key = node.op_type, node.domain, tuple(map(names.get, inputs)), tuple(map(names.get, outputs))
             if key not in sound and (schema := _schema(node, model)):
                 _check_types(node, schema, names)
             sound.add(key)
@@ -128,7 +129,7 @@ class RuleChecker:
 
 
 def check_size(subject: str, value: TypeProto) -> None:
-    sizes = [dim.dim_value for dim in value.tensor_type.shape.dim]
+    sizes = [dim.dim_value for dim in value.tensor_type.shape.dim[:]]
     limits.check_tensor(subject, sizes, helper.tensor_dtype_to_np_dtype(types.element_type(value)).itemsize)
 
 
@@ -168,9 +169,10 @@ def _check_types(node: NodeProto, schema: OpSchema, names: Mapping[str, str]) ->
 
 def _check_shapes(node: NodeProto, schema: OpSchema, model: OnnxModel) -> None:
     """Inference over the whole graph passes over a fault in silence, and leaves the results without a shape."""
-    known, inputs = model.types, [name for name in node.input if name]
-    if all(name in known and types.rank(known[name]) is not None for name in node.output if name):
+    known = model.types
+    if all(name in known and types.rank(known[name]) is not None for name in node.output[:] if name):
         return
+    inputs = [name for name in node.input if name]
     if any(name not in known or types.rank(known[name]) is None for name in inputs):
         return
     data = {name: model.weights[name] for name in inputs if name in model.weights}
