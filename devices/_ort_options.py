@@ -35,14 +35,16 @@ def refuse_graph_capture(option: str, name: object, value: object) -> None:
 class OwnSettings:
     """`session_options` has attributes of its SessionOptions, and configuration entries, whose names have a dot."""
 
-    def __init__(self, custom_ops: Sequence[str] | str, session_options: Mapping[str, Any] | None) -> None:
+    def __init__(
+        self, custom_ops: Sequence[str] | str, session_options: Mapping[str, Any] | None, *, defaults: Mapping[str, Any]
+    ) -> None:
         libraries = [custom_ops] if isinstance(custom_ops, str) else custom_ops
         if not isinstance(libraries, Sequence) or not all(isinstance(path, str) for path in libraries):
             raise driver.InvalidRequestError(f"option custom_ops is {custom_ops!r}; expected paths of libraries")
         if not isinstance(session_options, Mapping | None):
             raise driver.InvalidRequestError(f"option session_options is {session_options!r}; expected a mapping")
         self._libraries = [os.path.abspath(os.path.expanduser(path)) for path in libraries]
-        self._options = dict(session_options or {})
+        self._options, self._defaults = dict(session_options or {}), defaults
         self._first = self.make()  # which checks them, and keeps the libraries loaded
 
     @property
@@ -71,7 +73,7 @@ class OwnSettings:
 
     def _make(self, options: Mapping[str, Any], libraries: Sequence[str]) -> Any:
         settings = ort.SessionOptions()
-        for name, value in options.items():
+        for name, value in {**self._defaults, **options}.items():
             _set(settings, str(name), value)
         for path in libraries:
             try:

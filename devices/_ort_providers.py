@@ -139,6 +139,7 @@ class Provider:
         except Exception as error:
             self.raise_if_at_fault(error)
             raise
+        session._model_bytes = None  # noqa: SLF001  (it keeps them only for a fallback, which is off)
         # Where a provider fails to start, it only logs that, and runs on the CPU.
         if self.name not in session.get_providers():
             raise driver.DeviceLostError("the provider did not start; its libraries may be missing")

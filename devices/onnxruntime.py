@@ -39,7 +39,9 @@ class OnnxRuntimeDriver(driver.Driver):
         """`index` picks one of the provider's GPUs."""
         # It takes its seed as it is imported, so all the workers of one parent would draw the same numbers.
         ort.set_seed(int.from_bytes(os.urandom(4)))
-        self._own = OwnSettings(custom_ops, session_options)
+        # From its second run of a shape, it would take one block beside those of the first. That doubles its working
+        # memory, and on the CPU it is no faster.
+        self._own = OwnSettings(custom_ops, session_options, defaults={"enable_mem_pattern": provider != CPU})
         self._provider = Provider(provider, index, provider_options)
 
     @classmethod
