@@ -88,17 +88,17 @@ class _InThreads:
 
     def __init__(self, work: Workload, infer: engines.Infer, pool: concurrent.futures.Executor, run: Run) -> None:
         self._work, self._infer, self._pool, self._run = work, infer, pool, run
-        self._lasting = work.initial
+        self._lasting, self._requests = work.initial, work.requests()
         self._in_order = asyncio.Lock() if work.carry and not work.stream.turns else contextlib.nullcontext()
 
     async def request(self, deadline: float, fed: Values) -> Values:
-        phase, work = "queued", self._work
+        phase, work, first = "queued", self._work, {**next(self._requests), **fed}
 
         def turns() -> Values:
             nonlocal phase
             phase, start = "running", time.monotonic()
             carried, outputs = work.initial if work.stream.turns else self._lasting, fed
-            for inputs in work.turns(fed):
+            for inputs in work.turns(first):
                 outputs = self._infer(inputs | carried)
                 carried = {name: outputs[output] for name, output in work.carry.items()}
                 if time.monotonic() > deadline:

@@ -79,11 +79,23 @@ class Rule(_Table, frozen=True):
         return in_range and (self.types is None or operation.type in self.types)
 
 
+class Range(_Table, frozen=True):
+    """The sizes from `min` to `max`, of which each request draws one."""
+
+    min: Whole
+    max: Whole
+    step: Count = 1
+
+    @property
+    def sizes(self) -> range:
+        return range(self.min, self.max + 1, self.step)
+
+
 class Stream(_Table, frozen=True):
     name: str
     model: str
     arrivals: Periodic | Poisson | Bursts | Closed | Replay | After
-    shapes: dict[str, list[Whole]] = {}
+    shapes: dict[str, list[Whole | Range]] = {}
     values: dict[str, Any] = {}
     inputs: str | None = None
     priority: Literal["low", "medium", "high"] = "medium"
@@ -95,6 +107,7 @@ class Stream(_Table, frozen=True):
     preference: Preference = Preference.LATENCY
     reduced_precision: bool = False
     max_batch: Count = 1
+    pad: dict[str, bool | int | float] = {}
     max_queued: Count = 1024
     replicas: Count | None = None
     signature: str | None = None
@@ -155,6 +168,7 @@ def read_scenario(path: Path) -> Scenario:
     for place, stream in enumerate(scenario.streams):
         with blaming(stream):
             _check_links(stream, names[:place])
+            _check_ranges(stream)
     return scenario
 
 
@@ -166,6 +180,13 @@ def _check_links(stream: Stream, earlier: list[str]) -> None:
         raise InvalidRequestError('`feed` needs arrivals = { kind = "after", stream = ... }')
     if stream.growing and not stream.turns:
         raise InvalidRequestError("`growing` needs `turns`")
+
+
+def _check_ranges(stream: Stream) -> None:
+    for name, shape in stream.shapes.items():
+        for size in shape:
+            if isinstance(size, Range) and size.min > size.max:
+                raise InvalidRequestError(f"shapes gives {name!r} a `min` of {size.min}, above its `max` of {size.max}")
 
 
 def beside(scenario: Path, name: str) -> Path:
@@ -185,7 +206,7 @@ def _with_plain_words(document: Any, key: str = "") -> Any:
     """The code says `Priority.HIGH`, and everyone says "Poisson"."""
     if isinstance(document, list):
         return [_with_plain_words(item) for item in document]
-    if isinstance(document, dict) and key not in ("options", "shapes", "values", "feed", "state"):
+    if isinstance(document, dict) and key not in ("options", "shapes", "values", "feed", "state", "pad"):
         return {name: _with_plain_words(value, name) for name, value in document.items()}
     return document.lower() if isinstance(document, str) and key in _WORDS else document
 
@@ -205,7 +226,9 @@ def _explain(message: str) -> str:
         keys = {key for table in _Table.__subclasses__() for key in table.__struct_fields__}
         if likely := difflib.get_close_matches(unknown[1].lower(), keys - {unknown[1]}, 1):
             return f"{message}; did you mean `{likely[0]}`?"
-    if re.search(r"got `object` - at `streams\[\d+\]\.(shapes|state|feed)\[", message):
+    if re.search(r"got `(array|str)` - at `streams\[\d+\]\.shapes\[.*\]\[\d+\]`", message):
+        return f"{message}; write a size as a number, and a range as {{ min = 8, max = 128 }}"
+    if re.search(r"got `object` - at `streams\[\d+\]\.(shapes|state|feed|pad)\[", message):
         return f'{message}; put a name that has a dot in quotes, as in "past.0" = ...'
     for key, words in _WORDS.items():
         if message.endswith(f".{key}`") or message.startswith(f"missing key `{key}`"):

@@ -1,10 +1,11 @@
 """Serves a scenario's streams with the runtime."""
 
 import contextlib
+import dataclasses
 import functools
 import tempfile
 import time
-from collections.abc import AsyncIterator, Callable, Hashable, Mapping
+from collections.abc import AsyncIterator, Callable, Hashable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -47,14 +48,13 @@ class RuntimeService:
 
     async def add(self, stream: Stream) -> None:
         fed = await self._example_of_feed(stream)
-        make = functools.partial(workload.make_inputs, stream, path=self._path, seed=self._scenario.seed, fed=fed)
+        make = functools.partial(workload.make, stream, path=self._path, seed=self._scenario.seed, fed=fed)
         model = self._models[stream.name] = await self._compile(stream, make)
-        inputs = make(model.inputs)
+        work = make(model.inputs)
         if stream.turns:  # a decoder reads the same large inputs at each turn, and nobody would copy them each time
-            inputs = {
-                name: self._shared(each) if model.inputs[name].is_numeric else each for name, each in inputs.items()
-            }
-        work = self.workloads[stream.name] = workload.with_state(stream, inputs)
+            shared = {name: self._shared(each) for name, each in work.inputs.items() if model.inputs[name].is_numeric}
+            work = dataclasses.replace(work, inputs=work.inputs | shared)
+        self.workloads[stream.name] = work
         async with self._doing(f"warming up {stream.name}"):
             self._new_state(work)  # which checks it
             for _ in range(self._scenario.warmup):
@@ -64,7 +64,8 @@ class RuntimeService:
         before, run.loading_memory = self._runtime.stats(), self._loading_memory
         self._work.start_again()
         serves = {
-            name: functools.partial(self._request, work, self._new_state(work)) for name, work in self.workloads.items()
+            name: functools.partial(self._request, work, work.requests(), self._new_state(work))
+            for name, work in self.workloads.items()
         }
         with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as tracing:
             tracing.enter_context(self._runtime.trace(trace := Path(folder, "trace.json")))
@@ -96,7 +97,7 @@ class RuntimeService:
             raise InvalidRequestError(f"feed has {unknown[0]!r}, but {source.stream.name!r} gives {list(result)}")
         return {name: result[output] for name, output in stream.feed.items()}
 
-    async def _compile(self, stream: Stream, make_inputs: Callable[[Mapping[str, ValueInfo]], Inputs]) -> CompiledModel:
+    async def _compile(self, stream: Stream, make: Callable[[Mapping[str, ValueInfo]], Workload]) -> CompiledModel:
         """Streams that agree on a model and its settings share it, and so its queues and batches."""
 
         def placement(operation: Operation) -> str | None:
@@ -113,16 +114,20 @@ class RuntimeService:
             "outputs",
         )
         path, options = beside(self._path, stream.model), {name: getattr(stream, name) for name in names}
-        if (key := (path.resolve(), stream.placement, *options.values())) in self._compiled:
+        if (
+            key := (path.resolve(), stream.placement, frozenset(stream.pad.items()), *options.values())
+        ) in self._compiled:
             return self._compiled[key]
         options |= {"priority": stream.priority, "placement": placement if stream.placement else None}
         async with self._doing(f"compiling the model of {stream.name}"):
             model = await self._runtime.compile(path, **options)
         allowed = {name: info for name, info in self._runtime.devices.items() if name in (stream.devices or [name])}
-        if len(rivals := [name for name, info in allowed.items() if not info.capabilities.is_last_resort]) > 1:
+        rivals = [name for name, info in allowed.items() if not info.capabilities.is_last_resort]
+        if len(rivals) > 1 or stream.pad:  # both need a sample, which can be made only once the inputs are known
             await model.aclose()
+            sample = next(make(model.inputs).requests())
             async with self._doing(f"measuring the model of {stream.name} on {', '.join(rivals)}"):
-                model = await self._runtime.compile(path, sample=make_inputs(model.inputs), **options)
+                model = await self._runtime.compile(path, sample=sample, pad=stream.pad, **options)
         self._compiled[key] = model
         return model
 
@@ -133,15 +138,15 @@ class RuntimeService:
     async def _warm(self, work: Workload) -> Values:
         """With a deadline if it will have one, as its worker then keeps its pages while the others are set up."""
         deadline = time.monotonic() + _SECONDS_TO_WARM if self._scenario.has_deadline(work.stream) else None
-        return await self._turns(work, self._new_state(work), {}, deadline)
+        return await self._turns(work, self._new_state(work), work.inputs, deadline)
 
     def _new_state(self, work: Workload) -> State | None:
         model = self._models[work.stream.name]
         return None if work.stream.state is None else model.state(work.carry, initial=work.initial)
 
-    async def _turns(self, work: Workload, state: State | None, fed: Values, deadline: float | None) -> Values:
+    async def _turns(self, work: Workload, state: State | None, first: Inputs, deadline: float | None) -> Values:
         stream, result = work.stream, None
-        for inputs in work.turns(fed):
+        for inputs in work.turns(first):
             key = stream.name if stream.supersede and result is None else None
             execution = self._models[stream.name].submit(
                 inputs, priority=stream.priority, deadline=deadline, supersede=key, state=state
@@ -151,9 +156,12 @@ class RuntimeService:
         assert result is not None
         return result
 
-    async def _request(self, work: Workload, lasting: State | None, deadline: float, fed: Values) -> Values:
+    async def _request(
+        self, work: Workload, requests: Iterator[Inputs], lasting: State | None, deadline: float, fed: Values
+    ) -> Values:
         try:
-            return await self._turns(work, self._new_state(work) if work.stream.turns else lasting, fed, deadline)
+            state = self._new_state(work) if work.stream.turns else lasting
+            return await self._turns(work, state, {**next(requests), **fed}, deadline)
         except nnsched.DeadlineMissedError as error:
             self._work.missed(work.stream.name, error.timing.on_device)
             behind = {", ".join(self._users(name)) or name: seconds for name, seconds in error.behind.items()}

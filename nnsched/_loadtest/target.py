@@ -20,11 +20,11 @@ from nnsched import InvalidRequestError
 from nnsched._arrays import datatypes
 from nnsched._errors import describe
 from nnsched._graph import ValueInfo
-from nnsched._loadtest import traffic
+from nnsched._loadtest import traffic, workload
 from nnsched._loadtest.progress import Progress
 from nnsched._loadtest.scenario import Scenario, Stream, blaming
 from nnsched._loadtest.traffic import Miss, Values
-from nnsched._loadtest.workload import Inputs, Workload, make_inputs
+from nnsched._loadtest.workload import Inputs, Workload
 
 _PRIORITIES = {"high": 1, "medium": 2, "low": 3}
 _MISSES = {429: "refused", 503: "refused", 504: "timed out"}
@@ -43,32 +43,36 @@ class _Metadata(msgspec.Struct):
 
 
 class _Request:
-    """One stream's. Only its timeout changes."""
+    """One stream's. Only its timeout and its sizes change."""
 
-    def __init__(self, url: str, stream: Stream, inputs: Inputs, expected: list[_Tensor], *, is_binary: bool) -> None:
-        self.url, self.stream, self._is_binary = url, stream, is_binary
+    def __init__(self, url: str, work: Workload, expected: list[_Tensor], *, is_binary: bool) -> None:
+        self.url, self.stream, self._expected, self._is_binary = url, work.stream, expected, is_binary
+        self._requests, self._fixed = work.requests(), None if work.shapes else self._encode(work.inputs)
+
+    def _encode(self, inputs: Inputs) -> tuple[msgspec.Raw, bytes]:
         described, raw = [], []
-        for each in expected:
-            array = inputs[each.name]
+        for each in self._expected:
+            array = np.asarray(inputs[each.name], _info(each).dtype)
             entry: dict[str, Any] = {"name": each.name, "datatype": each.datatype, "shape": array.shape}
             described.append(entry)
-            if is_binary:
+            if self._is_binary:
                 raw.append(datatypes.to_raw(array))
                 entry["parameters"] = {"binary_data_size": len(raw[-1])}
             else:
                 entry["data"] = array.ravel().tolist()
-        self._inputs, self._raw = msgspec.Raw(msgspec.json.encode(described)), b"".join(raw)
+        return msgspec.Raw(msgspec.json.encode(described)), b"".join(raw)
 
     async def send(self, session: aiohttp.ClientSession, seconds: float) -> tuple[int, bytes]:
+        inputs, raw = self._fixed or self._encode(next(self._requests))
         parameters: dict[str, Any] = {"priority": _PRIORITIES[self.stream.priority]}
         if seconds < math.inf:  # Triton knows only the first, and nnsched stops a running request only for the second
             parameters["timeout"] = parameters["deadline_us"] = max(1, round(seconds * 1e6))
         if self._is_binary:
             parameters["binary_data_output"] = True
-        head = msgspec.json.encode({"parameters": parameters, "inputs": self._inputs})
+        head = msgspec.json.encode({"parameters": parameters, "inputs": inputs})
         headers = {"Inference-Header-Content-Length": str(len(head))} if self._is_binary else {}
         headers["Content-Type"] = "application/octet-stream" if self._is_binary else "application/json"
-        async with session.post(self.url, data=io.BytesIO(head + self._raw), headers=headers) as response:
+        async with session.post(self.url, data=io.BytesIO(head + raw), headers=headers) as response:
             return response.status, await response.read()
 
 
@@ -99,10 +103,8 @@ class TargetService:
         model = f"{self._url}/models/{urllib.parse.quote(_model_name(stream.model), safe='')}"
         expected = (await _metadata(self._session, model)).inputs
         infos = {each.name: _info(each) for each in expected}
-        inputs = make_inputs(stream, infos, path=path, seed=self._scenario.seed, fed={})
-        arrays = {name: np.asarray(inputs[name], info.dtype) for name, info in infos.items()}
-        request = _Request(f"{model}/infer", stream, arrays, expected, is_binary=is_binary)
-        self.workloads[stream.name] = Workload(stream, inputs)
+        work = self.workloads[stream.name] = workload.make(stream, infos, path=path, seed=self._scenario.seed, fed={})
+        request = _Request(f"{model}/infer", work, expected, is_binary=is_binary)
         serve = self._serves[stream.name] = functools.partial(_send, self._session, request)
         for _ in range(self._scenario.warmup):
             try:

@@ -57,7 +57,7 @@ async def test_a_new_version_drops_no_request_and_a_bad_one_changes_nothing(serv
 
 
 def test_load_runs_a_scenario_against_it(server, tmp_path):
-    stream = '[[streams]]\nname = "{0}"\nmodel = "{1}"\nshapes = {{ x = [4] }}\ntimeout = {2}\n'
+    stream = '[[streams]]\nname = "{0}"\nmodel = "{1}"\nshapes = {{ x = [{{ min = 2, max = 4 }}] }}\ntimeout = {2}\n'
     stream += 'arrivals = {{ kind = "periodic", rate = 20 }}\n'
     streams = itertools.starmap(stream.format, [("a", "models/relu.onnx", 60), ("b", "slow", 0.1)])
     (path := tmp_path / "scenario.toml").write_text("duration = 0.5\nwarmup = 1\n" + "".join(streams))

@@ -1,6 +1,7 @@
 """Chains, state, searches and baselines."""
 
 import asyncio
+import itertools
 import json
 import math
 import os
@@ -16,7 +17,7 @@ import pytest
 from nnsched import InvalidRequestError
 from nnsched._graph import ValueInfo
 from nnsched._loadtest import baseline, search, traffic, workload
-from nnsched._loadtest.scenario import After, Periodic, Scenario, Stream
+from nnsched._loadtest.scenario import After, Periodic, Range, Scenario, Stream
 from nnsched._loadtest.shares import StreamWork
 from tests.graphs import RELU, parse
 from tests.model.tflite.building import chain
@@ -171,11 +172,37 @@ async def test_a_chain_has_one_deadline_and_a_miss_is_passed_down():
 def test_a_name_comes_before_a_pattern_and_an_earlier_pattern_before_a_later():
     infos = {name: ValueInfo(name, np.dtype("f"), ("N",)) for name in ("k.0", "k.1", "v.0", "kx0")}
     stream = Stream("s", "", Periodic(1), shapes={"k.*": [1], "*": [2], "k.1": [3]}, state={"*.0": "new.*"})
-    inputs = workload.make_inputs(stream, infos, path=None, seed=0, fed={})
-    assert {name: len(each) for name, each in inputs.items()} == {"k.0": 1, "k.1": 3, "v.0": 2, "kx0": 2}
-    assert workload.with_state(stream, inputs).carry == {"k.0": "new.k", "v.0": "new.v"}
+    work = workload.make(stream, infos, path=None, seed=0, fed={})
+    assert {name: len(each) for name, each in work.inputs.items()} == {"k.0": 1, "k.1": 3, "v.0": 2, "kx0": 2}
+    assert work.carry == {"k.0": "new.k", "v.0": "new.v"}
     with pytest.raises(InvalidRequestError, match="as many"):
-        workload.with_state(msgspec.structs.replace(stream, state={"*.0": "new"}), inputs)
+        workload.make(msgspec.structs.replace(stream, state={"*.0": "new"}), infos, path=None, seed=0, fed={})
+
+
+def test_each_request_draws_its_sizes_and_equal_ranges_agree():
+    infos = {name: ValueInfo(name, np.dtype("i8"), (1, None)) for name in ("ids", "mask", "sound")}
+    stream = Stream("s", "", Periodic(1), shapes={"sound": [1, Range(32, 100, 32)], "*": [1, Range(2, 4)]})
+    work = workload.make(stream, infos, path=None, seed=0, fed={})
+    first, again = (
+        [tuple(inputs[name].size for name in infos) for inputs in itertools.islice(work.requests(), 200)] for _ in "ab"
+    )
+    assert first == again and set(first) == {(size, size, sound) for size in (2, 3, 4) for sound in (32, 64, 96)}
+    mistakes = {
+        "it cannot have a range": {"state": {"ids": "y"}},
+        r"\(0, 2\); expected": {"shapes": {"*": [Range(0, 1), 2]}},
+    }
+    for message, change in mistakes.items():
+        with pytest.raises(InvalidRequestError, match=message):
+            workload.make(msgspec.structs.replace(stream, **change), infos, path=None, seed=0, fed={})
+
+
+def test_a_stream_with_a_range_of_sizes_is_padded(load, tmp_path):
+    onnx.save(parse("(float[N,S] x) => (float[N,S] y) { y = Softmax(x) }"), tmp_path / "softmax.onnx")
+    text = """duration = 0.1\ndevices = ["onnxruntime"]\n[[streams]]\nname = "s"\nmodel = "softmax.onnx"\nmax_batch = 8
+        shapes = { x = [1, { min = 1, max = 9 }] }\narrivals = { kind = "bursts", size = 20, every = 1 }\n"""
+    done = load(text + "pad = { x = -inf }", "--baseline", "threads")
+    assert [run["streams"][0]["completed"] for run in json.loads(done.stdout)["runs"]] == [20, 20], done.stderr
+    assert "stream 's': pad does not hold" in load(text + "pad = { x = 0 }").stderr
 
 
 def test_a_paused_request_does_not_swell_its_streams_share():
