@@ -39,3 +39,7 @@ class Hazard(enum.StrEnum):
     TIES = "the order of ties"
     INTEGERS = "integer arithmetic"
     ROUNDING = "rounding before a threshold"
+
+
+class BatchIfAllowed(int):
+    """A `max_batch` for which a model that does not allow batching is not refused, but runs each request alone."""

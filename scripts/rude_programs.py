@@ -78,7 +78,7 @@ class RawProgram:
         for file, content in zip(files, (model, values.pack([])), strict=True):
             write_whole(file.fileno(), content)
         request = to_server.Compile(
-            "rude", LoadOptions(), None, None, PrepareOptions(), 1, {}, None, None, math.inf, {}
+            "rude", LoadOptions(), None, None, PrepareOptions(), 1, True, {}, None, None, math.inf, {}
         )
         socket.send_fds(self.end, [frame(Packet([to_server.Call(0, request)]))], [each.fileno() for each in files])
         while not (replies := [each.outcome for each in self.receive() if isinstance(each, to_server.Reply)]):

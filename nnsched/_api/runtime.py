@@ -32,7 +32,7 @@ from nnsched._errors import ClosedError, DeadlineMissedError, InvalidRequestErro
 from nnsched._graph import ValueInfo
 from nnsched._loop import in_thread
 from nnsched._memory.pool import ShapeLike, checked_layout
-from nnsched._options import Preference, Priority
+from nnsched._options import BatchIfAllowed, Preference, Priority
 from nnsched._timing import Timing
 from nnsched.driver import PrepareOptions
 
@@ -173,7 +173,8 @@ class Runtime:
                 reduced_precision=bool(reduced_precision),
                 session=session,
             ),
-            max_batch=arguments.count("max_batch", max_batch),
+            max_batch=int(arguments.count("max_batch", max_batch)),
+            must_batch=not isinstance(max_batch, BatchIfAllowed),
             pad=arguments.pad(pad),
             replicas=None if replicas is None else arguments.count("replicas", replicas),
             samples=arguments.samples(sample),

@@ -316,6 +316,7 @@ class Compiler:
             pins=pins,
             options=order.options.prepare,
             batched=order.options.max_batch > 1,
+            must_batch=order.options.must_batch,
             pad=order.options.pad,
             token=order.options.token,
             sample=list(map(samples.outline, order.options.samples)),

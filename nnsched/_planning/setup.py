@@ -75,6 +75,7 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
     token: bytes | None
     sample: list[dict[str, Shape]]
     format: Format
+    must_batch: bool = True
     pad: dict[str, Filler] = {}
     barred: list[tuple[str, int, str]] = []
     kept: list[tuple[str, int, str]] = []

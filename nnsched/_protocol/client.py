@@ -91,6 +91,7 @@ class CompileOptions:
     devices: list[str] | None
     prepare: PrepareOptions
     max_batch: int
+    must_batch: bool
     pad: dict[str, Filler]
     replicas: int | None
     samples: list[Mapping[str, Any]]

@@ -124,6 +124,7 @@ class Compile(Message, frozen=True):
     devices: list[str] | None
     prepare: PrepareOptions
     max_batch: int
+    must_batch: bool
     pad: dict[str, Filler]
     replicas: int | None
     token: bytes | None

@@ -132,6 +132,7 @@ class ProgramCalls:
                 session=given.session,
             ),
             max_batch=message.max_batch,
+            must_batch=message.must_batch,
             pad=message.pad,
             replicas=message.replicas,
             samples=samples,

@@ -1,6 +1,8 @@
 """A folder and a config mean what they mean to Triton, or the model is not ready and says why."""
 
+import asyncio
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,10 +16,12 @@ from nnsched._serve.inference.classification import classified
 from nnsched._serve.inference.exchange import RefusedError
 from tests.graphs import RELU, parse
 from tests.inference.clients import write_model
-from tests.inference.direct import request
+from tests.inference.direct import Direct, request
 
 THREE = parse("(float[3] x) => (float[3] y) { y = Relu(x) }")
 GRID = parse("(float[N, M] x) => (float[N, M] y) { y = Neg(x) }")
+MIXING = parse("(float[N, M] x) => (float[N, M] y) { mean = ReduceMean <axes = [0]> (x)  y = Sub(x, mean) }")
+TOTAL = parse("(float[N, M] x) => (float[N, 1] y) { y = ReduceSum(x, axes) }", axes=np.int64([1]))
 SCALAR = parse("(float x) => (float y) { y = Neg(x) }")
 DEFAULTED = parse("(float[1] x, float[1] k) => (float[1] y) { y = Mul(x, k) }", k=np.float32([2]))
 ZIPMAP = parse(
@@ -200,7 +204,7 @@ async def test_priorities_and_the_queue_policy(direct):
         found = served.terms(asked)
         return found.priority, found.start_by, found.deadline
 
-    assert terms() == terms(priority=6) == terms(deadline_us=10**400) == (None, 102, math.inf)
+    assert terms() == terms(priority=6) == terms(deadline_us=10**400) == (Priority.MEDIUM, 102, math.inf)
     assert terms(priority=4, timeout=1, deadline_us=5 * 10**6) == (Priority.MEDIUM, 102, 105)
     assert [terms(priority=1, timeout=each)[:2] for each in (0, 10**6)] == [(Priority.HIGH, 103), (Priority.HIGH, 101)]
     assert [terms(priority=each, timeout=1)[:2] for each in (2, 5)] == [
@@ -216,6 +220,43 @@ async def test_priorities_and_the_queue_policy(direct):
 async def test_classes_are_by_the_row_only_with_a_batch_axis(direct, text, expected):
     await direct.load(GRID, text)
     assert await direct.infer({"x": [[1, 2], [4, 3]]}, outputs={"y": {"classification": 1}}) == {"y": expected}
+
+
+@pytest.mark.both_kinds
+async def test_with_no_config_waiting_requests_are_batched_and_clients_see_no_other_difference(gated_runtime, tmp_path):
+    runtime, gate = gated_runtime
+    served = await (direct := Direct(runtime, tmp_path)).load(GRID, None)
+    assert (served.config.max_batch_size, served.config.input[0].dims) == (0, [-1, -1])
+    shapes = [(1, 2), *[(2, 3)] * 16, (17, 3), (0, 3), (1, 4)]
+    arrays = [np.random.default_rng(seed).random(shape, "f") for seed, shape in enumerate(shapes)]
+    before, answers = batched_in(runtime), asyncio.gather(*(direct.infer({"x": each}) for each in arrays))
+    await asyncio.sleep(0)
+    gate.open()
+    assert await answers == [{"y": (-each).tolist()} for each in arrays]
+    assert 2 <= batched_in(runtime) - before <= 16 and served.most_in_a_batch == 16
+    await served.model.aclose()
+
+
+def batched_in(runtime):
+    return sum(each["batched_requests"] for each in runtime.stats()["devices"].values())
+
+
+@pytest.mark.both_kinds
+@pytest.mark.parametrize(("text", "said"), [(None, 0), ("max_batch_size: 4  dynamic_batching {}", 1)])
+async def test_a_model_that_does_not_allow_batching_is_compiled_once(direct, text, said):
+    with mock.patch.object(nnsched.Runtime, "compile", autospec=True, side_effect=nnsched.Runtime.compile) as compiles:
+        served = await direct.load(MIXING, text)
+    assert (compiles.call_count, served.most_in_a_batch, len(direct.repository._said)) == (1, 1, said)
+    assert await direct.infer({"x": [[1, 2], [3, 4]]}) == {"y": [[-1, -1], [1, 1]]}
+
+
+async def test_a_config_asks_for_padding_and_a_false_claim_is_refused(direct):
+    text = """max_batch_size: 4  dynamic_batching {}  parameters { key: "pad" value { string_value: '{"x": %d}' } }"""
+    assert (await direct.load(TOTAL, text % 0)).most_in_a_batch == 4
+    answers = await asyncio.gather(*(direct.infer({"x": [[1] * size]}) for size in range(1, 9)))
+    assert answers == [{"y": [[size]]} for size in range(1, 9)]
+    with pytest.raises(RefusedError, match="pad"):
+        await direct.load(TOTAL, text % 1, version=2)
 
 
 def test_labels_end_only_at_newlines_and_integers_are_compared_exactly(tmp_path):

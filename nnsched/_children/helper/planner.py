@@ -42,14 +42,22 @@ def presumable(model: _model.View, setup: Setup) -> str | None:
     return device if is_plain and domains.issubset(setup.devices[device].description.extensions) else None
 
 
+def _values_by_rows(model: _model.View, setup: Setup) -> set[str]:
+    try:
+        return model.values_by_rows(reduced_precision=setup.options.reduced_precision) if setup.batched else set()
+    except Exception:  # whatever the cause, a model that was not asked to batch has to load as it would without
+        if setup.must_batch:
+            raise
+        return set()
+
+
 class Planner:
     def __init__(self, model: _model.View, shared: Shared) -> None:
         self._model, self._setup, self._faults = model, shared.setup, shared.faults
         self._splitter, self._is_presumed = Splitter(model, shared), shared.presumed is not None
         self._seen: list[object] = []
         self._work = functools.cache(lambda shapes: model.estimate_work(dict(shapes)))
-        reduced = self._setup.options.reduced_precision
-        self._by_rows = model.values_by_rows(reduced_precision=reduced) if self._setup.batched else set()
+        self._by_rows = _values_by_rows(model, self._setup)
 
     def declared(self) -> Plan:
         """By what the devices say of themselves."""

@@ -75,6 +75,7 @@ class RemoteModels:
                 devices=options.devices and list(map(str, options.devices)),
                 prepare=options.prepare,
                 max_batch=options.max_batch,
+                must_batch=options.must_batch,
                 pad=options.pad,
                 replicas=options.replicas,
                 token=options.token,

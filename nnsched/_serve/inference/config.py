@@ -13,11 +13,13 @@ from tritonclient.grpc import model_config_pb2
 import nnsched
 from nnsched import InvalidModelError, Priority
 from nnsched._arrays.examples import read_arrays
+from nnsched._options import BatchIfAllowed
 from nnsched._serve.inference import layout, settings
 from nnsched._serve.inference.layout import inside
 
 _OPTIONS = set(inspect.signature(nnsched.Runtime.compile).parameters) - {"self", "model", "name", "placement"}
 _LISTS = "devices", "outputs", "overridable"
+_WITH_NO_CONFIG = {"max_batch": BatchIfAllowed(16)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,8 +41,8 @@ def read(paths: list[Path]) -> Configured:
     (path,), config = paths, model_config_pb2.ModelConfig()
     try:
         if not path.is_dir():
-            return Configured(config, {1: path}, {}, {}, {}, [])
-        if (path / "config.pbtxt").exists():
+            return Configured(config, {1: path}, _WITH_NO_CONFIG, {}, {}, [])
+        if has_config := (path / "config.pbtxt").exists():
             text_format.Parse(_text(path, "config.pbtxt"), config)
         ignored = _ignored(config)
         files = layout.files(path, config)
@@ -53,7 +55,8 @@ def read(paths: list[Path]) -> Configured:
             for each in state.initial_state[:1]
             if each.data_file
         }
-        return Configured(config, files, _options(path, config), labels, initial, ignored)
+        options = _options(path, config) if has_config else _WITH_NO_CONFIG
+        return Configured(config, files, options, labels, initial, ignored)
     except text_format.ParseError as error:
         raise InvalidModelError(f"config.pbtxt, at {error}") from None
     except OSError as error:
@@ -86,7 +89,9 @@ def _options(folder: Path, config: Any) -> dict[str, Any]:
     options: dict[str, Any] = {}
     batching, optimization = config.dynamic_batching, config.optimization
     if config.max_batch_size > 1 and (config.HasField("dynamic_batching") or config.HasField("sequence_batching")):
-        options["max_batch"] = config.max_batch_size
+        options["max_batch"] = (
+            config.max_batch_size if "pad" in config.parameters else BatchIfAllowed(config.max_batch_size)
+        )
     if batching.default_queue_policy.max_queue_size:
         options["max_queued"] = batching.default_queue_policy.max_queue_size
     if optimization.priority:

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any, Literal
 
-from nnsched import Error, InvalidRequestError, Runtime
+from nnsched import Error, Runtime
 from nnsched._api.model import submitter_of
 from nnsched._errors import describe
 from nnsched._loop import in_thread
@@ -97,20 +97,15 @@ class Repository:
         own, path, ignored = f"{name}/{version}", configured.files[version], list(configured.ignored)
         options: dict[str, Any] = {"name": f"{own} #{count}" if (count := next(self._loads[own])) else own}
         options |= configured.options | {"max_queued": sys.maxsize}  # the front bounds the queue
-        try:
-            model = await self._runtime.compile(path, **options)
-        except InvalidRequestError as error:
-            if "max_batch" in configured.config.parameters or options.pop("max_batch", None) is None:
-                raise
-            model = await self._runtime.compile(path, **options)
-            if configured.config.max_batch_size:
-                ignored.append(f"batching, since {error}")
+        model = await self._runtime.compile(path, **options)
         listed = [each.name for each in configured.config.input]
         if defaulted := [each for each in listed if each in submitter_of(model).info.overridable]:
             await model.aclose()  # only the file could tell which of them have defaults
             options["overridable"] = [*options.get("overridable", ()), *defaulted]
             model = await self._runtime.compile(path, **options)
         served = Served(name, version, model, configured)
+        if configured.config.max_batch_size and options.get("max_batch", 1) > served.most_in_a_batch:
+            ignored.append("batching, which the model does not allow; the parameter max_batch would say why")
         if news := [each for each in ignored if (name, each) not in self._said]:
             self._said.update((name, each) for each in news)
             self._log.write("warning", "config_ignored", model=name, ignored="; ".join(news))

@@ -27,7 +27,7 @@ class Served:
         self.name, self.version, self.model = name, str(version), model
         given, self._labels = configured.config, configured.labels
         self._most_rows: int = given.max_batch_size
-        self.most_in_a_batch: int = configured.options.get("max_batch", 1)
+        self.most_in_a_batch: int = max((step.max_batch for step in model.plan.steps), default=1)
         self.most_queued: float = math.inf
         if "max_queued" in configured.options:
             self.most_queued = arguments.count("max_queued", configured.options["max_queued"])
