@@ -57,6 +57,11 @@ def inference_server(folder: Path, *arguments: Any, host: str = "127.0.0.1", **o
         yield server
 
 
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
 def is_listening(host: str, port: int) -> bool:
     with socket.socket() as probe:
         return not probe.connect_ex((host, port))
@@ -93,8 +98,7 @@ def namespace(number: int) -> Iterator[tuple[str, list[str]]]:
 @contextlib.contextmanager
 def nginx(addresses: Sequence[str]) -> Iterator[str]:
     """With the manual's configuration, in front of three servers. Gives its address."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     site = (_EXAMPLES / "nginx.conf").read_text().replace("127.0.0.1:8000", f"127.0.0.1:{port}")
     for number, address in enumerate(addresses, start=1):
         site = site.replace(f"192.0.2.{number}:8000", address)
