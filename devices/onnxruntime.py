@@ -234,6 +234,8 @@ class OnnxRuntimeDriver(driver.Driver):
         settings.intra_op_num_threads = options.threads
         # Threads may spin between the operations of a run, but give their cores back when it ends.
         settings.add_session_config_entry("session.force_spinning_stop", "1")
+        # They also spin as the session is made, by default for 40 ms, which takes cores from the rest of a compile.
+        settings.add_session_config_entry("session.intra_op.spin_duration_us", "4000")
         if options.preference is not driver.Preference.LATENCY:
             settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
         return settings
