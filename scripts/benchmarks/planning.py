@@ -17,8 +17,10 @@ import nnsched
 import real_models
 from benchmarks import peers
 from benchmarks.harness import medians, remark, report, tokens
-from nnsched import Device, _model, _planning
+from nnsched import Device, _model
 from nnsched._os.descriptors import create_sealable
+from nnsched._planning.placement import Candidate, place
+from nnsched._planning.steps import form_steps
 
 RACED = ["onnxruntime", "openvino"]
 NUMBERS = np.random.default_rng(0)
@@ -127,9 +129,9 @@ def _load_place_and_cut(read: Callable[[], bytes]) -> None:
     with open(create_sealable("model")) as memory:
         model = _model.load(read(), file := _model.ModelFile(memory.fileno()))
         count, cutter = len(model.graph.nodes), model.cutter(file.view())
-        candidates = [_planning.Candidate(name, 1, lambda: [True] * count) for name in "ab"]
+        candidates = [Candidate(name, 1, lambda: [True] * count) for name in "ab"]
         pins = {position: "ab"[position * 10 // count % 2] for position in range(count)}
-        for cut in _planning.form_steps(model.graph, _planning.place(model.graph, candidates, pins)):
+        for cut in form_steps(model.graph, place(model.graph, candidates, pins)):
             file.append([cutter.cut(cut.positions, cut.inputs, cut.outputs).graph])
 
 

@@ -1,6 +1,7 @@
 from nnsched._graph import Graph, Node, Operation
-from nnsched._planning import StepOutline, costs, proposals, tokens
+from nnsched._planning import costs, proposals, tokens
 from nnsched._planning.costs import TimedStep
+from nnsched._planning.steps import StepOutline
 
 
 def graph(*wires, outputs="y"):

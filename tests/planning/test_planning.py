@@ -4,7 +4,8 @@ import pytest
 
 from nnsched import UnsupportedError
 from nnsched._graph import Graph, Node, Operation
-from nnsched._planning import Candidate, form_steps, place
+from nnsched._planning.placement import Candidate, place
+from nnsched._planning.steps import form_steps
 
 ROLES = {"q": "quantise", "d": "dequantise", "r": "reshape", "n": "random"}
 

@@ -9,14 +9,16 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from nnsched import _model, _planning
+from nnsched import _model
 from nnsched._children.helper.support import Consult, Support
 from nnsched._errors import UnsupportedError
 from nnsched._memory.values import Inline
 from nnsched._planning import tokens
+from nnsched._planning.placement import place
 from nnsched._planning.plan import Reason, Step
 from nnsched._planning.setup import Inexact, Setup
-from nnsched._planning.steps import StepOutline
+from nnsched._planning.steps import StepOutline, form_steps
+from nnsched._planning.threads import count_threads, is_tiny
 from nnsched.driver import Level, StepModel
 
 
@@ -81,7 +83,7 @@ class Splitter:
         """A body goes where its operation was wished."""
         kind_of, wishes = self._model.kind_of_work, {**self._kept, **wishes}
         graph = self._model.graph
-        placement = _planning.place(graph, self._candidates, self.pins, wishes, steered=self._opened, kind_of=kind_of)
+        placement = place(graph, self._candidates, self.pins, wishes, steered=self._opened, kind_of=kind_of)
         for position in self._kept.keys() & placement.reasons.keys():
             if placement.reasons[position] is Reason.MEASURED:
                 placement.reasons[position] = Reason.KEPT
@@ -91,7 +93,7 @@ class Splitter:
                 bodies[position] = tuple(each.split(each.all_on(wishes.get(position))) for each in inner)
             except UnsupportedError as error:
                 raise UnsupportedError(f"inside {graph.nodes[position].operation}, {error}") from None
-        outlines = _planning.form_steps(graph, placement)
+        outlines = form_steps(graph, placement)
         return [dataclasses.replace(outline, bodies=bodies.get(outline.positions[0], ())) for outline in outlines]
 
     def moved(self, outlines: Sequence[StepOutline], device: str, lacks: list[str]) -> list[StepOutline]:
@@ -124,7 +126,7 @@ class Splitter:
         setup, numbers = self._shared.setup, []
         cores = {device: threads or facts.cores for device, facts in setup.devices.items()}
         rivals = {device: facts.rivals for device, facts in setup.devices.items()}
-        counts = _planning.count_threads(outlines, cores, rivals, setup.options.preference)
+        counts = count_threads(outlines, cores, rivals, setup.options.preference)
         for outline, count in zip(outlines, counts, strict=True):
             if outline.bodies:
                 inner = zip(self._opened[outline.positions[0]][1], outline.bodies, strict=True)
@@ -225,7 +227,7 @@ class Splitter:
         offset, length = self._shared.file.append([cut.graph])
         has_loop = self._model.has_loop(outline.positions)
         is_plain = not has_loop and not any(node.operation.domain for node in nodes)
-        if is_plain and _planning.is_tiny([*cut.inputs, *cut.outputs], len(cut.graph) + len(cut.weights)):
+        if is_plain and is_tiny([*cut.inputs, *cut.outputs], len(cut.graph) + len(cut.weights)):
             threads = 1
         with self._shared.consult(outline.device) as driver:
             files = driver.cache_files_needed()

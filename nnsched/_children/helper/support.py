@@ -4,11 +4,12 @@ import functools
 from collections.abc import Callable, Container
 from contextlib import AbstractContextManager
 
-from nnsched import _model, _planning
+from nnsched import _model
 from nnsched._children.adapter import AdaptedDriver
 from nnsched._children.helper.remote_driver import RemoteDriver
 from nnsched._errors import describe
 from nnsched._graph import CONTROL_FLOW
+from nnsched._planning.placement import Candidate
 from nnsched._planning.setup import Inexact, Setup
 from nnsched.driver import Hazard, Level, Preference
 
@@ -42,7 +43,7 @@ class Support:
         self._consult, self._faults, self._is_for_home = consult, faults, is_for_home
         self._is_candidate = setup.is_candidate(device)
 
-    def candidate(self) -> _planning.Candidate:
+    def candidate(self) -> Candidate:
         setup, able = self._setup, self._description.capabilities
         figure = "power" if setup.options.preference is Preference.LOW_POWER else "time"
         kinds = {**able.by_type, CONTROL_FLOW: able.control_flow}
@@ -52,7 +53,7 @@ class Support:
         homes = [facts.description.capabilities for name, facts in setup.devices.items() if setup.is_home(name)]
         defers = bool(homes) and self._description.type == "cpu" and not setup.is_home(self._device)
         least = getattr(homes[0], figure) if defers else 0.0
-        return _planning.Candidate(
+        return Candidate(
             self._device,
             max(least, getattr(able, figure)),
             support=lambda: self.flags,
