@@ -16,6 +16,7 @@ from nnsched._errors import WrongLoopError
 
 Value = TypeVar("Value")
 
+WRONG_LOOP = "this Runtime belongs to another thread, event loop or process; BlockingRuntime serves any thread"
 _forks = 0
 
 
@@ -73,9 +74,7 @@ class Loop:
 
     def check(self) -> None:
         if not self.is_current():
-            raise WrongLoopError(
-                "this Runtime belongs to another thread, event loop or process; BlockingRuntime serves any thread"
-            )
+            raise WrongLoopError(WRONG_LOOP)
 
     def call_soon(self, function: Callable[[], None]) -> None:
         """From any thread or finaliser. Does nothing once the loop has ended."""

@@ -1,6 +1,5 @@
 """The same calls for synchronous code and capture threads. An event loop on a thread of its own does the work."""
 
-import concurrent.futures
 import contextlib
 import os
 import threading
@@ -16,17 +15,16 @@ from nnsched._api.execution import ExecutionRecord, PendingOutput
 from nnsched._api.fence import Fence
 from nnsched._api.model import CompiledModel, submitter_of
 from nnsched._api.portal import Portal
+from nnsched._api.requests.from_thread import ThreadRequest
 from nnsched._api.result import Result
 from nnsched._api.runtime import Runtime
 from nnsched._api.source import ModelLike
 from nnsched._api.state import State
 from nnsched._connection import DeviceInfo, ModelInfo, PlanReport
 from nnsched._connection.remote.connection import RemoteConnection
-from nnsched._errors import ClosedError, ExecutionCancelledError
+from nnsched._errors import ClosedError
 from nnsched._graph import ValueInfo
 from nnsched._memory.pool import ShapeLike
-
-_SECONDS_BETWEEN_LOOKS = 0.005
 
 
 class BlockingRuntime:
@@ -146,18 +144,22 @@ class BlockingModel:
 
     def submit(self, inputs: Mapping[str, Any], **options: Any) -> "BlockingExecution":
         """As `CompiledModel.submit`."""
-        record = self._begin(options)
-        self._portal.call(self._submitter.submit, record, _unwrapped(inputs))
-        return BlockingExecution(self._portal, record, options.get("into"))
+        request = self._request(inputs, options)
+        request.submit()
+        return BlockingExecution(self._portal, request.record, options.get("into"))
 
     def run(self, inputs: Mapping[str, Any], **options: Any) -> Result:
         """As `CompiledModel.run`."""
-        running = self._portal.start(self._submitter.run, self._begin(options), _unwrapped(inputs))
+        request = self._request(inputs, options)
         del inputs  # or the traceback of an error would hold them
-        return _rewrapped(self._portal.wait(running), options.get("into"))
+        request.run()
+        return _rewrapped(request.record.result(), options.get("into"))
 
-    def _begin(self, options: Mapping[str, Any]) -> ExecutionRecord:
-        return self._submitter.begin(**{**options, "into": _unwrapped(options.get("into"))}, depth=2)
+    def _request(self, inputs: Mapping[str, Any], options: Mapping[str, Any]) -> ThreadRequest:
+        if "into" in options:
+            options = {**options, "into": _unwrapped(options["into"])}
+        record = self._submitter.begin(**options, depth=2)
+        return ThreadRequest(self._portal, self._submitter, record, _unwrapped(inputs))
 
     def close(self) -> None:
         """As `CompiledModel.aclose`."""
@@ -173,18 +175,9 @@ def run_unless(
     is_unwanted: Callable[[], bool], model: BlockingModel, inputs: Mapping[str, Any], **options: Any
 ) -> Result:
     """As `run`, but cancelled by a flag that can only be polled."""
-    cancelled = f"a request to {model.name} was cancelled"
-    if is_unwanted():
-        raise ExecutionCancelledError(cancelled)
-    running = model._portal.start(model._submitter.run, model._begin(options), inputs)
-    try:
-        while not concurrent.futures.wait([running], _SECONDS_BETWEEN_LOOKS).done:
-            if is_unwanted():
-                raise ExecutionCancelledError(cancelled)
-    finally:
-        model._portal.give_up(running)
-    result: Result = model._portal.wait(running)
-    return result
+    request = model._request(inputs, options)
+    request.run(is_unwanted)
+    return request.record.result()
 
 
 class BlockingBuffer:
@@ -205,13 +198,15 @@ class BlockingBuffer:
 
 
 def _unwrapped(given: Any) -> Any:
-    if not isinstance(given, Mapping):
+    if not isinstance(given, (dict, Mapping)) or BlockingBuffer not in map(type, given.values()):
         return given
     return {name: each._buffer if isinstance(each, BlockingBuffer) else each for name, each in given.items()}
 
 
 def _rewrapped(result: Result, into: Mapping[str, Any] | None) -> Result:
-    buffers = {name: each for name, each in (into or {}).items() if isinstance(each, BlockingBuffer)}
+    if not into:
+        return result
+    buffers = {name: each for name, each in into.items() if isinstance(each, BlockingBuffer)}
     return Result({**result, **buffers}, result.timing) if buffers else result
 
 

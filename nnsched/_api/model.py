@@ -92,9 +92,13 @@ class CompiledModel:
         record = self._submitter.begin(
             into, priority, timeout, deadline, wait_for, timeout_after_fence, loop_timeout, supersede, label, state
         )
-        running = self._submitter.run(record, inputs)
-        del inputs  # or the traceback of an error would hold them
-        return await running
+        try:
+            if not self._submitter.take_place(record):
+                await self._submitter.wait_for_place(record)
+            self._submitter.send(record, inputs)
+        finally:
+            del inputs  # or the traceback of an error would hold them
+        return await record.wait(check_loop=False)
 
     async def aclose(self) -> None:
         """End its executions with `ClosedError`, and free what the devices hold for it."""

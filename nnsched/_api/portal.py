@@ -1,5 +1,6 @@
 """An event loop on a thread of its own, which any thread may call into."""
 
+import asyncio
 import concurrent.futures
 import contextlib
 import functools
@@ -14,7 +15,9 @@ import anyio
 from anyio.from_thread import BlockingPortal
 
 from nnsched._errors import ClosedError, Error, ResourceExhaustedError, WrongLoopError
+from nnsched._loop import Tasks
 
+_Started = tuple[BlockingPortal, asyncio.AbstractEventLoop, Tasks]
 _THREAD = "nnsched"
 _NOT_STARTED = (
     "the runtime has not been started; use `with nnsched.BlockingRuntime() as runtime:`, or `runtime.start()`"
@@ -37,6 +40,8 @@ class _Outcome:
 
 
 class Portal:
+    tasks: Tasks  # for code that is on the loop
+
     def __init__(self) -> None:
         self._portal: BlockingPortal | None = None
         self._has_opened = False
@@ -54,7 +59,7 @@ class Portal:
             self._pid = os.getpid()
         self.check_process()
         with self._lock, contextlib.ExitStack() as cleanup:
-            portal = _start_thread(cleanup)
+            portal, self._loop, self.tasks = _start_thread(cleanup)
             portal.call(start)
             cleanup.callback(portal.call, stop)
             self._portal, self._cleanup, self._has_opened = portal, cleanup.pop_all(), True
@@ -76,34 +81,40 @@ class Portal:
             raise WrongLoopError("this runtime belongs to another process; a forked child must start its own")
 
     def call(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        return self.wait(self.start(function, *arguments, **options))
+        """In a task, so it may be a coroutine function. On Ctrl-C that is cancelled."""
+        started = self._start([functools.partial(function, *arguments, **options)])
+        try:
+            return started.result().take()
+        finally:
+            # A call whose result had just come is not cancelled, but goes on at the loop's next turn. When this
+            # returns, it is to have had all the effects that it will ever have.
+            if started.cancel():
+                with contextlib.suppress(ClosedError):
+                    self._start([anyio.lowlevel.checkpoint]).result()
 
-    def start(
-        self, function: Callable[..., Any], *arguments: Any, **options: Any
-    ) -> concurrent.futures.Future[_Outcome]:
+    def call_soon(self, function: Callable[[], None]) -> None:
+        """In a fraction of the time that a task takes to start."""
+        self._check_callable()
+        with self._lock:
+            self._open_portal()
+            self._loop.call_soon_threadsafe(function)
+
+    def _start(self, calls: list[Callable[[], Any]]) -> concurrent.futures.Future[_Outcome]:
+        self._check_callable()
+        with self._lock:
+            return self._open_portal().start_task_soon(_outcome_of, calls)
+
+    def _check_callable(self) -> None:
         self.check_process()
         self.check_started()
         if sys.is_finalizing():
             raise ClosedError("the runtime is closed, as Python is shutting down")
-        # Under the lock, so that no call is sent to a loop that is ending.
-        with self._lock:
-            if self._portal is None:
-                raise ClosedError("the runtime is closed")
-            calls: list[Callable[[], Any]] = [functools.partial(function, *arguments, **options)]
-            return self._portal.start_task_soon(_outcome_of, calls)
 
-    def wait(self, started: concurrent.futures.Future[_Outcome]) -> Any:
-        try:
-            return started.result().take()
-        finally:
-            self.give_up(started)  # on Ctrl-C
-
-    def give_up(self, started: concurrent.futures.Future[_Outcome]) -> None:
-        """When this returns, the call has had all the effects that it will ever have."""
-        if started.cancel():
-            # A call whose result had just come is not cancelled, but goes on at the loop's next turn.
-            with contextlib.suppress(ClosedError):
-                self.start(anyio.lowlevel.checkpoint).result()
+    def _open_portal(self) -> BlockingPortal:
+        """Under the lock, so that no call is sent to a loop that is ending."""
+        if self._portal is None:
+            raise ClosedError("the runtime is closed")
+        return self._portal
 
 
 def is_on_a_runtimes_thread() -> bool:
@@ -119,14 +130,15 @@ async def _outcome_of(calls: list[Callable[[], Any]]) -> _Outcome:
         return _Outcome(None, error)
 
 
-def _start_thread(cleanup: contextlib.ExitStack) -> BlockingPortal:
+def _start_thread(cleanup: contextlib.ExitStack) -> _Started:
     """anyio's own waits for its thread when it is collected, which hangs a forked child as it exits."""
-    started: concurrent.futures.Future[BlockingPortal] = concurrent.futures.Future()
+    started: concurrent.futures.Future[_Started] = concurrent.futures.Future()
 
     async def serve() -> None:
-        async with BlockingPortal() as portal:
-            started.set_result(portal)
+        async with BlockingPortal() as portal, anyio.create_task_group() as group:
+            started.set_result((portal, asyncio.get_running_loop(), Tasks(group)))
             await portal.sleep_until_stopped()
+            group.cancel_scope.cancel()
 
     def run() -> None:
         try:
@@ -136,7 +148,7 @@ def _start_thread(cleanup: contextlib.ExitStack) -> BlockingPortal:
 
     thread = threading.Thread(target=run, name=_THREAD, daemon=True)
     thread.start()
-    portal = started.result()
+    portal = started.result()[0]
     cleanup.callback(thread.join)
     cleanup.callback(portal.call, portal.stop, True)
-    return portal
+    return started.result()

@@ -226,7 +226,9 @@ def _own(value: Any) -> Any:
     """A copy, as a result in shared memory would count against a limit, and be shared with a forked child."""
     if isinstance(value, list):
         return list(map(_own, value))
-    return np.array(value) if isinstance(value, np.ndarray) else dict(value) if isinstance(value, dict) else value
+    if isinstance(value, np.ndarray):
+        return value if value.flags.owndata else np.array(value)
+    return dict(value) if isinstance(value, dict) else value
 
 
 _runners: weakref.WeakSet[Runner] = weakref.WeakSet()

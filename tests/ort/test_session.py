@@ -176,7 +176,7 @@ def test_a_variable_that_the_workers_lack_keeps_it_plain(make, monkeypatch):
 
 def test_it_may_be_run_on_the_runtimes_thread_and_inside_another_run(make, blocking, monkeypatch):
     """As a finalizer or a signal handler may do."""
-    session, inner, start = make(GATHER), [], blocking._portal._portal.start_task_soon
+    session, inner, start = make(GATHER), [], blocking._portal._loop.call_soon_threadsafe
     assert blocking._portal.call(session.run, ["z"], FEED) == [2]
 
     def interrupted(*arguments):
@@ -184,7 +184,7 @@ def test_it_may_be_run_on_the_runtimes_thread_and_inside_another_run(make, block
         return start(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(blocking._portal._portal, "start_task_soon", interrupted)
+        patch.setattr(blocking._portal._loop, "call_soon_threadsafe", interrupted)
         assert session.run(["z"], FEED) == inner == [2]
 
 

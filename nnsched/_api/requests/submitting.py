@@ -18,7 +18,6 @@ from nnsched._api.requests.inputs import InputBinder
 from nnsched._api.requests.queue_limit import QueueLimit
 from nnsched._api.requests.targets import bind_targets
 from nnsched._api.requests.waits import Waits
-from nnsched._api.result import Result
 from nnsched._api.state import Carried, State, stream_of
 from nnsched._connection import ModelInfo, PlanReport, Request, execution_numbers
 from nnsched._errors import (
@@ -26,9 +25,11 @@ from nnsched._errors import (
     DeadlineMissedError,
     Error,
     ResourceExhaustedError,
+    WrongLoopError,
     internal_error,
     labelled,
 )
+from nnsched._loop import WRONG_LOOP
 from nnsched._memory.allocator import Allocates
 from nnsched._options import Priority
 from nnsched._timing import Timing
@@ -105,20 +106,12 @@ class Submitter:
                 raise self._unsent(record, self._refusal(record))
         self.send(record, inputs)
 
-    async def run(self, record: ExecutionRecord, inputs: Mapping[str, Any]) -> Result:
-        try:
-            if not self.take_place(record):
-                await self.wait_for_place(record)
-            self.send(record, inputs)
-        finally:
-            del inputs  # or the traceback of an error would hold them
-        return await record.wait(check_loop=False)
-
     def take_place(self, record: ExecutionRecord) -> bool:
         """In the queue, if there is room."""
         if self._closed:
             raise ClosedError(self._closed)
-        self._client.loop.check()
+        if not self._client.loop.is_current():
+            raise WrongLoopError(WRONG_LOOP)
         if record.state and record.state.entrance.is_full:
             return False
         limit = self._limits[record.request.priority]
