@@ -16,8 +16,8 @@ from ._ort_providers import FATAL_ONLY, Provider
 if TYPE_CHECKING:  # it imports onnx, which the CPU's workers do without
     from ._ort_guards import Guards
 
-# Below this, copying the outputs costs less than binding them.
-_BIND_BYTES = 1 << 16
+# To bind one input or output takes as long as to copy so many bytes, and all have to be bound if any is.
+_BYTES_A_BINDING = 1 << 15
 
 
 class GpuBuffer:
@@ -66,10 +66,13 @@ class Step(driver.PreparedStep):
         self._outputs = [value.name for value in model.outputs] + (guards.outputs if guards else [])
         self._can_bind = all(value.is_numeric for value in (*model.inputs, *model.outputs))
         self._options = ort.RunOptions()
+        # The wrapper only checks the names again, in a time that grows with the square of their number.
+        self._run = session.run if provider.memory else session._sess.run  # noqa: SLF001
+        self._bytes_worth_binding = _BYTES_A_BINDING * (2 + len(self._inputs) + len(self._outputs))
 
     def __del__(self) -> None:
         with self._provider.turn:
-            self._session = None
+            self._session = self._run = None
 
     def execute(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> Sequence[Any]:
         if self._guards is None:
@@ -84,7 +87,10 @@ class Step(driver.PreparedStep):
             if self._provider.memory:
                 with self._provider.turn:
                     return self._execute_on_a_gpu(inputs, outputs)
-            if self._can_bind and any(offer is not None and offer.nbytes >= _BIND_BYTES for offer in outputs):
+            if (
+                self._can_bind
+                and sum([each.nbytes for each in outputs if each is not None]) >= self._bytes_worth_binding
+            ):
                 return self._execute_in_place(inputs, outputs)
             return self._execute_plainly(inputs)
         except Exception as error:
@@ -108,7 +114,7 @@ class Step(driver.PreparedStep):
 
     def _execute_plainly(self, inputs: Sequence[Any]) -> list[Any]:
         feeds = dict(zip(self._inputs, inputs, strict=True))
-        results: list[Any] = self._session.run(self._outputs, feeds, self._options)
+        results: list[Any] = self._run(self._outputs, feeds, self._options)
         return results
 
     def _execute_in_place(self, inputs: Sequence[Any], outputs: Sequence[NDArray[Any] | None]) -> list[Any]:
