@@ -49,8 +49,8 @@ class _Requests:
     def __init__(self, program: "ObservedProgram", name: str = "", now: float = 0.0) -> None:
         self.program, self.name, self.time = program, name, TimeUse(now)
         self.rows: collections.deque[tuple[float, int]] = collections.deque()  # to draw on, by when each became free
-        self.counts: collections.Counter[str] = collections.Counter()
-        self.jobs: collections.Counter[str] = collections.Counter()  # by device
+        self.counts: dict[str, int] = collections.defaultdict(int)
+        self.jobs: dict[str, int] = collections.defaultdict(int)  # by device
         self.latencies: collections.deque[float] = collections.deque(maxlen=_LATENCIES_KEPT)
 
     def snapshot(self) -> dict[str, Any]:
@@ -146,7 +146,8 @@ class Observer:
         elif (outcome := _OUTCOMES.get(type(error), "failed")) == "failed":
             fields = _who(requests.name, request) | {"error": type(error).__name__, "reason": str(error)}
             (requests.program.log or self.log).note("warning", "request_failed", **fields)
-        self.count(model, outcome)
+        requests.counts[outcome] += 1
+        requests.program.all.counts[outcome] += 1
         requests.time.queued += timing.queued
         if self._watchers:
             self._show_request(requests, request, outcome, error=error, end=request.submitted + timing.total)
@@ -182,7 +183,8 @@ class Observer:
 
     def process_paused(self, process: int, is_paused: bool, now: float) -> None:
         if work := self._work.get(process):
-            self._account(work, now)
+            self._count_time(work, now)
+            self._show_work(work, now)
             work.since, work.is_paused = now, is_paused
             if is_paused:
                 if not work.is_displaced:  # or this pause has been counted already
@@ -196,7 +198,9 @@ class Observer:
 
     def job_ended(self, worker: int, now: float) -> None:
         if work := self._work.pop(worker, None):
-            self._account(work, max(now, work.since))
+            self._count_time(work, now := max(now, work.since))
+            if self._watchers:
+                self._show_work(work, now)
 
     def note(self, programs: Iterable[Hashable], level: _Level, event: str, /, **fields: object) -> None:
         """For the runtime's log, and for those programs alone: a reason may quote a worker's output, or a request."""
@@ -251,14 +255,13 @@ class Observer:
         if variant.budgets[0].is_cpu:
             time.of_the_cores += seconds * variant.threads / self._cores
 
-    def _account(self, work: _Work, now: float) -> None:
-        self._count_time(work, now)
-        if self._watchers:
-            model = work.requests.name
-            fields: dict[str, str | float] = {"model": model, "step": work.step, "requests": work.members}
-            fields["threads"] = work.variant.threads
-            name = "paused" if work.is_paused else model
-            self._show(Span(work.variant.device, f"worker {work.lane}", name, work.since, now, fields))
+    def _show_work(self, work: _Work, now: float) -> None:
+        model, variant = work.requests.name, work.variant
+        fields: dict[str, str | float] = {"model": model, "step": work.step, "requests": work.members}
+        fields["threads"] = variant.threads
+        self._show(
+            Span(variant.device, f"worker {work.lane}", "paused" if work.is_paused else model, work.since, now, fields)
+        )
 
     def _show(self, span: Span, only: ObservedProgram | None = None) -> None:
         for watcher, program in self._watchers:

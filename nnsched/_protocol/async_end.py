@@ -42,7 +42,16 @@ class AsyncEnd:
         self.unread = False  # the child went without reading the last message
 
     def send(self, message: object, files: Sequence[HasDescriptor] = ()) -> None:
-        self._backlog.append((data := frame(message), files))
+        data: bytes | memoryview = frame(message)
+        if not self._backlog and not files:
+            try:
+                sent = self._socket.send(data, NO_SIGNAL)
+            except OSError:  # `_flush` meets it again
+                sent = 0
+            if sent == len(data):
+                return
+            data = memoryview(data)[sent:]
+        self._backlog.append((data, files))
         self.unsent_bytes += len(data)
         if len(self._backlog) == 1 and not self._flush():
             self._stalled.set()

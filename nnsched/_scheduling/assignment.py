@@ -51,10 +51,12 @@ class Assigner:
 
     def serve_at_once(self, execution: ScheduledExecution, now: float) -> bool:
         """For one of a single step, that has just come. If it would be the first to be served, it need not queue."""
-        flow = self._books.flow_for(execution, 0, execution.route.plan.steps[0].devices[0][0].device, now)
+        first = execution.route.plan.steps[0].first
+        assert first is not None
+        flow = self._books.flow_for(execution, 0, first.device, now)
         claim, head = flow.claims[0], ReadyStep(execution, flow, now, solo=False)
         account, budget = claim.account, claim.budgets[-1]
-        if account.waiting or len(flow.claims) > 1 or head.group is not None or claim.flow.needs.is_offline:
+        if account.waiting or len(flow.claims) > 1 or head.group is not None or first.holders.failure:
             return False
         # Its turn among those with no deadline is settled only as it joins them.
         if budget.moved or (account.level.accounts and not flow.is_timed):

@@ -187,7 +187,8 @@ class Books:
             self.touched[job.worker] = None
         if job.kill_after < math.inf:
             self._watch(job, now)
-        if state is not RUNNING:
+        # With no other job on its cores or waiting for them, there is nobody to give them to.
+        if state is not RUNNING and (job.account.floor.accounts or budgets[-1].moved):
             self.changed[budgets[-1]] = None
 
     def _enter(self, job: ScheduledJob) -> None:

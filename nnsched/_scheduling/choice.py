@@ -11,7 +11,7 @@ from nnsched._scheduling.books import Books
 from nnsched._scheduling.budget import Rank
 from nnsched._scheduling.flows import Claim, ReadyStep
 from nnsched._scheduling.plan import Variant
-from nnsched._scheduling.tuning import OFTEN, ROOM
+from nnsched._scheduling.tuning import LATELY, OFTEN, ROOM
 
 
 class Late(msgspec.Struct, frozen=True):
@@ -93,6 +93,8 @@ class Chooser:
             place = min(place, widths.narrowest_in_time(times, variants, given))
         while place > times.widest.get(variants[0], 0) and times[variants[place]].safe > spare:
             place -= 1
+        if times.core_seconds < LATELY:
+            return variants[place]
         other = widths.to_try(times, variants, place, min(given, spare), is_forced=place < unhurried)
         if other is None or other.threads > room:
             return variants[place]

@@ -232,8 +232,9 @@ class EndExecution(msgspec.Struct, Generic[Execution], frozen=True):
     cut_short: tuple[tuple[int, str, float], ...] = ()
 
 
-_OfExecutions = Submitted | FenceSignalled | Steered | Rerouted | Stopped | Closed
-_OfProcesses = JobEnded | Spared | WorkersChanged | ReplicaChanged | WorkerLost | ErrandStarted | ErrandEnded
-Event = _OfExecutions | _OfProcesses | TimePassed
+_OfExecutions = FenceSignalled | Steered | Rerouted | Stopped | Closed
+_OfProcesses = Spared | WorkersChanged | ReplicaChanged | WorkerLost | ErrandStarted | ErrandEnded
+RareEvent = _OfExecutions | _OfProcesses | TimePassed
+Event = Submitted | JobEnded | RareEvent
 _ForJobs = StartJob[Any] | Pause | Resume | AbortJob[Any] | RecallJob[Any] | KillWorker[Any]
 Command = _ForJobs | NeedWorker | NeedReplica[Any] | VariantFailed[Any] | Steer[Any] | Stranded[Any] | EndExecution[Any]

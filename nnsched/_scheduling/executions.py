@@ -59,7 +59,9 @@ class Executions:
             execution.arrival = replaced.arrival
         error = self._link(event) if event.producers or event.follows else None
         offers: list[admission.Offer] = []
-        if error := error or self._judge.refusal(execution, offers, self.now, replaced):
+        if not error and (request.deadline < math.inf or request.after_fence < math.inf):
+            error = self._judge.refusal(execution, offers, self.now, replaced)
+        if error:
             self.end(execution, error)
             return
         if execution.deadline < math.inf:

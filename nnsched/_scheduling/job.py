@@ -89,10 +89,15 @@ class ScheduledJob:
         """Add its time to the estimates. `start` and `end` are the worker's, and either may be unknown."""
         if not self.members or not (is_finished or self.aborted_after < math.inf):  # it was recalled, or has failed
             return
-        unread = max(0.0, (now if self.state is RUNNING else self.changed) - end)
+        seconds = self.spent
+        if self.state is RUNNING:
+            seconds += (end if end < now else now) - self.changed
+        elif end < self.changed:  # it had ended before it was paused
+            seconds -= self.changed - end
         # Its way to its worker counts as its own time, but not a hold-up there, which says nothing of the step.
-        held_up = max(0.0, start - self.started - TRIP) if self.changed == self.started else 0.0
-        seconds = max(0.0, self.elapsed(now) - unread - held_up)
+        if self.changed == self.started and start > self.started + TRIP:
+            seconds -= start - self.started - TRIP
+        seconds = max(0.0, seconds)
         if is_finished and self.members[0].execution.is_let_through and seconds * ROOM < self.estimate.safe:
             self.times.forget(list(self.times))  # requests were being refused on estimates that no longer hold
         self.times.add(

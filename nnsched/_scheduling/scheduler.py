@@ -37,7 +37,12 @@ class Scheduler:
         self._now, executions.now, executions.ends_left = now, now, ENDS_IN_A_TURN
         if executions.alarms.next <= now:
             executions.expire()
-        self._apply(event)
+        if isinstance(event, events.Submitted):
+            executions.submit(event)
+        elif isinstance(event, events.JobEnded):
+            self._job_ended(event)
+        else:
+            self._apply(event)
         if assigner.next_look <= now:
             assigner.look_again(now)
         self._settle()
@@ -78,12 +83,8 @@ class Scheduler:
         if lookahead.leaders or self._pauses.account.waiting:
             assigner.look_within_a_slice(now)
 
-    def _apply(self, event: events.Event) -> None:
+    def _apply(self, event: events.RareEvent) -> None:
         match event:
-            case events.Submitted():
-                self._executions.submit(event)
-            case events.JobEnded():
-                self._job_ended(event)
             case events.FenceSignalled() | events.Steered() | events.Rerouted() | events.Stopped():
                 if event.execution.live:
                     self._apply_to_execution(event)

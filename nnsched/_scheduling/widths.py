@@ -6,7 +6,7 @@ from nnsched._scheduling.accounts import STARVED
 from nnsched._scheduling.estimates import Times
 from nnsched._scheduling.flows import Claim, ReadyStep
 from nnsched._scheduling.plan import Variant, Widths
-from nnsched._scheduling.tuning import LATELY, OFTEN, ROOM, SAMPLES, SMALL_PART, TRIP
+from nnsched._scheduling.tuning import OFTEN, ROOM, SAMPLES, SMALL_PART, TRIP
 
 _RUNS_OF_A_TRY = 3  # the first in a new worker is slow, and an estimate needs two
 
@@ -34,7 +34,8 @@ def wanted(claim: Claim, head: ReadyStep, now: float) -> int:
         times = flow.times_in_a_batch(head)
     # A job cannot shrink once it has started, so those that are likely to come meanwhile count too.
     own = max(account.running + (claim.away + account.waiting or 1), int(account.usual_jobs + 1 - OFTEN))
-    own = min(own, workers_worth_having(times[widths[-1]].typical))
+    if own > 1:
+        own = min(own, workers_worth_having(times[widths[-1]].typical))
     jobs = own if account.precedence == STARVED else own + account.rivals(now)
     place = widest = times.widest.get(widths[0], 0)
     # Admission keeps a queue of deadlines short, so their number does not show how many are coming. Their load does.
@@ -56,11 +57,12 @@ def _can_run_at_once(variant: Variant, jobs: int) -> bool:
 
 
 def to_try(times: Times, widths: Widths, place: int, seconds: float, *, is_forced: bool) -> Variant | None:
-    """Now and then, a neighbour of the width that a job has been given. Only so are the widths measured.
+    """A neighbour of the width that a job has been given. Only so are the widths measured.
 
-    The width `is_forced` if the job would have been narrower but for its deadline.
+    It is for when jobs have had a core for `LATELY` since the last try. The width `is_forced` if the job would have
+    been narrower but for its deadline.
     """
-    if times.runs < SAMPLES or times.core_seconds < LATELY or not (is_forced or place == times.widest.get(widths[0])):
+    if times.runs < SAMPLES or not (is_forced or place == times.widest.get(widths[0])):
         return None
     narrower, wider = widths[place + 1 : place + 2], () if is_forced else widths[:place][-1:]
     for neighbour in *narrower, *wider:

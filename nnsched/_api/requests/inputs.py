@@ -1,9 +1,11 @@
 """Turns a request's inputs into values in shared memory."""
 
 import math
-from collections.abc import Iterable, Mapping
-from typing import Any
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Self
 
+import msgspec
 import numpy as np
 
 from nnsched._api.buffer import DeviceBuffer, state_of
@@ -18,21 +20,37 @@ from nnsched._graph import Shape, ValueInfo
 from nnsched._memory import values
 from nnsched._memory.allocator import Allocates
 from nnsched._terms import Terms
+from nnsched._wire import dtype_name
 
 _MAPPINGS = dict, Mapping  # the first is much faster to check
+
+
+class _Usual(msgspec.Struct, frozen=True):
+    """An array that needs no more checks: it has the input's dtype and rank, and `pick` finds `sizes` in its shape."""
+
+    dtype: np.dtype[Any]
+    dtype_name: str
+    rank: int | None
+    pick: Callable[[Shape], object]
+    sizes: object
+
+    @classmethod
+    def of(cls, info: ValueInfo) -> Self:
+        fixed = [axis for axis, size in enumerate(info.shape or ()) if isinstance(size, int)]
+        pick: Callable[[Any], object] = operator.itemgetter(*fixed) if fixed else operator.itemgetter(slice(0))
+        rank = None if info.shape is None else len(info.shape)
+        return cls(info.dtype, dtype_name(info.dtype), rank, pick, pick(info.shape or ()))
 
 
 class InputBinder:
     def __init__(self, model: ModelInfo, client: Client) -> None:
         self._model, self._client = model, client
-        self._checked: dict[str, tuple[object, Shape]] = {}  # for each input, a dtype and a shape that it takes
+        self._usual = {name: _Usual.of(info) for name, info in model.inputs.items() if info.is_numeric}
 
     def bind(
         self, inputs: Mapping[str, Any], terms: Terms, state: StateStream | None
     ) -> tuple[dict[str, Content], dict[str, PendingOutput]]:
         """The inputs that exist now, and those that other executions will give. Neither has those of the state."""
-        has_deadline = terms.deadline < math.inf or terms.after_fence < math.inf
-        memory = self._client.connection.allocator.for_requests(terms.priority, has_deadline=has_deadline)
         model, expected = self._model, self._model.inputs if state is None else state.given
         ready = {name: model.defaults[name] for name in model.variables} if model.variables and not state else {}
         if not isinstance(inputs, _MAPPINGS) or inputs.keys() != expected.keys():
@@ -40,16 +58,30 @@ class InputBinder:
             ready |= {name: model.defaults[name] for name in expected if name not in inputs}
             expected = {name: expected[name] for name in inputs}
         pending = {}
-        for name, info in expected.items():
-            item = inputs[name]
-            # Most requests are like the one before.
-            if type(item) is np.ndarray and (item.dtype, item.shape) == self._checked.get(name):
-                ready[name] = values.locate(item) or values.copy_in(item, info.dtype, memory)
-            elif isinstance(bound := self._bind_one(name, item, info, memory), PendingOutput):
-                pending[name] = bound
+        for name in expected:
+            item, usual = inputs[name], self._usual.get(name)
+            if not (
+                type(item) is np.ndarray
+                and usual is not None
+                and item.dtype == usual.dtype
+                and usual.rank in (item.ndim, None)
+                and usual.pick(item.shape) == usual.sizes
+            ):
+                if isinstance(bound := self._bind_one(name, item, expected[name], terms), PendingOutput):
+                    pending[name] = bound
+                else:
+                    ready[name] = bound
+            elif item.base is not None and (value := values.locate(item)):
+                ready[name] = value
+            elif item.nbytes <= values.INLINE_BYTES:
+                ready[name] = values.Inline(item.tobytes(), usual.dtype_name, item.shape)
             else:
-                ready[name] = bound
+                ready[name] = values.copy_in(item, usual.dtype, self._memory(terms))
         return ready, pending
+
+    def _memory(self, terms: Terms) -> Allocates:
+        has_deadline = terms.deadline < math.inf or terms.after_fence < math.inf
+        return self._client.connection.allocator.for_requests(terms.priority, has_deadline=has_deadline)
 
     def _check_names(self, inputs: object, expected: Mapping[str, ValueInfo]) -> None:
         model, advice = self._model, ""
@@ -66,8 +98,8 @@ class InputBinder:
             f"{model.name} takes a mapping with the inputs {_listed(expected)}; given {given}{advice}"
         )
 
-    def _bind_one(self, name: str, item: Any, info: ValueInfo, memory: Allocates) -> Content | PendingOutput:
-        subject = f"input {name!r} of {self._model.name}"
+    def _bind_one(self, name: str, item: Any, info: ValueInfo, terms: Terms) -> Content | PendingOutput:
+        subject, memory = f"input {name!r} of {self._model.name}", self._memory(terms)
         if isinstance(item, DeviceBuffer):
             (buffer := state_of(item)).check_role((self._model.number, False, name), subject, self._client)
             if not isinstance(content := buffer.current(f"{subject}, a device buffer,"), PendingOutput):
@@ -84,7 +116,6 @@ class InputBinder:
             return values.pack_in(conform.as_packable(item, info, subject), memory)
         array = conform.as_array(item, info.dtype, subject)
         conform.check_shape(array.shape, info, subject)
-        self._checked[name] = info.dtype, array.shape
         # A pool array may not be filled yet, so the worker converts it if that is needed.
         if value := values.locate(array):
             return value
