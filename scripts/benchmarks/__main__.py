@@ -12,6 +12,7 @@ from benchmarks import (
     gpu,
     harness,
     load,
+    one_request,
     overhead,
     planning,
     programs,
@@ -28,6 +29,7 @@ BENCHMARKS = {
     for group in (
         footprint,
         overhead,
+        one_request,
         decoding,
         sharing,
         programs,

@@ -53,7 +53,7 @@ async def _compare(name: str, path: Path, turn: Turn, initial: Arrays, *, tokens
             assert said == expected
     ratio = statistics.median(one / other for one, other in zip(ours[1:], theirs[1:], strict=True))
     detail = f"{statistics.median(ours[1:]):.1f} tokens a second against {statistics.median(theirs[1:]):.1f}"
-    report(f"{name}'s decode loop against plain ONNX Runtime", 100 * ratio, detail, at_least=95, unit="%")
+    report(f"{name}'s decode loop against plain ONNX Runtime", 100 * ratio, detail, at_least=97, unit="%")
 
 
 async def whisper_decoding() -> None:

@@ -72,7 +72,9 @@ def tokens(rows: int, length: int) -> dict[str, Any]:
     return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
 
 
-async def medians(calls: Mapping[str, Callable[[], Any]], *, rounds: int, repeats: int) -> dict[str, float]:
+async def medians(
+    calls: Mapping[str, Callable[[], Any]], *, rounds: int, repeats: int, pause: float = 0
+) -> dict[str, float]:
     """Median milliseconds for each call. They take turns, so that the machine's moods reach them all alike."""
     times: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(rounds):
@@ -80,6 +82,8 @@ async def medians(calls: Mapping[str, Callable[[], Any]], *, rounds: int, repeat
             # Lets the last one's threads stop spinning. The first three runs after it are not counted.
             await asyncio.sleep(0.1)
             for repeat in range(-3, repeats):
+                if pause:
+                    await asyncio.sleep(pause)
                 start = time.perf_counter()
                 if inspect.isawaitable(result := call()):
                     await result

@@ -14,7 +14,7 @@ import nnsched
 import processes
 import real_models
 from benchmarks import batchers, peers
-from benchmarks.harness import closed_loop, medians, open_loop, p99_ms, remark, report, tokens
+from benchmarks.harness import closed_loop, open_loop, p99_ms, remark, report, tokens
 from benchmarks.overhead import RELU
 from nnsched import Priority
 
@@ -85,28 +85,6 @@ async def timeouts() -> None:
         detail = f"median {statistics.median(lateness[phase]) * 1000:.2f} ms over {len(lateness[phase])}"
         report(f"p99 lateness of a timeout while {phase}", p99_ms(lateness[phase]), detail, at_most=5, unit=" ms")
     report("p99 event-loop lag meanwhile", p99_ms(lags), f"over {len(lags)} sleeps", at_most=5, unit=" ms")
-
-
-async def silero() -> None:
-    path = real_models.silero_vad()
-    sound = np.random.default_rng(0).standard_normal((1, 576), np.float32) / 10
-    inputs = {"input": sound, "state": np.zeros((2, 1, 128), np.float32), "sr": np.array(16000)}
-    sessions = {
-        "spinning": peers.session(path),
-        "not spinning": peers.session(path, spin=False),
-        "one thread": peers.session(path, 1),
-    }
-    calls = {name: functools.partial(asyncio.to_thread, each.run, None, inputs) for name, each in sessions.items()}
-    async with nnsched.Runtime(["onnxruntime"]) as runtime:
-        model, sampled = await runtime.compile(path), await runtime.compile(path, sample=inputs)
-        calls |= {"ours": lambda: model.run(inputs), "sampled": lambda: sampled.run(inputs)}
-        ms = await medians(calls | {"timed": lambda: sampled.run(inputs, timeout=1)}, rounds=30, repeats=300)
-    best = min(sessions, key=ms.__getitem__)
-    detail = f"{ms['ours'] * 1000:.0f} µs against {ms[best] * 1000:.0f}, {best}; OpenVINO cannot load it"
-    report("Silero VAD against to_thread", ms["ours"] / ms[best], detail, at_most=1)
-    remark(
-        f"compiled with a sample: {ms['sampled'] / ms[best]:.2f}x; with a timeout too: {ms['timed'] / ms[best]:.2f}x"
-    )
 
 
 async def batching() -> None:
@@ -213,4 +191,4 @@ async def idle() -> None:
     report("an idle runtime's part of a core", used * 10, "all its processes, over 10 s", at_most=1, unit="%")
 
 
-BENCHMARKS = overload, timeouts, silero, batching, texts, long_queue, idle
+BENCHMARKS = overload, timeouts, batching, texts, long_queue, idle

@@ -113,7 +113,7 @@ async def connected() -> None:
                             trips[runtime] += [(time.perf_counter() - start - engine) * 1000] * (repeat >= 0)
                 near, far = map(statistics.median, trips.values())
                 what = f"a connected request for {operation} of {size:,} bytes in a pool, over a local one"
-                report(what, far - near, f"a trip of {far:.3f} ms against {near:.3f}", at_most=0.25, unit=" ms")
+                report(what, far - near, f"a trip of {far:.3f} ms against {near:.3f}", at_most=0.1, unit=" ms")
 
 
 def _memory(*roots: int) -> float:
