@@ -10,9 +10,16 @@ def main() -> None:
 
         execute(sys.argv[2:])
 
-    from nnsched._cli.commands import app
+    asked = next(iter(sys.argv[1:]), None)
+    if asked in ("devices", "plan", "run") and "--help" not in sys.argv:
+        from nnsched._supervision.root import start_spare
+
+        start_spare()
+
+    from nnsched._cli.commands import add_large_commands, app
     from nnsched._errors import Error
 
+    add_large_commands(asked)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         app(prog_name="nnsched")

@@ -1,5 +1,6 @@
 """The commands, and how they print."""
 
+import importlib
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,14 +14,13 @@ import nnsched
 from nnsched import _cache
 from nnsched._api.blocking import BlockingRuntime
 from nnsched._cli import arrays, execute
-from nnsched._cli.load import load
-from nnsched._cli.serve import serve
-from nnsched._cli.status import status
 from nnsched._connection import PlanReport
 from nnsched._errors import InvalidRequestError
 from nnsched._graph import ValueInfo
 from nnsched._options import Preference
 from nnsched._text import format_table, printable, printable_json
+
+_LARGE_COMMANDS = "load", "serve", "status"  # each is a function in the module of its name
 
 app = typer.Typer(
     help="Run neural networks across devices, with deadlines and priorities.",
@@ -133,9 +133,12 @@ def run(
     print(format_table([("time", "ms"), *((name, f"{seconds * 1000:.2f}") for name, seconds in times)]))
 
 
-app.command()(load)
-app.command()(serve)
-app.command()(status)
+def add_large_commands(asked: str | None = None) -> None:
+    """Each imports as much as all the others do. So only the one that was `asked` for is added, or all for the help."""
+    known = {each.name or each.callback.__name__ for each in app.registered_commands if each.callback}
+    for name in [asked] if asked and asked in _LARGE_COMMANDS else [] if asked in known else _LARGE_COMMANDS:
+        if name not in known:
+            app.command()(getattr(importlib.import_module(f"nnsched._cli.{name}"), name))
 
 
 @app.command(

@@ -16,7 +16,7 @@ import numpy as np
 import processes
 import real_models
 from benchmarks import first_results
-from benchmarks.harness import remark, report
+from benchmarks.harness import remark, report, tokens
 from benchmarks.planning import MODELS, image
 
 SOUND = {"input": np.zeros((1, 576), np.float32), "state": np.zeros((2, 1, 128), np.float32), "sr": np.array(16000)}
@@ -32,6 +32,9 @@ _STARTS = {
     "warm": "in turn",
     "cold, side by side": "together",
 }
+_PLAIN_SCRIPT = (
+    "import sys, numpy, onnxruntime; onnxruntime.InferenceSession(sys.argv[1]).run(None, dict(numpy.load(sys.argv[2])))"
+)
 Models = Mapping[Path, dict[str, Any]]
 
 
@@ -119,6 +122,28 @@ async def five_small_models() -> None:
     _report_starts("five small models", {**_named("PP-OCR detection", "PP-OCR recognition"), **others}, {"cold": 1.4})
 
 
+async def command_line() -> None:
+    """Until the process has ended, which for a cold one is when it has written the cache."""
+    for name, path, inputs in (
+        ("Silero", real_models.silero_vad(), SOUND),
+        ("MiniLM", real_models.minilm(), tokens(1, 128)),
+    ):
+        times: dict[str, list[float]] = {"plain": [], "cold": [], "warm": []}
+        for _ in range(5):
+            with _folder_with({path: inputs}) as (folder, files):
+                script = [sys.executable, "-c", _PLAIN_SCRIPT, *files]
+                ours = [sys.executable, "-P", "-m", "nnsched", "run", files[0], "--input", files[1]]
+                for its, command in zip(times.values(), (script, ours, ours), strict=True):
+                    start = time.perf_counter()
+                    subprocess.run(
+                        command, env=os.environ | {"XDG_CACHE_HOME": str(folder)}, check=True, capture_output=True
+                    )
+                    its.append(time.perf_counter() - start)
+        plain, cold, warm = map(statistics.median, times.values())
+        detail = f"{warm:.2f} s against {plain:.2f}; cold, {cold:.2f}"
+        report(f"`nnsched run` of {name} against a plain script", warm / plain, detail, at_most=3)
+
+
 async def memory() -> None:
     _report_memory("five models", _named(*_FIVE), at_most=1.1)
 
@@ -132,4 +157,4 @@ async def language_model() -> None:
     remark("to its first result: " + ", ".join(f"{name} {its:.2f} s" for name, its in _seconds(models, 3).items()))
 
 
-BENCHMARKS = five_models, five_small_models, memory, language_model
+BENCHMARKS = five_models, five_small_models, command_line, memory, language_model

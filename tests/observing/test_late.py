@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 import nnsched
 from nnsched._api.settings import checked_settings
 from nnsched._cli import status
-from nnsched._cli.commands import app
+from nnsched._cli.commands import add_large_commands, app
 from nnsched._observing.misses import RecentMisses
 from nnsched._serve import allowance, rationed
 from tests.gates import Gate
@@ -26,6 +26,7 @@ async def test_a_miss_is_shown_with_who_was_ahead_but_no_label_after_its_program
     with ThreadedServer(checked_settings([nnsched.Device("simulated", ops=["Relu"], hold=gate.fence)])) as server:
 
         def shown(*options):
+            add_large_commands("status")
             return CliRunner().invoke(app, ["status", "--socket", str(server.path), "--late", *options]).stdout
 
         assert shown() == "No request has missed its deadline.\n"
