@@ -14,10 +14,11 @@ from nnsched._serve.inference import http2, turns
 from nnsched._serve.inference.exchange import status_of
 from nnsched._serve.inference.http2_frames import CONTINUATION, GO_AWAY, PREFACE, Code
 from nnsched._serve.inference.rpc_call import Call
+from nnsched._serve.inference.stock import Stock
 from nnsched._serve.inference.transfers import Transfers
 from tests.inference.direct import connection
 
-LIMIT, WINDOW = 1 << 20, 65535
+LIMIT, WIDE, WINDOW = 1 << 22, http2.WIDE_WINDOW, 65535
 FIELDS = {":method": "POST", ":path": "/echo", "content-type": "application/grpc", "te": "trailers"}
 BLOCK = hpack.Encoder().encode(FIELDS)
 
@@ -27,7 +28,7 @@ class Wire:
 
     def __init__(self):
         self.written, self.is_reading, self.bodies = b"", True, Transfers(LIMIT)
-        self.session = http2.Session(self.echo, set(), connection())
+        self.session = http2.Session(connection(), serve=self.echo, sessions=set(), unplaced=Stock(2 * WIDE))
         self.session.connection_made(self)
 
     async def echo(self, stream):
@@ -54,7 +55,7 @@ class Wire:
     async def send(self, *pieces):
         for piece in pieces:
             self.session.data_received(piece)
-        for _ in range(30):  # rounds of the loop, after which all that can go on has
+        for _ in range(100):  # rounds of the loop, after which all that can go on has
             await asyncio.sleep(0)
 
     def sent(self, kind, stream):
@@ -111,12 +112,43 @@ async def test_an_answer_keeps_within_both_windows_and_the_size_of_a_frame(wire)
     assert wire.status(1) == "0" and wire.sent(RESET, 1) == [bytes(4)]  # as its client has not ended it
 
 
-async def test_a_large_message_may_come_only_once_it_has_room(wire):
+async def test_the_rest_of_a_large_message_may_come_only_once_it_has_room(wire):
     with wire.bodies.stock.claim(connection(), wire.bodies.stock.capacity):
-        await wire.send(frame(HEADERS, 4, 1, BLOCK), data_frames(1, message(bytes(LIMIT))[:WINDOW]))
-        assert wire.sent(WINDOW_UPDATE, 1) == []
+        await wire.send(frame(HEADERS, 4, 1, BLOCK), data_frames(1, message(bytes(LIMIT))[:WIDE]))
+        assert wire.sent(WINDOW_UPDATE, 1) == [] and wire.session.unplaced.total > WIDE // 2
     await wire.send()
-    assert sum(map(int.from_bytes, wire.sent(WINDOW_UPDATE, 1))) >= LIMIT - WINDOW
+    assert wire.sent(WINDOW_UPDATE, 1) and not wire.session.unplaced.total and not wire.session.connection.closed
+
+
+async def test_a_client_that_sends_past_its_window_is_closed(wire):
+    with wire.bodies.stock.claim(connection(), wire.bodies.stock.capacity):
+        await wire.send(frame(HEADERS, 4, 1, BLOCK), data_frames(1, message(bytes(LIMIT))[: WIDE + 1]))
+    assert wire.sent(GO_AWAY, 0)[0][4:8] == Code.FLOW_CONTROL_ERROR.to_bytes(4) and wire.session.connection.closed
+
+
+async def test_many_calls_get_narrow_windows_and_a_client_that_ignores_them_is_closed(wire):
+    def window():
+        return int.from_bytes(wire.sent(SETTINGS, 0)[-1][-4:])
+
+    numbers, start = range(1, 11, 2), message(bytes(LIMIT))[:WIDE]
+    with wire.bodies.stock.claim(connection(), wire.bodies.stock.capacity):
+        await wire.send(*(frame(HEADERS, 4, number, BLOCK) for number in numbers[:-1]))
+        assert window() == WIDE
+        await wire.send(frame(HEADERS, 4, numbers[-1], BLOCK))
+        assert window() == WINDOW and not wire.session.connection.closed
+        await wire.send(*(data_frames(number, start) for number in numbers))
+        assert wire.session.connection.closed
+        await wire.send(*(frame(RESET, 0, number, bytes(4)) for number in numbers), frame(HEADERS, 4, 11, BLOCK))
+    assert (window(), wire.session.unplaced.total) == (WIDE, 0)
+
+
+async def test_the_same_bytes_are_other_headers_once_the_table_has_changed(wire):
+    newest, adds_one = b"\xbe", hpack.Encoder().encode({"other": "field"})
+    blocks = BLOCK, newest, newest, adds_one + b"\xbf", adds_one + b"\xbf", newest
+    wire.session.data_received(b"".join(frame(HEADERS, 4, 2 * at + 1, block) for at, block in enumerate(blocks)))
+    decoder = hpack.Decoder()
+    expected = [dict(decoder.decode(block, raw=True)) for block in blocks]
+    assert [each.headers for each in wire.session.streams.values()] == expected
 
 
 @pytest.mark.parametrize(
@@ -134,7 +166,7 @@ async def test_a_bad_message_fails_only_its_call(wire, data, status):
         (frame(DATA, 0, 1, bytes(16385)), Code.FRAME_SIZE_ERROR),
         (frame(SETTINGS, 0, 0, bytes(7)), Code.FRAME_SIZE_ERROR),
         (frame(SETTINGS, 0, 0, (5).to_bytes(2) + bytes(4)), Code.PROTOCOL_ERROR),
-        (frame(HEADERS, 4, 1, BLOCK) + data_frames(1, bytes(WINDOW + 1)), Code.FLOW_CONTROL_ERROR),
+        (frame(HEADERS, 5, 1, BLOCK) + frame(DATA, 0, 1, b"more"), Code.FLOW_CONTROL_ERROR),
         (frame(HEADERS, 4 | 8, 1, b"\x09" + BLOCK[:3]), Code.PROTOCOL_ERROR),
         (frame(HEADERS, 4, 2, BLOCK), Code.PROTOCOL_ERROR),
         (frame(HEADERS, 4, 1, b"\xff\x7f"), Code.COMPRESSION_ERROR),

@@ -1,8 +1,8 @@
 """The server's end of an HTTP/2 connection, as far as gRPC needs it.
 
 gRPC's own library would take a message in and send it out whole, on threads of its own, and could neither close one
-client's connection nor say how much it holds. Here a client sends only what there is room for, and every large message
-moves in pieces, which can wait for a more urgent request.
+client's connection nor say how much it holds. Here a client sends little more than there is room for, and every large
+message moves in pieces, which can wait for a more urgent request.
 """
 
 import asyncio
@@ -15,9 +15,13 @@ from nnsched._serve.inference import http2_frames as frames
 from nnsched._serve.inference import turns
 from nnsched._serve.inference.clients import Connection
 from nnsched._serve.inference.http2_frames import FIRST_WINDOW, WIDEST_WINDOW, Code, ProtocolError
+from nnsched._serve.inference.stock import Stock
 
 MOST_STREAMS = 1024
+# While a connection has few calls, each may send so much at once, which saves a picture a round trip.
+WIDE_WINDOW, _MOST_WIDE = 1 << 20, 4
 _MOST_HEADERS = 1 << 14  # bytes
+_NAMES_AN_ENTRY = 0x80
 # Of one connection, in one round of the loop. Headers count once more for so many of their bytes.
 _FRAMES_A_ROUND, _HEADER_BYTES_AS_A_FRAME = 64, 32
 
@@ -30,21 +34,31 @@ class Stream:
     def __init__(self, session: "Session", number: int, headers: dict[bytes, bytes]) -> None:
         self.connection, self.headers, self._session, self._number = session.connection, headers, session, number
         self.arrived, self.has_ended = bytearray(), False  # what its client has sent, and whether that is all
-        self._may_arrive = FIRST_WINDOW
+        self._granted = 0  # what it may send beyond our first window, less what it has sent
+        self._held = session.unplaced.claim(self.connection)
         self._credit = 0  # what we may send, beyond the first window, which its client can change at any time
         self._changed: asyncio.Event | None = None
         self._unsent: list[bytes | memoryview] = []
 
     async def more(self, ahead: int = 0) -> None:
         """Until more has `arrived`, or it `has_ended`. Its client may be so many bytes beyond a first window ahead."""
-        wanted, size = FIRST_WINDOW + ahead - len(self.arrived), len(self.arrived)
-        if self._may_arrive <= wanted // 2:
-            self._session.write(
-                frames.frame(frames.WINDOW_UPDATE, 0, self._number, (wanted - self._may_arrive).to_bytes(4))
-            )
-            self._may_arrive = wanted
+        size = len(self.arrived)
         while len(self.arrived) == size and not self.has_ended:
+            wanted, allowed = FIRST_WINDOW + ahead - size, self._session.own_first_window + self._granted
+            if allowed <= wanted // 2:
+                self._granted += wanted - allowed
+                self._session.write(frames.frame(frames.WINDOW_UPDATE, 0, self._number, (wanted - allowed).to_bytes(4)))
             await self._change()
+
+    def take(self, size: int) -> bytes:
+        """At most so many of the bytes that have arrived."""
+        taken = bytes(memoryview(self.arrived)[:size])
+        del self.arrived[:size]
+        self._count_held()
+        return taken
+
+    def drop(self) -> None:
+        self._held.release()
 
     def add_headers(self, fields: frames.Fields, *, is_last: bool = False) -> None:
         """They leave with the next `flush`."""
@@ -75,11 +89,12 @@ class Stream:
             self._unsent.clear()
 
     def take_data(self, flags: int, payload: memoryview) -> None:
-        self._may_arrive -= len(payload)
-        if self._may_arrive < 0 or self.has_ended:
+        self._granted -= len(payload)
+        if self._granted < -WIDE_WINDOW or self.has_ended:
             raise ProtocolError("a stream has had more than it was allowed", Code.FLOW_CONTROL_ERROR)
         self.arrived += frames.content_of(frames.DATA, flags, payload)
         self.has_ended = bool(flags & frames.END_STREAM)
+        self._count_held()
         self.wake()
 
     def take_credit(self, size: int) -> None:
@@ -91,22 +106,39 @@ class Stream:
             self._changed.set()
             self._changed = None
 
+    def _count_held(self) -> None:
+        """The limits on calls bound what fits a narrow window. There is no waiting for the rest, which has come."""
+        if (size := max(0, len(self.arrived) - FIRST_WINDOW)) != self._held.amount:
+            self._held.resize(size)
+            if (unplaced := self._session.unplaced).total > unplaced.capacity:
+                unplaced.greediest().close()
+
     async def _change(self) -> None:
         self._changed = self._changed or asyncio.Event()
         await self._changed.wait()
 
 
 class Session(asyncio.Protocol):
-    """It has a task `serve` each stream, and is in `sessions` while it is open."""
+    """It has a task `serve` each stream, and is in `sessions` while it is open.
+
+    `unplaced` counts the bytes that have arrived on wide windows, until they are taken.
+    """
 
     def __init__(
-        self, serve: Callable[[Stream], Coroutine[Any, Any, None]], sessions: set["Session"], connection: Connection
+        self,
+        connection: Connection,
+        *,
+        serve: Callable[[Stream], Coroutine[Any, Any, None]],
+        sessions: set["Session"],
+        unplaced: Stock,
     ) -> None:
-        self.connection, self._serve, self._sessions = connection, serve, sessions
+        self.connection, self._serve, self._sessions, self.unplaced = connection, serve, sessions, unplaced
+        self.own_first_window = WIDE_WINDOW
         self.streams: dict[int, Stream] = {}
         # What the client allows us: on the whole connection, on a new stream, and in one frame.
         self.window, self.first_window, self.frame_size = FIRST_WINDOW, FIRST_WINDOW, frames.FIRST_FRAME_SIZE
         self._decoder = hpack.Decoder(_MOST_HEADERS)
+        self._block, self._headers = b"", dict[bytes, bytes]()  # the latest
         self._unread, self._has_preface = memoryview(b""), False
         self._last_stream = self._uncredited = 0
         self._begun: tuple[int, int, bytes] | None = None  # the stream, flags and start of headers that go on
@@ -139,16 +171,17 @@ class Session(asyncio.Protocol):
     def connection_made(self, transport: Any) -> None:
         self._transport = transport
         self._sessions.add(self)
-        limits = (frames.MAX_CONCURRENT_STREAMS, MOST_STREAMS), (frames.MAX_HEADER_LIST_SIZE, _MOST_HEADERS)
-        settings = frames.frame(frames.SETTINGS, 0, 0, b"".join(frames.SETTING.pack(*each) for each in limits))
+        limits = {frames.MAX_CONCURRENT_STREAMS: MOST_STREAMS, frames.MAX_HEADER_LIST_SIZE: _MOST_HEADERS}
+        settings = frames.settings(limits | {frames.INITIAL_WINDOW_SIZE: WIDE_WINDOW})
         # Only the streams' windows bound what we hold. With a narrow one for all, those that wait would stop the rest.
         self.write(settings + frames.frame(frames.WINDOW_UPDATE, 0, 0, (WIDEST_WINDOW - FIRST_WINDOW).to_bytes(4)))
 
     def connection_lost(self, error: Exception | None) -> None:
         self._sessions.discard(self)
-        for task in *(each.task for each in self.streams.values()), self._backlog:
-            if task:
-                task.cancel()
+        for number in list(self.streams):
+            self._forget(number).task.cancel()
+        if self._backlog:
+            self._backlog.cancel()
 
     def pause_writing(self) -> None:
         self._is_clogged = True
@@ -220,7 +253,7 @@ class Session(asyncio.Protocol):
                 self.window += int.from_bytes(payload) & WIDEST_WINDOW
                 self._widened.set()
             case frames.RESET if stream:
-                self.streams.pop(number).task.cancel()
+                self._forget(number).task.cancel()
             case frames.PING if not flags & frames.ACK:
                 self.write(frames.frame(frames.PING, frames.ACK, 0, bytes(payload)))
             case frames.SETTINGS if not flags & frames.ACK:
@@ -257,15 +290,21 @@ class Session(asyncio.Protocol):
         self._begun = None if flags & frames.END_HEADERS else (number, first_flags, block)
         if self._begun:
             return 0
-        try:
-            headers: dict[bytes, bytes] = dict(self._decoder.decode(block, raw=True))
-        except hpack.HPACKError as error:
-            raise ProtocolError(str(error), Code.COMPRESSION_ERROR) from None
+        headers = self._decoded(block)
         if number > self._last_stream:
             self._open(number, headers)
         if first_flags & frames.END_STREAM and (stream := self.streams.get(number)):
             stream.take_data(frames.END_STREAM, memoryview(b""))
         return len(block)
+
+    def _decoded(self, block: bytes) -> dict[bytes, bytes]:
+        """Most calls repeat the one before, in bytes that each name an entry of the table, and so leave it as it is."""
+        if block != self._block or min(block, default=0) < _NAMES_AN_ENTRY:
+            try:
+                self._block, self._headers = block, dict(self._decoder.decode(block, raw=True))
+            except hpack.HPACKError as error:
+                raise ProtocolError(str(error), Code.COMPRESSION_ERROR) from None
+        return self._headers
 
     def _open(self, number: int, headers: dict[bytes, bytes]) -> None:
         if self._is_going or len(self.streams) >= MOST_STREAMS:
@@ -273,10 +312,24 @@ class Session(asyncio.Protocol):
             return
         self._last_stream, self.streams[number] = number, (stream := Stream(self, number, headers))
         stream.task = asyncio.get_running_loop().create_task(self._run(number, stream))
+        if len(self.streams) in (1, _MOST_WIDE + 1):
+            self._set_own_first_window(WIDE_WINDOW if len(self.streams) == 1 else FIRST_WINDOW)
+
+    def _set_own_first_window(self, size: int) -> None:
+        if size != self.own_first_window:
+            self.own_first_window = size
+            self.write(frames.settings({frames.INITIAL_WINDOW_SIZE: size}))
+            for stream in self.streams.values():
+                stream.wake()
+
+    def _forget(self, number: int) -> Stream:
+        (stream := self.streams.pop(number)).drop()
+        return stream
 
     async def _run(self, number: int, stream: Stream) -> None:
         try:
             await self._serve(stream)
         finally:
-            self.streams.pop(number, None)
+            if number in self.streams:
+                self._forget(number)
             del stream.task  # whose error would hold this frame, and so the stream and its data, in a cycle

@@ -42,6 +42,10 @@ def frame(kind: int, flags: int, stream: int, payload: bytes = b"") -> bytes:
     return head(kind, flags, stream, len(payload)) + payload
 
 
+def settings(values: dict[int, int]) -> bytes:
+    return frame(SETTINGS, 0, 0, b"".join(SETTING.pack(*each) for each in values.items()))
+
+
 def first_in(data: memoryview) -> tuple[int, int, int, memoryview] | None:
     """Its kind, flags, stream and payload, once all of it has come."""
     if len(data) < HEAD.size:

@@ -9,13 +9,15 @@ from aiohttp.http import HttpProcessingError
 from nnsched import InvalidRequestError
 from nnsched._serve.inference import compression
 from nnsched._serve.inference.stock import Claim
-from nnsched._serve.inference.transfers import SMALL, Parts, Transfers, check_size, cut, pieces
+from nnsched._serve.inference.transfers import PIECE, SMALL, Parts, Transfers, check_size, cut, pieces
 
 
 async def read(request: web.Request, bodies: Transfers, claim: Claim, limit: int) -> memoryview:
     """Unpacked."""
     coding, size = request.headers.get("Content-Encoding", "identity").strip().lower(), request.content_length
     check_size(size or 0, limit)
+    if coding == "identity" and size and size <= SMALL and request.content.is_eof():
+        return memoryview(request.content.read_nowait())
     chunks: AsyncIterator[bytes] = request.content.iter_any()
     if coding in compression.CODINGS:
         chunks, size = compression.unpacked(chunks, coding), None
@@ -39,12 +41,16 @@ async def send(
     if size <= SMALL:
         return web.Response(body=b"".join(parts), headers=headers)
     answers.hold(claim, max(size, claim.amount))
-    response = web.StreamResponse(headers=headers)
-    response.content_length = size
+    response: web.StreamResponse
     with answers.waiting_for_client(claim), contextlib.suppress(ConnectionError):
-        await response.prepare(request)
-        async for piece in pieces(parts):
-            await response.write(piece)
-            claim.connection.moved += len(piece)
+        if size < PIECE:  # which then leaves in one write with its headers
+            await (response := web.Response(body=b"".join(parts), headers=headers)).prepare(request)
+            claim.connection.moved += size
+        else:
+            response = web.StreamResponse(headers={**headers, "Content-Length": str(size)})
+            await response.prepare(request)
+            async for piece in pieces(parts):
+                await response.write(piece)
+                claim.connection.moved += len(piece)
         await response.write_eof()
     return response

@@ -25,6 +25,7 @@ from nnsched._serve.inference.stock import Claim, Stock
 from nnsched._serve.inference.transfers import Parts
 
 _MOST_CALLS, _MOST_IN_STREAMS, _SECONDS_TO_FINISH = 4096, 3072, 30
+_MOST_UNPLACED = 1 << 28  # bytes
 _INFERENCE = pb.DESCRIPTOR.services_by_name["GRPCInferenceService"]
 _PREFIX, _HEALTH = f"/{_INFERENCE.full_name}/", "/grpc.health.v1.Health/"
 # An orchestrator's probes have no token.
@@ -35,7 +36,9 @@ _PROBES = {f"{_PREFIX}ServerLive", f"{_PREFIX}ServerReady", f"{_HEALTH}Check", f
 async def serving(service: Service, address: Address) -> AsyncIterator[Address]:
     """Gives the address, with the port that it got."""
     sessions: set[http2.Session] = set()
-    speaker = functools.partial(http2.Session, _Routes(service).serve, sessions)
+    speaker = functools.partial(
+        http2.Session, serve=_Routes(service).serve, sessions=sessions, unplaced=Stock(_MOST_UNPLACED)
+    )
     listener = Listener(service.options, speaker, alpn="h2", seconds_idle=math.inf)
     try:
         async with listener.accepting(address) as bound:

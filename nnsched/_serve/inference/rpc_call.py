@@ -58,7 +58,7 @@ class Call:
         if len(self._stream.arrived) < _HEAD:
             with bodies.waiting_for_client(claim):
                 await self.has_message()
-        if len(head := self._take(_HEAD)) < _HEAD:
+        if len(head := self._stream.take(_HEAD)) < _HEAD:
             raise InvalidRequestError("the call has no message")
         is_compressed, size = head[0], int.from_bytes(head[1:])
         transfers.check_size(size, limit)
@@ -67,7 +67,7 @@ class Call:
                 raise RefusedError(Status.UNIMPLEMENTED, f"grpc-encoding is {coding!r:.100}; expected gzip or deflate")
             return await bodies.gather(compression.unpacked(self._chunks(size, claim), coding), claim, most=limit)
         if size <= min(SMALL, len(self._stream.arrived)):
-            return self._take(size)
+            return self._stream.take(size)
         return await bodies.gather(self._chunks(size, claim), claim, most=size)
 
     async def write(self, parts: Parts, *, is_last: bool = False) -> None:
@@ -99,17 +99,11 @@ class Call:
         self._stream.add_headers(((":status", "415"),), is_last=True)
         self._stream.flush()
 
-    def _take(self, size: int) -> bytes:
-        arrived = self._stream.arrived
-        taken = bytes(memoryview(arrived)[:size])
-        del arrived[:size]
-        return taken
-
     async def _chunks(self, size: int, claim: Claim) -> AsyncIterator[bytes]:
         stream = self._stream
         while size:
             if stream.arrived:
-                chunk = self._take(min(size, transfers.PIECE))
+                chunk = stream.take(min(size, transfers.PIECE))
                 size -= len(chunk)
                 yield chunk
             elif stream.has_ended:
