@@ -39,6 +39,11 @@ KEEPS_APART = [
         a = Expand(row, wide)  b = Expand(j, wide)  c = Unsqueeze(a, any)  d = Unsqueeze(b, any)
         i = Concat<axis = -1>(c, d)  y = GatherND(x, i)""",
     COUNT + "all = Mul(n, four)  k = Div(all, n)  f = Cast<to = 1>(k)  y = Div(x, f)",
+    COUNT + "t = Concat<axis = 0>(n, one)  heads = Tile(w, t)  a = Flatten<axis = 2>(x)  y = Mul(a, heads)",
+    "i = ArgMax<axis = 2>(x)  y = GatherElements<axis = 2>(x, i)",
+    """r = Concat<axis = 0>(one, two, one, one, zero, zero)  t = Concat<axis = 0>(any, two)  p = Reshape(r, t)
+        low = Mul(four, any)  b = Slice(p, any, low, zero, any)  c = Transpose(b)  pads = Reshape(c, any)
+        y = Pad(x, pads)""",
     "a = MatMul(x, w)  b = Add(a, v)  y = Softmax(b)",
     "t = Transpose<perm = [0, 2, 1]>(x)  y = MatMul(x, t)",
     "y = MatMul(w, x)",
@@ -80,6 +85,7 @@ MIXES = {
     NUMBERS_OF_ROWS + "i = Concat<axis = -1>(row, row)  y = GatherND(x, i)": "GatherND .* not known",
     NUMBERS_OF_ROWS + "i = Concat<axis = -1>(row, best)  y = GatherND(flat, i)": "GatherND .* not known",
     NUMBERS_OF_ROWS + "late = Range(second, n, second)  y = Gather(x, late)": "uses the number of rows",
+    NUMBERS_OF_ROWS + "y = GatherElements<axis = 1>(flat, best)": "GatherElements .* not known",
     "y = Softmax<axis = 0>(x)": "Softmax .* affect each other",
     "m = ReduceMax(x)  y = Sub(x, m)": "ReduceMax .* affect each other",
     "m = ReduceMean<axes = [0]>(x)  y = Sub(x, m)": "affect each other",
@@ -110,8 +116,8 @@ MIXES = {
 }
 
 
-def model_of(body, signature="float[N,4,4] x"):
-    proto = parse(f"({signature}) => (float[] y) {{ {body} }}", yes=True, **WEIGHTS)
+def model_of(body, signature="float[N,4,4] x", opset=17):
+    proto = parse(f"({signature}) => (float[] y) {{ {body} }}", opset=opset, yes=True, **WEIGHTS)
     proto.graph.output[0].ClearField("type")
     return proto
 
@@ -151,3 +157,27 @@ def test_reduced_precision_allows_one_scale_for_the_batch():
 def test_no_step_is_batched_across_the_numbers_of_the_rows():
     found = by_rows(model_of(NUMBERS_OF_ROWS + "i = Concat<axis = -1>(row, best)  y = GatherND(x, i)"))
     assert found == {"x", "m", "best", "y"}
+
+
+def test_a_free_length_is_followed_through_reshapes():
+    """As in GPT-2, which then picks each text's last token."""
+    body = """s = Shape(x)  n = Gather(s, first)  length = Gather(s, one)  r = Range(first, n, second)
+        flat = Flatten<axis = 2>(x)  a = MatMul(flat, w)  t = Concat<axis = 0>(any, length, four)  b = Reshape(a, t)
+        c = Add(b, x)  all = Flatten<axis = 2>(c)  m = ReduceMax<axes = [2], keepdims = 0>(c)
+        best = ArgMax<axis = 1, keepdims = 0>(m)  start = Mul(r, length)  i = Add(best, start)  y = Gather(all, i)"""
+    assert "y" in by_rows(model_of(body, "float[N,S,4] x"))
+    with_positions = body.replace("c = Add(b, x)", "p = Slice(w, zero, length, zero)  c = Add(b, p)")
+    assert "y" in by_rows(model_of(with_positions, "float[N,S,4] x"))
+    with pytest.raises(InvalidRequestError, match="affect each other"):
+        by_rows(
+            model_of(body.replace("ArgMax<axis = 1, keepdims = 0>(m)", "Identity(z)"), "float[N,S,4] x, int64[N] z")
+        )
+
+
+def test_attention_and_rotary_embedding():
+    body = (
+        "q = Unsqueeze(x, one)  c = Slice(x, zero, two, two)  k = RotaryEmbedding(q, c, c)  y = Attention(q, k, q, {})"
+    )
+    assert "y" in by_rows(model_of(body.format("q"), opset=23))
+    with pytest.raises(InvalidRequestError, match="Attention .* affect each other"):  # its rows would meet the heads
+        by_rows(model_of(body.format("x"), opset=23))

@@ -158,6 +158,17 @@ def _recurrent(call: Call) -> Pattern:
     return Pattern([sequence, [], [], [], [0], state, state], [result, state, state], broadcasts=False)
 
 
+def _attention(call: Call) -> Pattern:
+    # The mask is broadcast from the right, against four axes.
+    mask = [0] if len(call.ranks) > 3 and call.rank(3) == 4 else []
+    return Pattern([[0], [0], [0], mask, [0], [0], [0]], [[0]] * call.outputs)
+
+
+def _rotary_embedding(call: Call) -> Pattern:
+    angles = [] if any(call.given[3:]) else [0]  # with positions, they are a table for all rows
+    return Pattern([[0], angles, angles, [0]], [[0]], broadcasts=False)
+
+
 def _each(names: str, rule: Callable[[Call], Pattern]) -> dict[str, Callable[[Call], Pattern]]:
     return dict.fromkeys(names.split(), rule)
 
@@ -192,7 +203,7 @@ RULES: dict[str, Callable[[Call], Pattern]] = {
     **_each("LayerNormalization RMSNormalization SimplifiedLayerNormalization", _from_axis_on),
     **_each("LpNormalization TopK", lambda call: _across(call, [call.axis(-1)])),
     **_each("MatMul MatMulInteger", _matmul),
-    "Attention": _by_first_axis(0, 1, 2),
+    "Attention": _attention,
     "Concat": lambda call: _across(call, [call.axis(0)], len(call.ranks)),
     "CumSum": lambda call: _across(call, call.axes(1) or ()),
     "Einsum": _einsum,
@@ -202,6 +213,7 @@ RULES: dict[str, Callable[[Call], Pattern]] = {
     "GridSample": _by_first_axis(0, 1),
     "Pad": _pad,
     "QLinearMatMul": lambda call: _matmul(call, 3),
+    "RotaryEmbedding": _rotary_embedding,
     "Slice": _slice,
     "Split": lambda call: _across(call, [call.axis(0)]),
     "Squeeze": _squeeze,

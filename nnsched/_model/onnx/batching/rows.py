@@ -9,20 +9,18 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-from onnx import NodeProto, TensorProto, helper, numpy_helper
+from onnx import NodeProto, helper
 
 from nnsched._errors import InvalidRequestError
 from nnsched._graph import Operation, format_shape
-from nnsched._model.onnx import types
 from nnsched._model.onnx.batching import sizes
 from nnsched._model.onnx.batching.axes import RULES, Call, Pattern, UnclearError
 from nnsched._model.onnx.batching.positions import Positions
-from nnsched._model.onnx.batching.sizes import BATCH, ROWS, Size, Small
+from nnsched._model.onnx.batching.shapes import Dims, Shapes
+from nnsched._model.onnx.batching.sizes import BATCH, ROWS, Size
 from nnsched._model.onnx.model import OnnxModel
 from nnsched._model.onnx.walk import reads
 
-Dims = Sequence[int | str | None]
 # The inputs whose values, and not only their shapes, decide the size of the result.
 _SIZING_INPUTS = {
     **dict.fromkeys(["ConstantOfShape", "NonMaxSuppression", "NonZero", "Range", "Unique"], slice(None)),
@@ -53,19 +51,11 @@ def values_by_rows(model: OnnxModel, *, reduced_precision: bool) -> set[str]:
 
 class _Tracer:
     def __init__(self, model: OnnxModel, reduced_precision: bool) -> None:
-        self.axes: dict[str, int] = {}
         self.lost: set[str] = set()  # downstream of a fault
         self.reasons: dict[str, str] = {}  # the first of each kind
         self._model, self._reduced_precision = model, reduced_precision
-        self._shapes = types.named_shapes(
-            [proto for protos in model.protos for proto in protos], model.input_protos, model.weights, model.opsets
-        )
-        self._small: dict[str, Small] = {
-            name: numpy_helper.to_array(tensor).astype(object)
-            for name, tensor in model.weights.items()
-            if math.prod(tensor.dims) <= sizes.LARGEST and tensor.data_location != TensorProto.EXTERNAL
-        }
-        self._lengths: dict[str, Size] = {}  # of the axes in `axes`
+        self._shapes = Shapes(model)
+        self.axes, self._lengths, self._small = self._shapes.axes, self._shapes.lengths, self._shapes.small
         self.positions = Positions(self._small, self._lengths)
         self._from_data = set(model.graph.inputs)
         self._input_dims = {dim for info in model.inputs() for dim in info.shape or () if isinstance(dim, str)}
@@ -101,14 +91,14 @@ class _Tracer:
     def _follow(self, kind: str, node: NodeProto, read: list[str], operation: Operation) -> None:
         attributes = {each.name: helper.get_attribute_value(each) for each in node.attribute}
         if kind in ("Shape", "Size"):
-            self._measure(kind, node, attributes)
+            self._shapes.measure(kind, node, attributes)
             return
         known = [self._small[name] for name in node.input if name in self._small]
         if len(known) == len(read) and (result := sizes.evaluate(kind, known, attributes)) is not None:
             self._small[node.output[0]] = result
             return
 
-        ranks = [None if (dims := self._dims(name)) is None else len(dims) for name in node.input]
+        ranks = [None if (dims := self._shapes.dims(name)) is None else len(dims) for name in node.input]
         values = [sizes.roughly(self._small[name]) if name in self._small else None for name in node.input]
         call = Call(attributes, ranks, values, list(map(bool, node.input)), len(node.output), self._model.opsets[""])
         is_counted = any(sizes.counts_rows(self._small.get(name)) for name in read)
@@ -117,20 +107,27 @@ class _Tracer:
         elif kind in ("Gather", "GatherND") and self._picks_own_rows(kind, node, call):
             return
         elif not is_counted and self.axes.keys().isdisjoint(read):
-            self._note_other_sizes(node)
+            self._shapes.note_other_sizes(node)
+            with contextlib.suppress(UnclearError, ArithmeticError):
+                if kind in RULES:
+                    self._shapes.carry_sizes(node, RULES[kind](call))
+                if kind == "Slice":
+                    self._shapes.note_slice(node)
         elif special := getattr(self, f"_through_{kind}", None):
             self.axes[node.output[0]], self._lengths[node.output[0]] = special(node, call)
         elif is_counted:
             raise _MixedError("rows", "uses the number of rows")
         elif kind in RULES:
             # The scale and zero point of a dynamic quantisation have no rows.
-            self._carry(node, RULES[kind](call), node.output[: 1 if kind == "DynamicQuantizeLinear" else None])
+            pattern = RULES[kind](call)
+            self._carry(node, pattern, node.output[: 1 if kind == "DynamicQuantizeLinear" else None])
+            self._shapes.carry_sizes(node, pattern)
         else:
             raise UnclearError
 
         if kind in ("ArgMax", "ArgMin") and ranks[0]:
-            self.positions.limit(node.output[0], self._sizes(node.input[0])[call.axis(0)])
-        is_column = any(tuple(self._dims(name) or ())[-1:] == (1,) for name in node.input[:1])
+            self.positions.limit(node.output[0], self._shapes.sizes(node.input[0])[call.axis(0)])
+        is_column = any(tuple(self._shapes.dims(name) or ())[-1:] == (1,) for name in node.input[:1])
         self.positions.follow(kind, node.input, node.output, call, is_column=is_column)
 
     def _counts_from_zero(self, node: NodeProto) -> bool:
@@ -145,7 +142,8 @@ class _Tracer:
             self._from_data.add(name)  # so that it sets no size
         else:
             self.positions.limit(name, count)
-            self._note_other_sizes(node)
+            self._shapes.note_equals(name, [count])
+            self._shapes.note_other_sizes(node)
 
     def _picks_own_rows(self, kind: str, node: NodeProto, call: Call) -> bool:
         """If so, it notes where the result has them."""
@@ -162,39 +160,6 @@ class _Tracer:
         self._lengths[node.output[0]] = self._lengths[indices]
         return True
 
-    def _dims(self, name: str) -> Dims | None:
-        if not name or name in self._small:
-            return self._small[name].shape if name else ()
-        if name not in self._shapes and name in self._model.types:
-            return types.value_info(name, self._model.types[name]).shape
-        return self._shapes.get(name)
-
-    def _sizes(self, name: str) -> list[Size]:
-        if (dims := self._dims(name)) is None:
-            raise UnclearError
-        shape: list[Size] = [
-            dim if isinstance(dim, int) else sizes.named(f"{axis} of {name}" if dim in (None, "", "?") else str(dim))
-            for axis, dim in enumerate(dims)
-        ]
-        if name in self.axes:
-            shape[self.axes[name]] = self._lengths[name]
-        return shape
-
-    def _measure(self, kind: str, node: NodeProto, attributes: dict[str, Any]) -> None:
-        name = node.input[0]
-        if kind == "Size":
-            size = sizes.multiply(self._lengths.get(name, 1), sizes.unknown())
-            self._small[node.output[0]] = np.array(size, object)
-        elif name in self.axes or self._dims(name) is not None:
-            shape = self._sizes(name)[attributes.get("start") : attributes.get("end")]
-            self._small[node.output[0]] = np.array(shape, object)
-
-    def _note_other_sizes(self, node: NodeProto) -> None:
-        for name in filter(None, node.output):
-            fixed = [dim for dim in self._dims(name) or () if isinstance(dim, int)]
-            if tuple(fixed) == self._dims(name) and math.prod(fixed) <= sizes.LARGEST:
-                self._small[name] = np.array([sizes.unknown() for _ in range(math.prod(fixed))], object).reshape(fixed)
-
     def _carry(self, node: NodeProto, pattern: Pattern, outputs: Sequence[str]) -> None:
         def padded(labels: Sequence[Any], index: int) -> Any:
             return labels[index] if index < len(labels) else None
@@ -208,14 +173,16 @@ class _Tracer:
             for axis in (axis for axis, each in enumerate(labels) if each == label and axis != self.axes.get(name)):
                 if name in self.axes or not pattern.broadcasts or not self._may_be_one(name, axis):
                     raise _MixedError("rows", "treats the rows differently by their position")
-        # If the inputs differ in that length, the operation fails on any batch.
-        length = next(self._lengths[name] for name, _ in labelled if name in self.axes)
+        # If the inputs differ in that length, any other operation fails on a batch.
+        length, *lengths = (self._lengths[name] for name, _ in labelled if name in self.axes)
+        if node.op_type == "GatherElements" and lengths != [length]:
+            raise UnclearError
         for name, labels in results:
             self.axes[name], self._lengths[name] = labels.index(label), length
 
     def _may_be_one(self, name: str, axis: int) -> bool:
         # Where inference has lost a size, any other than 1 would not fit a varying number of rows.
-        dim = (self._dims(name) or [None] * (axis + 1))[axis]
+        dim = (self._shapes.dims(name) or [None] * (axis + 1))[axis]
         return dim == 1 if isinstance(dim, int) else dim not in self._input_dims
 
     # Each of these gives the axis of the result that has the rows, and its length.
@@ -225,34 +192,22 @@ class _Tracer:
         if target[axis : axis + 1] == [0] and not call.attributes.get("allowzero"):
             target[axis] = BATCH
         place = _only(target, BATCH if BATCH in target else -1)
-        inferred = self._dims(node.output[0]) or [None] * len(target)
+        inferred = self._shapes.dims(node.output[0]) or [None] * len(target)
         after = [
             size if isinstance(size, int) and size > 0 else dim for size, dim in zip(target, inferred, strict=True)
         ]
-        before = _product((self._dims(node.input[0]) or [None] * axis)[:axis])
+        before = _product((self._shapes.dims(node.input[0]) or [None] * axis)[:axis])
         # The rows stay whole if as many elements come before them as did.
         if before is None or before != _product(after[:place]):
             raise UnclearError
-        if sizes.has_rows(length := self._small[node.input[1]].flat[place]):
-            return place, length
-        return place, self._length_left(node, place)
-
-    def _length_left(self, node: NodeProto, place: int) -> Any:
-        """For the size that a Reshape leaves open."""
-        given = list(self._small[node.input[1]].flat)
-        with contextlib.suppress(UnclearError, ValueError):
-            old = self._sizes(node.input[0])
-            others = [old[axis] if size == 0 else size for axis, size in enumerate(given) if axis != place]
-            if -1 not in others:
-                return sizes.divide(sizes.product(old), sizes.product(others))
-        return sizes.multiply(ROWS, sizes.unknown())
+        return place, self._shapes.reshape(node, place, copies_zeros=not call.attributes.get("allowzero"))
 
     def _through_Flatten(self, node: NodeProto, call: Call) -> tuple[int, Size]:
         if self._rows_of(node) or call.attributes.get("axis", 1) in (0, -(call.ranks[0] or 0)):
             raise UnclearError
         if call.ranks[0] is None:
             return 0, sizes.multiply(ROWS, sizes.unknown())
-        return 0, sizes.product(self._sizes(node.input[0])[: call.attributes.get("axis", 1)])
+        return 0, sizes.product(self._shapes.sizes(node.input[0])[: call.attributes.get("axis", 1)])
 
     def _through_ConstantOfShape(self, node: NodeProto, call: Call) -> tuple[int, Size]:
         place = _only(call.numbers("shape", 0) or [], BATCH)
@@ -274,9 +229,10 @@ class _Tracer:
     def _through_Tile(self, node: NodeProto, call: Call) -> tuple[int, Size]:
         repeats = call.numbers("repeats", 1) or []
         if node.input[0] not in self.axes:
-            if (self._dims(node.input[0]) or repeats)[place := _only(repeats, BATCH)] == 1:
-                return place, self._count_in(node.input[1])
-        elif repeats[axis := self._rows_of(node)] == 1 and BATCH not in repeats:
+            # Each row gets whole copies.
+            place = _only(repeats, BATCH)
+            return place, sizes.multiply(self._count_in(node.input[1]), self._shapes.sizes(node.input[0])[place])
+        if repeats[axis := self._rows_of(node)] == 1 and BATCH not in repeats:
             return axis, self._lengths[node.input[0]]
         raise UnclearError
 

@@ -40,12 +40,12 @@ class Product:
 
 
 Size = int | Product
-_ROWS, _serials = "rows", itertools.count()
+_ROWS, _SIZE, _serials = "rows", "size of ", itertools.count()
 ROWS = Product(1, (_ROWS,))
 
 
 def named(name: str) -> Product:
-    return Product(1, (f"size {name}",))
+    return Product(1, (_SIZE + name,))
 
 
 def unknown() -> Product:
@@ -55,6 +55,11 @@ def unknown() -> Product:
 
 def has_rows(element: object) -> bool:
     return isinstance(element, Product) and _ROWS in element.names
+
+
+def is_length(element: object) -> bool:
+    """Whether it is made of the sizes of axes, and so cannot be a code such as -1."""
+    return isinstance(element, Product) and all(name.startswith(_SIZE) for name in element.names)
 
 
 def counts_rows(value: Small | None) -> bool:
@@ -143,9 +148,9 @@ def _cast(value: Small, to: int, **_: Any) -> Small:
     return whole
 
 
-def _slice(value: Small, starts: Any, ends: Any, axes: Any = None, steps: Any = (1,)) -> Small:
-    (_,), (start,), (end,), (step,) = value.shape, starts, ends, steps
-    return value[start:end:step]
+def _slice(value: Small, starts: Any, ends: Any, axes: Any = (0,), steps: Any = (1,)) -> Small:
+    (axis,), (start,), (end,), (step,) = axes, starts, ends, steps
+    return np.take(value, range(value.shape[axis])[start:end:step], axis)
 
 
 def _fill(shape: Small, value: TensorProto | None = None) -> Small:
