@@ -19,7 +19,9 @@ _LIKELY_OVERHEAD = 128
 def gather(head: ReadyStep, variant: Variant, now: float) -> list[ReadyStep]:
     """`head`, and as many of its kind as can join it at no cost to a deadline."""
     members, rows, flow = [], 0, head.flow
-    for ready in _companions(head, variant):
+    if len(groups := flow.groups_like(head)) < 2 and len(flow.queue.items) < 2:
+        return [head]
+    for ready in _companions(head, groups, variant):
         rows += ready.size.rows
         if rows > flow.needs.max_rows:
             break
@@ -47,13 +49,16 @@ def gather(head: ReadyStep, variant: Variant, now: float) -> list[ReadyStep]:
     return members[:best]
 
 
-def _companions(head: ReadyStep, variant: Variant) -> Iterator[ReadyStep]:
+def _companions(head: ReadyStep, groups: list[Group], variant: Variant) -> Iterator[ReadyStep]:
     """Those that are worth joining it, most urgent first. It is itself the first, so no length is passed over."""
-    groups = head.flow.groups_like(head)
     grades = _grades_to_join(head, groups, variant) if head.size.lengths else [()]
     for group in groups:
         heaps = [group[grade] for grade in grades if grade in group]
-        yield from heapq.merge(*heaps, key=lambda ready: (ready.execution.urgency[1], ready.execution.arrival))
+        yield from heaps[0] if len(heaps) == 1 else heapq.merge(*heaps, key=_rank)
+
+
+def _rank(ready: ReadyStep) -> tuple[float, int]:
+    return ready.execution.urgency[1], ready.execution.arrival
 
 
 def _grades_to_join(head: ReadyStep, groups: list[Group], variant: Variant) -> list[Lengths]:

@@ -132,7 +132,8 @@ class Flow:
             self._count(self.claims, self.jobs, now, is_waiting=True)
             self._count(old, -self.jobs, now, is_waiting=False)
 
-    def add(self, ready: ReadyStep, now: float) -> None:
+    def add(self, ready: ReadyStep, now: float) -> bool:
+        """Whether that changes what it claims. Most steps of a batch only join one that is waiting already."""
         if not self.jobs:
             self.busy_since = self.last_start = now
         self.last_arrival, rank = now, (ready.execution.urgency[1], ready.execution.arrival)
@@ -142,8 +143,10 @@ class Flow:
             group = self._groups.get(ready.group) or self._groups.setdefault(ready.group, Group())
             group.add(ready, rank)
             more = self._change_rows(ready.size.band, ready.size.rows)
-        self.jobs += more
-        self._count(self.claims, more, now, is_waiting=True)
+        if more:
+            self.jobs += more
+            self._count(self.claims, more, now, is_waiting=True)
+        return bool(more) or self.queue.entries[0][2] is ready
 
     def remove(self, ready: ReadyStep, now: float) -> None:
         self.queue.discard(ready)
@@ -154,8 +157,9 @@ class Flow:
             more = self._change_rows(ready.size.band, -ready.size.rows)
             if not group:
                 del self._groups[ready.group]
-        self.jobs += more
-        self._count(self.claims, more, now, is_waiting=self.jobs > 0)
+        if more:
+            self.jobs += more
+            self._count(self.claims, more, now, is_waiting=self.jobs > 0)
 
     def groups_like(self, ready: ReadyStep) -> list[Group]:
         """Those that it could share a job with: its own, and then the one whose steps have no deadline."""
