@@ -29,12 +29,15 @@ def check_text(text: str | None) -> None:
     require(text is None or len(text) <= _LONGEST_TEXT, "a name or a label is too long")
 
 
-def check_times(request: Terms, *durations: float) -> None:
-    now = time.monotonic()
+def check_times(request: Terms) -> None:
+    now, deadline = time.monotonic(), request.deadline
     require(0 <= request.submitted <= now + 1, "its clock is not the server's")
-    require(request.deadline < now + _FARTHEST or request.deadline == math.inf, "a deadline is out of range")
-    require(all(0 <= each < _FARTHEST or each == math.inf for each in durations), "a timeout is out of range")
-    check_text(request.label)
+    require(deadline < now + _FARTHEST or deadline == math.inf, "a deadline is out of range")
+    for duration in request.after_fence, request.loop_timeout:
+        if duration != math.inf:
+            require(0 <= duration < _FARTHEST, "a timeout is out of range")
+    if request.label is not None:
+        check_text(request.label)
 
 
 def check_not_lost(value: DeviceValue, subject: str) -> None:

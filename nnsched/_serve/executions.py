@@ -17,7 +17,6 @@ from nnsched._protocol.link import Link
 from nnsched._serve.checks import ModelChecks, check_times, require
 from nnsched._serve.device_memory import Claim, DeviceMemory
 from nnsched._serve.limits import Limits
-from nnsched._terms import Terms
 
 _BITS = 48  # of a program's own numbers. Its number in the server goes above them.
 LARGEST_MESSAGE = 1 << 21  # bytes; with more for each input of its models, as a small one travels in the message
@@ -96,15 +95,26 @@ class ProgramExecutions:
 
     def submit(self, message: to_server.Submit) -> None:
         number = message.execution
-        info = Terms(message.submitted, message.priority, message.deadline, message.label)
         require(0 <= number < 1 << _BITS and number not in self._live, "an execution is misnumbered")
         require(len(self._loans.lent) < self._most_loans + _LOANS_ON_THEIR_WAY, "it gives back no receipts")
-        check_times(info, message.after_fence, message.loop_timeout)
+        request = Request(
+            message.submitted,
+            message.priority,
+            message.deadline,
+            message.label,
+            message.after_fence,
+            message.loop_timeout,
+            message.is_deadline_fixed,
+            held_up=max(0.0, time.monotonic() - message.submitted),
+            execution=self._base + number,
+            fences=message.fences,
+        )
+        check_times(request)
         live = self._live[number] = _Live(self, number, self.models[message.model], message.fences)
         try:
-            request = self._request(message, live)
+            self._complete(request, message, live)
         except Error as error:
-            self._connection.count_unsent(message.model, info, error)
+            self._connection.count_unsent(message.model, request, error)
             live.ended(error.with_traceback(None))
         else:
             self._connection.submit(message.model, request, live)
@@ -163,9 +173,10 @@ class ProgramExecutions:
             fault = None if outcome is live.stopped_by else to_server.Fault.of(outcome)
             self.link.send(to_server.Failed(number, fault))
 
-    def _request(self, message: to_server.Submit, live: _Live) -> Request:
+    def _complete(self, request: Request, message: to_server.Submit, live: _Live) -> None:
         # Borrowed first, so that it goes back whatever follows.
         inputs, model = self._loans.borrow_all(message.inputs), live.model
+        request.inputs = inputs
         if self.refusal:
             raise ClosedError(self.refusal)
         if len(self._live) > self._limits.requests:
@@ -174,26 +185,16 @@ class ProgramExecutions:
             raise ResourceExhaustedError(f"the server allows a program to hold {self._most_loans} results and states")
         if self.bytes_unheard > self._limits.memory:
             raise ResourceExhaustedError(f"the program has yet to read over {self._limits.memory} bytes of results")
-        request = Request(
-            execution=self._base + message.execution,
-            submitted=message.submitted,
-            priority=message.priority,
-            deadline=message.deadline,
-            inputs=inputs,
-            after_fence=message.after_fence,
-            loop_timeout=message.loop_timeout,
-            fences=message.fences,
-            replaces=self._base + message.replaces if message.replaces in self._live else None,
-            held_up=max(0.0, time.monotonic() - message.submitted),
-            label=message.label,
-            is_deadline_fixed=message.is_deadline_fixed,
-        )
+        if message.replaces in self._live:
+            request.replaces = self._base + message.replaces
         require(message.replaces != message.execution and message.fences >= 0, "a request waits for itself")
         if message.producers:
             self._wait_for_producers(request, message, model)
         model.check_inputs(inputs)
         if message.targets:
             request.targets = self._checked_targets(message.targets, live)
+        if message.stream is None and len(inputs) == len(model.inputs) and not request.pending:
+            return
         given = [*inputs, *(request.pending or ())]
         if message.stream is not None:
             stream: _Stream = self._loans.lent[message.stream]
@@ -202,7 +203,6 @@ class ProgramExecutions:
         live.lacking = frozenset(model.inputs.keys() - given)
         require(len(given) + len(live.lacking) == len(model.inputs), "an input is given twice")
         require(message.fences or not live.lacking, "a request lacks inputs")
-        return request
 
     def _checked_targets(self, targets: Mapping[str, Target], live: _Live) -> dict[str, Target]:
         checked, live.claims = dict(targets), {}

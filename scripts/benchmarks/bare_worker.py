@@ -30,7 +30,7 @@ def _views(file: int, arrays: list[Any]) -> list[Any]:
     return [np.ndarray(each.shape, each.dtype, memory, place * room) for place, each in enumerate(arrays)]
 
 
-def _serve(end: socket.socket, path: Path, names: list[str], arrays: list[Any]) -> None:
+def _serve(end: socket.socket, path: Path | bytes, names: list[str], arrays: list[Any]) -> None:
     views, session = _views(socket.recv_fds(end, 1, 1)[1][0], arrays), peers.session(path, 1)
     inputs, incoming, is_brisk = dict(zip(names, views, strict=False)), select.poll(), False
     incoming.register(end, select.POLLIN)
@@ -46,14 +46,38 @@ def _serve(end: socket.socket, path: Path, names: list[str], arrays: list[Any]) 
         end.send(b".")
 
 
+def _relay(one: socket.socket, other: socket.socket) -> None:
+    loop = asyncio.new_event_loop()
+
+    def forward(source: socket.socket, sink: socket.socket) -> None:
+        if data := source.recv(1):
+            sink.send(data)
+        else:
+            loop.stop()
+
+    loop.add_reader(one, forward, one, other)
+    loop.add_reader(other, forward, other, one)
+    loop.run_forever()
+
+
 @contextlib.contextmanager
-def bare_worker(path: Path, inputs: Mapping[str, Any]) -> Iterator[Callable[[], Awaitable[list[Any]]]]:
+def bare_worker(
+    path: Path | bytes, inputs: Mapping[str, Any], *, is_relayed: bool = False
+) -> Iterator[Callable[[], Awaitable[list[Any]]]]:
+    """If it `is_relayed`, each byte passes through the event loop of a third process, as through a server's."""
     arrays = [*inputs.values(), *peers.session(path, 1).run(None, inputs)]
     (ours, theirs), file, loop = socket.socketpair(), os.memfd_create("bare"), asyncio.get_running_loop()
     views, answers = _views(file, arrays), list[asyncio.Future[bytes]]()
-    worker = multiprocessing.get_context("spawn").Process(target=_serve, args=(theirs, path, list(inputs), arrays))
-    worker.start()
+    process = multiprocessing.get_context("spawn").Process
+    children = [process(target=_serve, args=(theirs, path, list(inputs), arrays))]
     socket.send_fds(ours, [b"."], [file])
+    ends = [ours, theirs]
+    if is_relayed:
+        ends += socket.socketpair()
+        children.append(process(target=_relay, args=(ours, ends[-1])))
+        ours = ends[-2]
+    for child in children:
+        child.start()
     loop.add_reader(ours, lambda: answers.pop().set_result(ours.recv(1)))
 
     async def run() -> list[Any]:
@@ -68,7 +92,8 @@ def bare_worker(path: Path, inputs: Mapping[str, Any]) -> Iterator[Callable[[], 
         yield run
     finally:
         loop.remove_reader(ours)
-        ours.close()
-        theirs.close()
+        for end in ends:
+            end.close()
         os.close(file)
-        worker.join()
+        for child in children:
+            child.join()

@@ -20,7 +20,9 @@ import processes
 import real_models
 import servers
 from benchmarks import peers
-from benchmarks.harness import open_loop, p99_ms, remark, report
+from benchmarks.bare_worker import bare_worker
+from benchmarks.harness import medians, open_loop, p99_ms, remark, report
+from benchmarks.overhead import RELU
 from benchmarks.sharing import FPS, frame_for
 
 
@@ -114,6 +116,10 @@ async def connected() -> None:
                 near, far = map(statistics.median, trips.values())
                 what = f"a connected request for {operation} of {size:,} bytes in a pool, over a local one"
                 report(what, far - near, f"a trip of {far:.3f} ms against {near:.3f}", at_most=0.1, unit=" ms")
+    inputs = {"x": np.ones(4, np.float32)}
+    with bare_worker(RELU, inputs) as near, bare_worker(RELU, inputs, is_relayed=True) as far:
+        ms = await medians({"near": near, "far": far}, rounds=10, repeats=300)
+    remark(f"a bare relay adds {ms['far'] - ms['near']:.3f} ms to a bare worker's {ms['near']:.3f}")
 
 
 def _memory(*roots: int) -> float:
