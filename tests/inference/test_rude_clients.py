@@ -141,6 +141,17 @@ async def test_idle_streams_use_up_only_their_own_clients_calls(server, stack):
             await call()
 
 
+async def test_a_stream_that_is_left_with_a_thousand_answers_unread_ends_quietly(server):
+    """The fixture looks at the log. The first answer cannot leave, so the others queue up behind it."""
+    data = message(grpc_inference("large", [100_000])) + message(grpc_inference("absent", [1])) * 1000
+    async with bare_clients.channel(server.grpc, RUDE, reads=False) as channel:
+        # More than its window follows them, which can be sent only once they have been read.
+        await channel.send(stream := channel.begin("ModelStreamInfer"), data + message(bytes(2 << 20))[:-1])
+        channel.cancel(stream)
+        async with rude_clients.NEIGHBOURS["grpc"](server) as call:
+            await call()
+
+
 async def test_rubbish_is_not_logged(server):
     """The fixture looks at the log."""
     broken = b"POST /v2/models/tiny/infer HTTP/1.1\r\nHost: localhost\r\nTransfer-Encoding: chunked\r\n\r\nzz\r\n"

@@ -30,7 +30,8 @@ class Stream:
         service, connection = self._service, self._call.connection
         try:
             async with asyncio.TaskGroup() as tasks:
-                before: asyncio.Task[None] | None = None
+                # Set once the latest request is answered. Tasks that awaited each other would be cancelled recursively.
+                (answered := asyncio.Event()).set()
                 while await self._call.has_message():
                     stocks = self._places, service.bodies.stock, service.answers.stock
                     place, body, room = claims = [stock.claim(connection) for stock in stocks]
@@ -42,11 +43,11 @@ class Stream:
                     try:
                         data = await self._call.read(service.bodies, body, service.options.body_limit)
                     except Error:  # the next message cannot be found, so the stream ends
-                        if before:
-                            await before
+                        await answered.wait()
                         raise
                     admitted = await self._admit(data, body, room, response)
-                    before = tasks.create_task(self._answer(admitted, response, claims, before))
+                    before, answered = answered, asyncio.Event()
+                    tasks.create_task(self._answer(admitted, response, claims, before=before, answered=answered))
                     del data, admitted, response  # an idle stream holds nothing
         except* Error as group:
             raise group.exceptions[0] from None
@@ -65,7 +66,13 @@ class Stream:
             return error.with_traceback(None)
 
     async def _answer(
-        self, admitted: Admitted | Error, response: Any, claims: list[Claim], before: asyncio.Task[None] | None
+        self,
+        admitted: Admitted | Error,
+        response: Any,
+        claims: list[Claim],
+        *,
+        before: asyncio.Event,
+        answered: asyncio.Event,
     ) -> None:
         _, body, room = claims
         response.parameters["triton_final_response"].bool_param = True
@@ -83,8 +90,7 @@ class Stream:
         else:
             parts = rpc_messages.as_field(pb.ModelStreamInferResponse.INFER_RESPONSE_FIELD_NUMBER, parts)
         self._service.answers.hold(room, sum(map(len, parts)))
-        if before:
-            await before
+        await before.wait()
         if failure and self._ends_on_error:
             raise failure
         await turns.for_short_work()
@@ -93,3 +99,4 @@ class Stream:
         for claim in claims:
             claim.release()
             self._claims.remove(claim)
+        answered.set()
