@@ -1,6 +1,6 @@
 """A whole small program, on nnsched or on plain ONNX Runtime: it loads some models, runs each, and waits.
 
-It prints a line at its first results. When it gets a line, it runs each model some more, and prints another. It imports
+It prints a line at its first results. If it gets a line, it runs each model some more, and prints another. It imports
 nothing that it does not need.
 """
 
@@ -28,7 +28,8 @@ def plain(paths: list[str], inputs: list[dict[str, np.ndarray]], *, cache: str |
         for session, given in list(zip(sessions, inputs, strict=True)) * runs:
             session.run(None, given)
         print(flush=True)
-        sys.stdin.readline()
+        if not sys.stdin.readline():
+            return
 
 
 def ours(paths: list[str], inputs: list[dict[str, np.ndarray]], *, together: bool) -> None:
@@ -44,7 +45,8 @@ def ours(paths: list[str], inputs: list[dict[str, np.ndarray]], *, together: boo
                 for model, given in list(zip(models, inputs, strict=True)) * runs:
                     await model.run(given)
                 print(flush=True)
-                await asyncio.to_thread(sys.stdin.readline)
+                if not await asyncio.to_thread(sys.stdin.readline):
+                    return
 
     asyncio.run(main())
 
