@@ -17,7 +17,7 @@ import processes
 import real_models
 from benchmarks import first_results
 from benchmarks.harness import remark, report, tokens
-from benchmarks.planning import MODELS, image
+from benchmarks.planning import MODELS, SHORT_MODELS, image
 
 SOUND = {"input": np.zeros((1, 576), np.float32), "state": np.zeros((2, 1, 128), np.float32), "sr": np.array(16000)}
 # For the cache to be written, workers to move to it, and the helper to end. The models then run again, so that no
@@ -67,6 +67,9 @@ def _seconds(models: Models, rounds: int) -> dict[str, float]:
     times: dict[str, list[float]] = {name: [] for name in _STARTS}
     for _ in range(rounds):
         with _folder_with(models) as (folder, files):
+            # The first after a pause finds that a virtual machine's host has taken its free pages back.
+            with _at_first_results("plain", folder, files):
+                pass
             for name, kind in _STARTS.items():
                 with _at_first_results(kind, folder, files) as (_, seconds):
                     times[name].append(seconds)
@@ -116,7 +119,7 @@ async def five_models() -> None:
 async def five_small_models() -> None:
     """From 0.6 to 11 MB."""
     others = {
-        real_models.ocr_detector().with_name("ch_ppocr_mobile_v2.0_cls_infer.onnx"): image(1, 3, 48, 192),
+        SHORT_MODELS["PP-OCR direction"][0](): image(1, 3, 48, 192),
         real_models.silero_vad().with_name("silero_vad_16k_op15.onnx"): SOUND,
     }
     _report_starts("five small models", {**_named("PP-OCR detection", "PP-OCR recognition"), **others}, {"cold": 1.4})
@@ -124,10 +127,9 @@ async def five_small_models() -> None:
 
 async def command_line() -> None:
     """Until the process has ended, which for a cold one is when it has written the cache."""
-    for name, path, inputs in (
-        ("Silero", real_models.silero_vad(), SOUND),
-        ("MiniLM", real_models.minilm(), tokens(1, 128)),
-    ):
+    # A second interpreter and the imports take half a second, however small the model is.
+    small, large = ("Silero", real_models.silero_vad(), SOUND, 4), ("MiniLM", real_models.minilm(), tokens(1, 128), 2)
+    for name, path, inputs, at_most in small, large:
         times: dict[str, list[float]] = {"plain": [], "cold": [], "warm": []}
         for _ in range(5):
             with _folder_with({path: inputs}) as (folder, files):
@@ -141,7 +143,7 @@ async def command_line() -> None:
                     its.append(time.perf_counter() - start)
         plain, cold, warm = map(statistics.median, times.values())
         detail = f"{warm:.2f} s against {plain:.2f}; cold, {cold:.2f}"
-        report(f"`nnsched run` of {name} against a plain script", warm / plain, detail, at_most=3)
+        report(f"`nnsched run` of {name} against a plain script", warm / plain, detail, at_most=at_most)
 
 
 async def memory() -> None:

@@ -5,7 +5,7 @@ import statistics
 import tempfile
 import time
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -41,11 +41,29 @@ MODELS: dict[str, tuple[Callable[[], Path], dict[str, Any]]] = {
     "Piper": (real_models.piper, SPEECH),
 }
 
+_CLASSIFIER = "ch_ppocr_mobile_v2.0_cls_infer.onnx"
+SHORT_MODELS: dict[str, tuple[Callable[[], Path], dict[str, Any]]] = {
+    "MiniLM on 16 tokens": (real_models.minilm, tokens(1, 16)),
+    "PP-OCR detection at 160": (real_models.ocr_detector, image(1, 3, 160, 160)),
+    "PP-OCR direction": (lambda: real_models.ocr_detector().with_name(_CLASSIFIER), image(6, 3, 48, 192)),
+    "SqueezeNet": (lambda: RESNET.with_name("light_squeezenet.onnx"), image(1, 3, 224, 224, name="data_0")),
+    "ShuffleNet": (lambda: RESNET.with_name("light_shufflenet.onnx"), image(1, 3, 224, 224, name="gpu_0/data_0")),
+}
+
 
 async def placement() -> None:
+    await _against_the_faster_engine(MODELS)
+
+
+async def placement_of_short_models() -> None:
+    """They take 2 to 8 ms, so the trip to the worker counts."""
+    await _against_the_faster_engine(SHORT_MODELS)
+
+
+async def _against_the_faster_engine(models: Mapping[str, tuple[Callable[[], Path], dict[str, Any]]]) -> None:
     means: dict[tuple[str, str], list[float]] = {}
     async with nnsched.Runtime(RACED, cache_dir=None) as runtime:
-        for name, (fetch, inputs) in MODELS.items():
+        for name, (fetch, inputs) in models.items():
             exact = await runtime.compile(fetch(), sample=inputs)
             with warnings.catch_warnings(action="ignore"):
                 reduced = await runtime.compile(fetch(), sample=inputs, reduced_precision=True)
@@ -152,4 +170,4 @@ async def planning_time() -> None:
     report("the same for 30,000 operations against 3,000", ms["large"] / ms["small"], detail, at_most=15)
 
 
-BENCHMARKS = placement, coverage, warm_compile, planning_time
+BENCHMARKS = placement, placement_of_short_models, coverage, warm_compile, planning_time
