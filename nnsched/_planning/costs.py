@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 # Less than this is noise, and following it would give the same model a different plan on every compile.
 _MARGIN, _MARGIN_SECONDS = 0.03, 0.0001
-WORTHWHILE = 1.1  # times the speed
+WORTHWHILE = 1.04  # times the speed; a lead that is passed over adds to what the trip to a worker costs
 # The chance that a plan which is no faster passes for it. The fewest turns that can show that are five out of five.
 _LUCK, FEWEST_TURNS = 1 / 32, 5
 
