@@ -95,7 +95,7 @@ async def one_client_small_model() -> None:
 
 
 async def one_client_large_model() -> None:
-    await _one_client("ResNet-50", real_models.resnet50(), _image("image", 1, 3, 224, 224), rounds=8, repeats=8)
+    await _one_client("ResNet-50", real_models.resnet50(), _image("image", 1, 3, 224, 224), rounds=6, repeats=8)
 
 
 async def many_clients() -> None:
