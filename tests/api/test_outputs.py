@@ -11,6 +11,7 @@ import pytest
 
 import nnsched
 from nnsched import Device, Fence, InvalidRequestError, MemoryPool, OutputTooSmallError, ResourceExhaustedError
+from nnsched._dispatch.job import Job
 from tests.gates import cancelled_as_it_succeeds
 from tests.graphs import CHAIN, NEG, RELU, X, alternating, parse
 
@@ -86,6 +87,23 @@ async def test_a_repeated_shape_is_offered_to_the_driver():
         fixed, dynamic = await runtime.compile(CUSTOM), await runtime.compile(DYNAMIC_CUSTOM)
         assert (await fixed.run(X))["y"].all()
         assert [(await dynamic.run(LARGE))["y"].all() for _ in range(4)] == [False, False, True, True]
+
+
+@pytest.mark.parametrize("size", [0, 1, 1024, 1025])
+async def test_a_result_can_be_written_and_passed_on_whatever_its_size(runtime, size):
+    model, x = await runtime.compile(NEG), np.arange(size, dtype=np.float32)
+    first, second = [(await model.run({"x": x}))["y"] for _ in range(2)]
+    first *= 2
+    assert first.flags.aligned and (second == -x).all()
+    assert ((await model.run({"x": first}))["y"] == 2 * x).all()
+
+
+async def test_an_output_that_keeps_growing_soon_needs_no_second_trip(runtime, monkeypatch):
+    model, trips, send_slots = await runtime.compile(NEG), [], Job.send_slots
+    monkeypatch.setattr(Job, "send_slots", lambda job, sizes: (trips.append(sizes), send_slots(job, sizes)))
+    for size in range(2000, 60_000, 2000):
+        assert (await model.run({"x": np.ones(size, np.float32)}))["y"].tolist() == [-1] * size
+    assert 1 <= len(trips) <= 2
 
 
 async def test_results_never_change(runtime):

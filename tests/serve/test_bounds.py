@@ -87,17 +87,32 @@ async def test_a_program_that_does_not_read_is_not_read_until_it_does(server, mo
         rude.questions.close()
 
 
-async def test_hoarded_results_are_bounded_and_go_back_in_any_number(server, monkeypatch):
+async def test_hoarded_states_are_bounded_and_go_back_in_any_number(server, monkeypatch):
     monkeypatch.setattr(executions, "_FEWEST_LOANS", 1500)
     async with connect(server) as runtime:
         model, hoard = await runtime.compile(NEG), []
-        with pytest.raises(ResourceExhaustedError, match="to hold 1500 results"):
-            while True:
-                hoard.append(await model.run(X))
+        with pytest.raises(ResourceExhaustedError, match="to hold 1500 results and states"):
+            for _ in range(2000):
+                hoard.append(model.state({"x": "y"}, initial=X))
+                await model.run({}, state=hoard[-1])
         assert 1400 < len(hoard) <= 1501
         hoard.clear()
         runtime.stats()  # so the server has them back
         assert (await model.run(X))["y"].tolist() == [1, -2, 3, -4]
+
+
+async def test_small_results_that_a_program_has_not_acknowledged_count_against_its_memory(server, monkeypatch):
+    async with connect(server) as runtime:
+        model, x, receipts = await runtime.compile(NEG), {"x": np.ones(1024, np.float32)}, []
+        loans = runtime._client.connection.joining.server.link.loans
+        with monkeypatch.context() as patch, pytest.raises(ResourceExhaustedError, match="yet to read over 1048576"):
+            patch.setattr(loans, "give_back", receipts.append)
+            for _ in range(300):
+                await model.run(x)
+        assert len(receipts) == 258
+        for receipt in receipts:
+            loans.give_back(receipt)
+        assert (await model.run(x))["y"].sum() == -1024
 
 
 async def test_buffers_past_a_programs_part_of_a_device_lie_in_shared_memory(server):

@@ -1,0 +1,72 @@
+"""A thread's request, when it meets a full queue or is interrupted."""
+
+import concurrent.futures
+import itertools
+import threading
+
+import numpy as np
+import pytest
+
+import nnsched
+from nnsched import ClosedError, ExecutionCancelledError, Fence
+from nnsched._api.blocking import run_unless
+from nnsched._api.requests.submitting import Submitter
+from tests.graphs import RELU, RELU_OF_X, X
+
+
+@pytest.fixture(scope="module")
+def blocking():
+    with nnsched.BlockingRuntime(["onnxruntime"]) as runtime:
+        yield runtime
+
+
+@pytest.fixture
+def full(blocking, monkeypatch):
+    """A model whose queue is full until the fence is signalled, and an event for when a caller waits for room."""
+    model, go, is_waiting = blocking.compile(RELU, max_queued=1), Fence(), threading.Event()
+    model.submit(X, wait_for=[go])
+    wait = Submitter.wait_for_place
+    monkeypatch.setattr(Submitter, "wait_for_place", lambda *arguments: is_waiting.set() or wait(*arguments))
+    yield model, go, is_waiting
+    model.close()
+
+
+def test_it_waits_for_room(full):
+    model, go, is_waiting = full
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        running = threads.submit(model.run, X)
+        assert is_waiting.wait(60)
+        go.signal()
+        assert running.result()["y"].tolist() == RELU_OF_X
+
+
+def test_closing_ends_its_wait_for_room(full):
+    model, _, is_waiting = full
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        running = threads.submit(model.run, X)
+        assert is_waiting.wait(60)
+        model.close()
+        assert isinstance(running.exception(), ClosedError)
+
+
+def test_one_that_gives_up_its_wait_for_room_leaves_its_target_and_the_room(full):
+    model, go, is_waiting = full
+    target = np.full(4, 7, np.float32)
+    with pytest.raises(ExecutionCancelledError):
+        run_unless(is_waiting.is_set, model, X, into={"y": target})
+    go.signal()
+    assert model.run(X)["y"].tolist() == RELU_OF_X and target.tolist() == [7] * 4
+
+
+def test_one_that_is_interrupted_has_no_effect_afterwards(blocking):
+    model, go, target, looks = blocking.compile(RELU), Fence(), np.full(4, 7, np.float32), itertools.count()
+
+    def interrupt_once_it_is_sent():
+        if next(looks):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        run_unless(interrupt_once_it_is_sent, model, X, into={"y": target}, wait_for=[go])
+    go.signal()
+    assert model.run(X)["y"].tolist() == RELU_OF_X and target.tolist() == [7] * 4
+    assert blocking.stats()["models"][model.name]["cancelled"] == 1
