@@ -54,9 +54,12 @@ class Assigner:
         first = execution.route.plan.steps[0].first
         assert first is not None
         flow = self._books.flow_for(execution, 0, first.device, now)
-        claim, head = flow.claims[0], ReadyStep(execution, flow, now, solo=False)
+        claim = flow.claims[0]
         account, budget = claim.account, claim.budgets[-1]
-        if account.waiting or len(flow.claims) > 1 or head.group is not None or first.holders.failure:
+        if account.waiting or len(flow.claims) > 1 or first.holders.failure:
+            return False
+        head = ReadyStep(execution, flow, now, solo=False)
+        if head.group is not None and flow.groups_like(head):  # some that have no deadline could join it
             return False
         # Its turn among those with no deadline is settled only as it joins them.
         if budget.moved or (account.level.accounts and not flow.is_timed):

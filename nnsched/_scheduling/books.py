@@ -70,11 +70,11 @@ class Books:
             promise = admission.renew_promise(execution, step, now)
         flow = self.flow_for(execution, step, promise.widths[0].device, now)
         ready = execution.queued[step] = ReadyStep(execution, flow, now, solo=solo)
-        flow.add(ready, now)
+        if flow.add(ready, now):
+            self._line_up_flow(flow)
         self.fed.append(flow)
         if needs.is_offline:
             self.offline.append((execution, step))
-        self._line_up_flow(flow)
 
     def dequeue(self, ready: ReadyStep, now: float) -> None:
         """It keeps its promise. Its flow's claims are still to be lined up again."""
