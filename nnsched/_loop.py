@@ -3,9 +3,11 @@
 import asyncio
 import collections
 import contextlib
+import math
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable, Coroutine, Generator
 from typing import Any, Protocol, TypeVar
 
@@ -59,6 +61,7 @@ class Loop:
         self._asyncio = asyncio._get_running_loop()
         trio = sys.modules.get("trio")
         self._trio: Any = trio if trio and trio.lowlevel.in_trio_task() else None
+        self.is_trio = self._trio is not None
         self.waiter: Callable[[], Waiter] = _TrioWaiter if self._trio else asyncio.Future
         if self._trio:
             self._schedule = self._trio.lowlevel.current_trio_token().run_sync_soon
@@ -94,6 +97,41 @@ class Loop:
             self._trio.lowlevel.spawn_system_task(function, name="nnsched")
         else:
             self._task = asyncio.get_running_loop().create_task(function(), name="nnsched")
+
+
+class Alarm:
+    """Calls `ring` on the loop, while `run` is running. On asyncio a timer costs a third of what waking a task does."""
+
+    def __init__(self, loop: Loop, ring: Callable[[], None]) -> None:
+        self._loop, self._ring, self._asyncio = loop, ring, None if loop.is_trio else asyncio.get_running_loop()
+        self._timer: asyncio.TimerHandle | None = None
+        self._scope: anyio.CancelScope | None = None  # while it runs
+        self._moment = math.inf
+
+    def set(self, moment: float) -> None:
+        """In place of any earlier setting. The moment is on `time.monotonic()`."""
+        self._moment = moment
+        if self._timer:
+            self._timer.cancel()
+        if self._scope is None:
+            return
+        seconds = moment - time.monotonic()
+        if self._asyncio is None:
+            self._scope.deadline = self._loop.time() + seconds
+        elif seconds < math.inf:
+            self._timer = self._asyncio.call_later(seconds, self._ring)
+
+    async def run(self) -> None:
+        try:
+            while True:
+                with anyio.CancelScope() as self._scope:
+                    self.set(self._moment)
+                    await anyio.sleep_forever()
+                self._moment = math.inf
+                self._ring()
+        finally:
+            self._scope = None
+            self.set(math.inf)
 
 
 async def in_thread(function: Callable[..., Value], *arguments: Any, abandon_on_cancel: bool = False) -> Value:

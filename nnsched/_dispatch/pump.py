@@ -6,10 +6,8 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import anyio
-
 from nnsched._errors import Error
-from nnsched._loop import Loop
+from nnsched._loop import Alarm, Loop
 from nnsched._observing.log import Log, report_fault
 from nnsched._scheduling import events
 from nnsched._scheduling.scheduler import Scheduler
@@ -21,13 +19,14 @@ class Pump:
     """If the scheduler raises, nothing can be trusted any more: `fail` is called, and the pump stops."""
 
     def __init__(self, loop: Loop, log: Log, scheduler: Scheduler, *, fail: Callable[[BaseException], None]) -> None:
-        self._loop, self._log, self._fail = loop, log, fail
+        self._log, self._fail = log, fail
         self._performers: dict[type, Callable[[Any, float], None]] = {}
         self._containers: dict[type, Callable[[Any, Exception], None] | None] = {}
         self._scheduler = scheduler
         self._events: collections.deque[events.Event] = collections.deque()
         self._is_busy = False
-        self._alarm, self._alarm_time = anyio.CancelScope(), math.inf
+        self._alarm, self._alarm_time = Alarm(loop, self._ring), math.inf
+        self._catch_up: Callable[[], None]
 
     def on(
         self,
@@ -63,7 +62,8 @@ class Pump:
         self._is_busy = False
         # An alarm that is too early only costs a wake-up, and moving it would cost something on every request.
         if self._scheduler.next_deadline < self._alarm_time:
-            self._set_alarm()
+            self._alarm_time = self._scheduler.next_deadline
+            self._alarm.set(self._alarm_time)
         if self._log.waiting:
             self._log.flush()
 
@@ -75,15 +75,11 @@ class Pump:
 
     async def keep_time(self, catch_up: Callable[[], None]) -> None:
         """`catch_up` is to tell of all that has happened, before a worker is killed for what has not."""
-        while True:
-            with anyio.CancelScope() as self._alarm:
-                self._set_alarm()
-                await anyio.sleep_forever()
-            if self._scheduler.is_about_to_kill(time.monotonic()):
-                catch_up()
-            self._alarm_time = math.inf
-            self.tell(events.TimePassed())
+        self._catch_up = catch_up
+        await self._alarm.run()
 
-    def _set_alarm(self) -> None:
-        self._alarm_time = math.inf if self._is_busy else self._scheduler.next_deadline
-        self._alarm.deadline = self._loop.time() + (self._alarm_time - time.monotonic())
+    def _ring(self) -> None:
+        if self._scheduler.is_about_to_kill(time.monotonic()):
+            self._catch_up()
+        self._alarm_time = math.inf
+        self.tell(events.TimePassed())
