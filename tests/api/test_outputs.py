@@ -98,6 +98,13 @@ async def test_a_result_can_be_written_and_passed_on_whatever_its_size(runtime, 
     assert ((await model.run({"x": first}))["y"] == 2 * x).all()
 
 
+@pytest.mark.parametrize("size", [4, 2000])
+async def test_an_output_is_converted_for_an_input_of_another_width(runtime, size):
+    wide = await runtime.compile(parse("(double[N] x) => (double[N] y) { y = Neg(x) }"))
+    first = wide.submit({"x": np.ones(size)})
+    assert (await (await runtime.compile(NEG)).run({"x": first["y"]}))["y"].tolist() == [1] * size
+
+
 async def test_an_output_that_keeps_growing_soon_needs_no_second_trip(runtime, monkeypatch):
     model, trips, send_slots = await runtime.compile(NEG), [], Job.send_slots
     monkeypatch.setattr(Job, "send_slots", lambda job, sizes: (trips.append(sizes), send_slots(job, sizes)))

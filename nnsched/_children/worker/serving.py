@@ -225,7 +225,10 @@ class WorkerLoop:
 
     def _input(self, handle: values.Handle | values.Inline | values.Held, info: ValueInfo, step: AdaptedStep) -> Any:
         if isinstance(handle, values.Inline):
-            return handle.read()
+            value = handle.read()
+            # Another model's output may be wider or narrower.
+            is_ready = handle.dtype == values.PACKED or value.dtype == info.dtype
+            return value if is_ready else converted(value, info.dtype, f"input {info.name!r}")
         if isinstance(handle, values.Held):
             buffer = self._buffers[handle.buffer]
             return buffer.read() if step.is_guest and handle.buffer in self._buffers.odd else buffer  # for it to see
