@@ -107,6 +107,8 @@ class Portal:
     def _check_callable(self) -> None:
         self.check_process()
         self.check_started()
+        if asyncio._get_running_loop() is self._loop:
+            raise WrongLoopError("a BlockingRuntime cannot be called on its own thread, as by a placement or a logger")
         if sys.is_finalizing():
             raise ClosedError("the runtime is closed, as Python is shutting down")
 

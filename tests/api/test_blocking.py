@@ -70,3 +70,16 @@ def test_one_that_is_interrupted_has_no_effect_afterwards(blocking):
     go.signal()
     assert model.run(X)["y"].tolist() == RELU_OF_X and target.tolist() == [7] * 4
     assert blocking.stats()["models"][model.name]["cancelled"] == 1
+
+
+def test_a_call_on_the_runtimes_own_thread_is_refused_rather_than_left_to_hang(blocking):
+    model, errors = blocking.compile(RELU), []
+
+    def placement(operation):
+        for call in model.run, model.submit:
+            with pytest.raises(nnsched.Error, match="its own thread") as caught:
+                call(X)
+            errors.append(caught.value)
+
+    blocking.compile(RELU, placement=placement)
+    assert len(errors) == 2

@@ -8,7 +8,7 @@ from typing import Any
 from nnsched._api.execution import ExecutionRecord
 from nnsched._api.portal import Portal
 from nnsched._api.requests.submitting import Submitter
-from nnsched._errors import ClosedError, ExecutionCancelledError
+from nnsched._errors import ClosedError, ExecutionCancelledError, WrongLoopError
 from nnsched._loop import LateScope
 
 _SECONDS_BETWEEN_LOOKS = 0.005
@@ -43,7 +43,7 @@ class ThreadRequest:
             while not self._done.acquire(timeout=_SECONDS_BETWEEN_LOOKS if is_unwanted else -1):
                 self._check(is_unwanted)
         except BaseException:
-            with contextlib.suppress(ClosedError):
+            with contextlib.suppress(ClosedError, WrongLoopError):
                 self._portal.call(self._give_up)
             raise
         if self._failures:
