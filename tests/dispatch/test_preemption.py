@@ -101,6 +101,7 @@ async def test_throughput_runs_narrow_jobs_side_by_side_and_latency_one_wide_job
     for _ in range(usable_cores() - 1):
         narrow.submit(ENDLESS)
     assert (await narrow.run(BRIEF))["y"] == -1
+    narrow.submit(ENDLESS)  # or a narrow worker for the other model might be ready in time to take the last core
     with pytest.raises(nnsched.DeadlineMissedError) as caught:
         await wide.run(BRIEF, priority=Priority.LOW, timeout=0.05)
     assert caught.value.phase == "queued"

@@ -73,13 +73,13 @@ async def test_models_that_differ_only_in_placement_are_not_shared(two):
 
 
 async def test_each_has_its_own_memory_names_labels_and_counts(two, tmp_path):
-    gather = parse("(float[N] x, int64[1] i) => (float[1] y) { y = Gather(x, i) }")
+    gather = parse("(float[N] x, int64[K] i) => (float[K] y) { y = Gather(x, i) }")
     models = [await runtime.compile(gather, name=name) for runtime, name in zip(two, "ab", strict=True)]
     files = set(), set()
     with two[0].trace(tmp_path / "a.json"):
-        for _ in range(5):  # enough for memory to be reserved ahead
+        for _ in range(5):
             for model, own in zip(models, files, strict=True):
-                result = await model.run({**X, "i": [1]}, label=f"secret of {model.name}")
+                result = await model.run({**X, "i": [1] * 2000}, label=f"secret of {model.name}")
                 own.add(segment_at(result["y"].ctypes.data).identity)
         with pytest.raises(nnsched.ExecutionError, match="^step 0 of b failed"):
             await models[1].run({**X, "i": [9]}, label="secret of b")
