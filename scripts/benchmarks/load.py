@@ -108,13 +108,14 @@ async def batching() -> None:
         remark(f"with no batches, {name}: {value:.0f} a second")
 
 
-async def texts() -> None:
+async def texts(numbers_of_callers: tuple[int, ...] = (16, 64)) -> None:
     """Each contender gets the same sentences in a turn. A first turn picks the best hand-made batcher of each kind."""
     path, sentences = real_models.minilm(), batchers.sentences()
+    all_at_once = batchers.ByHand(path, threads=1, most=8, sorts=True)
 
-    async def turn(run: peers.Peer, callers: int, seed: int) -> tuple[float, list[float]]:
+    async def turn(run: peers.Peer, callers: int, seed: int, count: int = 400) -> tuple[float, list[float]]:
         """Texts a second, and their latencies."""
-        chosen, latencies = iter(np.random.default_rng(seed).choice(len(sentences), 200 + 5 * callers)), []
+        chosen, latencies = iter(np.random.default_rng(seed).choice(len(sentences), count)), []
 
         async def caller() -> None:
             for index in chosen:
@@ -129,7 +130,7 @@ async def texts() -> None:
 
     async with nnsched.Runtime(["onnxruntime"]) as runtime:
         model = await runtime.compile(path, max_batch=32, pad=dict.fromkeys(sentences[0], 0))
-        for callers in 16, 64:
+        for callers in numbers_of_callers:
             contenders = {"nnsched": model.run}
             await turn(model.run, callers, 0)
             for kind, sorts in ("in order of arrival", False), ("sorted by length", True):
@@ -137,11 +138,12 @@ async def texts() -> None:
                 for threads, most in (1, 2), (1, 4), (1, 8), (peers.CORES, 8 if sorts else 4):
                     batcher = batchers.ByHand(path, threads=threads, most=most, sorts=sorts)
                     options[f"{kind}, batches of {most}, threads={threads}"] = batcher.run
-                first = {name: (await turn(run, callers, 0))[0] for name, run in options.items()}
+                first = {name: (await turn(run, callers, 0, 200))[0] for name, run in options.items()}
                 best = max(first, key=first.__getitem__)
                 contenders[best] = options[best]
-            rates, latencies = collections.defaultdict(list), collections.defaultdict(list)
-            for seed in range(1, 7):
+            rates, latencies, bounds = collections.defaultdict(list), collections.defaultdict(list), []
+            for seed in range(1, 6):
+                bounds.append((await turn(all_at_once.run, 400, seed))[0])
                 for name, run in contenders.items():
                     rate, its = await turn(run, callers, seed)
                     rates[name].append(rate)
@@ -154,6 +156,8 @@ async def texts() -> None:
             report("its p99 against that one's", p99["nnsched"] / p99[peer], f"{p99['nnsched']:.0f} ms", at_most=1)
             for name in contenders:
                 remark(f"{name}: {rate[name]:.0f} a second, p99 {p99[name]:.0f} ms")
+            bound = statistics.harmonic_mean(bounds)
+            remark(f"the engine, given all of a turn's sentences at once and sorted: {bound:.0f} a second")
 
 
 async def long_queue() -> None:
