@@ -67,8 +67,11 @@ class Forecast:
         return list(map(operator.mul, map(math.prod, shapes), self._item_sizes))
 
     def _needs(self, sizes: list[int], sure: list[Shape | None]) -> list[Need]:
-        return [
-            Need(index, sizes[index], sure[index], self._fixed[index] is not None)
-            for index in self._order
-            if sizes[index] > INLINE_BYTES
-        ]
+        needs = []
+        for index in self._order:
+            if (size := sizes[index]) > INLINE_BYTES:
+                # A declared shape may be wrong, and the engine must never be offered more than the slot has.
+                shape = sure[index]
+                fits = shape is not None and math.prod(shape) * self._item_sizes[index] <= size
+                needs.append(Need(index, size, shape if fits else None, self._fixed[index] is not None))
+        return needs
