@@ -50,6 +50,7 @@ class Header(msgspec.Struct, frozen=True, kw_only=True):
     optionals: dict[str, ValueInfo] = {}  # what its optional inputs and outputs hold
     files: tuple[str, ...] = ()  # of its external data
     is_random: bool = False  # known only for a model that runs in one piece
+    is_as_written: bool = False  # its engine would make of the file itself just what it makes of one step of it all
 
 
 class Operation(msgspec.Struct, frozen=True, gc=False):

@@ -52,7 +52,8 @@ class HeadStart:
             return None
         steps = [(step.device, step.threads, step.format, step.is_seeded) for step in plan.steps]
         # The weights in other files are read by the helper alone, which knows what paths a model may name.
-        if steps == [(self._step_set.device.name, self._threads, "onnx", False)] and not plan.header.files:
+        is_whole_file = plan.header.is_as_written and not plan.header.files
+        if is_whole_file and steps == [(self._step_set.device.name, self._threads, "onnx", False)]:
             await self._has_ended.wait()
             if self._has_loaded and await in_thread(self._source.is_untouched):
                 taken, self._step_set = self._step_set, None

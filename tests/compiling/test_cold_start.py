@@ -5,13 +5,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
 
 import nnsched
 from nnsched._compiling import writer
 from tests.compiling.test_cache import INPUTS, large, warm
-from tests.graphs import assert_matches, plain_run
+from tests.graphs import assert_matches, parse, plain_run
 from tests.logs import Log
 from tests.supervision.test_footprint import idle_until, pids
 
@@ -132,3 +133,18 @@ async def test_a_bad_model_gets_its_error_and_leaves_no_worker(uncached):
     with pytest.raises(nnsched.InvalidModelError, match="truncated"):
         await uncached.compile(large().SerializeToString()[:-1000])
     assert not pids(uncached)
+
+
+async def test_a_stale_declared_shape_does_not_mix_the_rows_of_a_cold_model(uncached):
+    proto = parse(
+        """(float[N,32] x) => (float[N,8192] y) { a = MatMul(x, w)  s = Shape(a)  n = Gather(s, zero)
+        t = Concat<axis = 0>(n, rest)  f = Reshape(a, t)  p = Softmax<axis = 1>(f)  y = Reshape(p, back) }""",
+        w=np.zeros((32, 8192), np.float32),
+        zero=np.array([0]),
+        rest=np.array([-1]),
+        back=np.array([-1, 8192]),
+    )
+    proto.graph.value_info.append(onnx.helper.make_tensor_value_info("a", onnx.TensorProto.FLOAT, [1, 8192]))
+    model = await uncached.compile(proto)
+    np.testing.assert_allclose((await model.run(INPUTS))["y"].sum(axis=1), [1, 1], rtol=1e-3)
+    await model.aclose()

@@ -49,7 +49,7 @@ class VerbatimView(WholeView):
         edges.check_names("overridable", options.overridable, with_default, "inputs with a default")
         self.defaults = {name: weights.as_array(stored[name], file.view()) for name in options.overridable}
         self.overridable = tuple(name for name in with_default if name not in self.defaults)
-        self.metadata, self.header = {}, Header(is_random=bool(drawing))
+        self.metadata, self.header = {}, Header(is_random=bool(drawing), is_as_written=True)
         constant = {*self.overridable, *(each.values.name for each in main.sparse_initializer)}
         inputs = {value.name: value.type for value in main.input if value.name not in constant}
         outputs = {value.name: value.type for value in main.output}

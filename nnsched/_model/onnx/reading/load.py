@@ -55,7 +55,8 @@ def load(
         inputs.forget_declared_sizes(nodes)
         for value in declared.values():
             types.forget_sizes(value)
-    graph, protos = connect(_wire_all(proto, stored, external, file), [each.name for each in given], stored, outputs)
+    wired = _wire_all(proto, stored, external, file)
+    graph, protos = connect(wired, [each.name for each in given], stored, outputs)
     metadata = {entry.key: entry.value for entry in proto.metadata_props}
     # ONNX Runtime takes the newest version of a domain that is not imported. With no standard operation, a model may
     # still need an Identity to copy an output.
@@ -75,20 +76,25 @@ def load(
             for name in outputs
             if name in model.types and types.rank(model.types[name]) is not None
         }
-    model.header = _header(model)
+    # A step lacks dead nodes, which could fail, and declared shapes, which the engine trusts even if they are stale.
+    read = {name for node in graph.nodes for name in node.inputs}
+    hints = (value for owner in (main, *proto.functions) for value in owner.value_info if value.name not in stored)
+    has_hints = any(types.rank(value.type) is not None for value in hints) or not read.isdisjoint(outputs)
+    model.header = _header(model, is_as_written=len(graph.nodes) == len(wired) and not has_hints)
     return model
 
 
-def _header(model: OnnxModel) -> Header:
+def _header(model: OnnxModel, *, is_as_written: bool) -> Header:
     known = {each.name: each.type for each in model.input_protos}
     known |= {name: model.declared[name] for name in model.graph.outputs if name in model.declared}
     known |= {name: model.types[value] for name, value in model.graph.outputs.items() if value in model.types}
     return Header(
+        is_as_written=is_as_written,
         optionals={
             name: types.value_info(name, value.optional_type.elem_type)
             for name, value in known.items()
             if value.HasField("optional_type") and types.element_type(value)
-        }
+        },
     )
 
 
