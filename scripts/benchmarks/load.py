@@ -91,16 +91,16 @@ async def batching() -> None:
     path, text, full = real_models.minilm(), tokens(1, 16), tokens(16, 16)
     async with nnsched.Runtime(["onnxruntime"]) as runtime:
         model, unbatched = await runtime.compile(path, max_batch=16), peers.all_for(path)
-        engines = {name: functools.partial(unbatched[name], full) for name in unbatched if name.startswith("threads")}
         alone = {name: await closed_loop(functools.partial(call, text), 64, 1) for name, call in unbatched.items()}
-        first = {name: await closed_loop(call, 4, 2) for name, call in engines.items()}
-        best, ours, theirs = max(first, key=first.__getitem__), [], []
         await closed_loop(lambda: model.run(text), 64, 2)
-        for _ in range(10):
-            await asyncio.sleep(0.1)
-            theirs.append(16 * await closed_loop(engines[best], 4, 2))
+        ours, engines = [], collections.defaultdict(list)
+        for _ in range(8):
+            for name in "threads, spinning", "threads, one core each":
+                await asyncio.sleep(0.1)
+                engines[name].append(16 * await closed_loop(functools.partial(unbatched[name], full), 4, 2))
             await asyncio.sleep(0.1)
             ours.append(await closed_loop(lambda: model.run(text), 64, 2))
+    best, theirs = max(engines.items(), key=lambda each: statistics.median(each[1]))
     detail = f"{statistics.median(ours):.0f} a second against {statistics.median(theirs):.0f}, {best}"
     what = "64 callers of MiniLM 1x16 with max_batch=16, against full batches made beforehand"
     report(what, 100 * statistics.median(np.divide(ours, theirs)), detail, at_least=97, unit="%")
@@ -109,7 +109,7 @@ async def batching() -> None:
 
 
 async def texts(numbers_of_callers: tuple[int, ...] = (16, 64)) -> None:
-    """Each contender gets the same sentences in a turn. A first turn picks the best hand-made batcher of each kind."""
+    """Each contender gets the same sentences in a turn. Short turns first pick the best hand-made batcher of each kind."""
     path, sentences = real_models.minilm(), batchers.sentences()
     all_at_once = batchers.ByHand(path, threads=1, most=8, sorts=True)
 
@@ -138,7 +138,10 @@ async def texts(numbers_of_callers: tuple[int, ...] = (16, 64)) -> None:
                 for threads, most in (1, 2), (1, 4), (1, 8), (peers.CORES, 8 if sorts else 4):
                     batcher = batchers.ByHand(path, threads=threads, most=most, sorts=sorts)
                     options[f"{kind}, batches of {most}, threads={threads}"] = batcher.run
-                first = {name: (await turn(run, callers, 0, 200))[0] for name, run in options.items()}
+                # By the better of two, so that one bad moment does not put the strongest out.
+                first = dict.fromkeys(options, 0.0)
+                for name in [*options] * 2:
+                    first[name] = max(first[name], (await turn(options[name], callers, 0, 200))[0])
                 best = max(first, key=first.__getitem__)
                 contenders[best] = options[best]
             rates, latencies, bounds = collections.defaultdict(list), collections.defaultdict(list), []
