@@ -109,7 +109,7 @@ async def batching() -> None:
 
 
 async def texts(numbers_of_callers: tuple[int, ...] = (16, 64)) -> None:
-    """Each contender gets the same sentences in a turn. Short turns first pick the best hand-made batcher of each kind."""
+    """Each contender gets the same sentences in a turn. Short turns first pick the best batcher of each kind."""
     path, sentences = real_models.minilm(), batchers.sentences()
     all_at_once = batchers.ByHand(path, threads=1, most=8, sorts=True)
 
