@@ -103,6 +103,7 @@ MIXES = {
     "y = Add(x, three_rows)": "by their position",
     'y = Resize(x, "", taller)': "Resize .* not known to keep the rows apart",
     "y = Squeeze(x)": "not known",
+    "six = Add(two, four)  t = Concat<axis = 0>(any, six)  y = Reshape(x, t)": "Reshape .* not known",
     "t = Transpose<perm = [1, 0, 2]>(x)  s = Shape(x)  y = Reshape(t, s)": "Reshape .* not known",
     """y = If(yes) <then_branch = t() => (float[] a) { a = Neg(x) },
         else_branch = e() => (float[] b) { b = Abs(x) }>""": "If",

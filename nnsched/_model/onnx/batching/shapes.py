@@ -98,12 +98,16 @@ class Shapes:
     def reshape(self, node: NodeProto, place: int, *, copies_zeros: bool) -> Size:
         """Note the sizes of its result, and give that of the axis at `place`, which has the rows."""
         target = list(self.small[node.input[1]].flat)
+        whole = others = None
         with contextlib.suppress(UnclearError, ValueError, IndexError):
             old = self.sizes(node.input[0])
             target = [old[axis] if size == 0 and copies_zeros else size for axis, size in enumerate(target)]
             if -1 in target:
-                others = sizes.product(size for size in target if size != -1)
-                target[target.index(-1)] = sizes.divide(sizes.product(old), others)
+                whole, others = sizes.product(old), sizes.product(size for size in target if size != -1)
+                target[target.index(-1)] = sizes.divide(whole, others)
+        is_fixed = isinstance(whole, sizes.Product) and whole.names == ROWS.names and isinstance(others, int)
+        if is_fixed and target[place] == -1:  # a row leaves a remainder, which goes with the next row
+            raise UnclearError
         self.note_equals(node.output[0], target)
         length: Size = target[place] if sizes.has_rows(target[place]) else sizes.multiply(ROWS, sizes.unknown())
         return length
