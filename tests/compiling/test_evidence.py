@@ -67,11 +67,11 @@ async def test_only_the_operation_that_the_home_engine_lacks_leaves_it(rivals):
     ("times", "outcome", "is_kept"),
     [
         ([0.85], "chosen", True),
-        ([0.95], "not faster by enough", True),
+        ([0.98], "not faster by enough", True),
         ([0.5] * 4 + [1.5] * 4 + [0.5] * 4 + [1.5] * 4 + [0.5] * 4, "faster, but within the noise", False),
     ],
 )
-async def test_it_must_be_faster_by_a_tenth_and_beyond_the_noise(rivals, monkeypatch, times, outcome, is_kept):
+async def test_it_must_be_faster_by_a_margin_and_beyond_the_noise(rivals, monkeypatch, times, outcome, is_kept):
     endless = itertools.cycle(times)
     rig(monkeypatch, lambda device: next(endless) if device == "none" else 1.0)
     for _ in range(2):
