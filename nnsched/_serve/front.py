@@ -73,7 +73,7 @@ class FrontOptions(msgspec.Struct, frozen=True, kw_only=True):
 
 class Front:
     def __init__(self, options: FrontOptions) -> None:
-        if not all(map(importlib.util.find_spec, ["aiohttp", "hpack", "prometheus_client", "tritonclient", "uvloop"])):
+        if not all(map(importlib.util.find_spec, ["aiohttp", "h2", "prometheus_client", "tritonclient", "uvloop"])):
             raise UnsupportedError("--http and --grpc need the extra 'serve' of nnsched")
         self._options, self._log = options, Log(None)
 

@@ -128,6 +128,16 @@ def test_a_stream_keeps_the_order_and_survives_a_failure(server):
     assert "no model 'absent'" in str(failure) and values[1:] == [int("123456789"[:end]) for end in range(2, 10)]
 
 
+def test_too_much_metadata_fails_only_its_call(server):
+    answers = queue.SimpleQueue()
+    with tritonclient.grpc.InferenceServerClient(server.grpc) as client:
+        client.start_stream(lambda result, error: answers.put(error or result.as_numpy("y").tolist()))
+        with pytest.raises(Exception, match=r"RESOURCE_EXHAUSTED.*metadata has over 16384 bytes"):
+            client.is_server_live(headers={"large": "a" * 40_000})
+        client.async_stream_infer("relu", inputs_for(tritonclient.grpc, X))
+        assert answers.get() == RELU_OF_X
+
+
 async def test_a_stream_answers_in_order_though_its_first_request_ends_last(server):
     async def requests():
         for number, model in enumerate(["slow", "absent", "relu", "rows", "relu"]):

@@ -2,23 +2,26 @@
 
 import asyncio
 import itertools
+import struct
 
 import hpack
 import hypothesis
 import pytest
+from h2.errors import ErrorCodes as Code
 from hypothesis import strategies
 
 from bare_clients import DATA, HEADERS, PING, RESET, SETTINGS, WINDOW_UPDATE, frame, message
 from nnsched import Error
 from nnsched._serve.inference import http2, turns
 from nnsched._serve.inference.exchange import status_of
-from nnsched._serve.inference.http2_frames import CONTINUATION, GO_AWAY, PREFACE, Code
 from nnsched._serve.inference.rpc_call import Call
 from nnsched._serve.inference.stock import Stock
 from nnsched._serve.inference.transfers import Transfers
 from tests.inference.direct import connection
 
 LIMIT, WIDE, WINDOW = 1 << 22, http2.WIDE_WINDOW, 65535
+GO_AWAY, CONTINUATION, PREFACE = 7, 9, b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
+ACKNOWLEDGED = frame(SETTINGS, 1, 0)
 FIELDS = {":method": "POST", ":path": "/echo", "content-type": "application/grpc", "te": "trailers"}
 BLOCK = hpack.Encoder().encode(FIELDS)
 
@@ -73,7 +76,7 @@ class Wire:
 
 @pytest.fixture
 async def wire():
-    await (wire := Wire()).send(PREFACE)
+    await (wire := Wire()).send(PREFACE, ACKNOWLEDGED)
     yield wire
     wire.session.connection_lost(None)
 
@@ -128,7 +131,7 @@ async def test_a_client_that_sends_past_its_window_is_closed(wire):
 
 async def test_many_calls_get_narrow_windows_and_a_client_that_ignores_them_is_closed(wire):
     def window():
-        return int.from_bytes(wire.sent(SETTINGS, 0)[-1][-4:])
+        return dict(struct.iter_unpack(">HI", wire.sent(SETTINGS, 0)[-1]))[4]
 
     numbers, start = range(1, 11, 2), message(bytes(LIMIT))[:WIDE]
     with wire.bodies.stock.claim(connection(), wire.bodies.stock.capacity):
@@ -139,6 +142,8 @@ async def test_many_calls_get_narrow_windows_and_a_client_that_ignores_them_is_c
         await wire.send(*(data_frames(number, start) for number in numbers))
         assert wire.session.connection.closed
         await wire.send(*(frame(RESET, 0, number, bytes(4)) for number in numbers), frame(HEADERS, 4, 11, BLOCK))
+        assert window() == WINDOW
+        await wire.send(ACKNOWLEDGED)
     assert (window(), wire.session.unplaced.total) == (WIDE, 0)
 
 
@@ -149,6 +154,39 @@ async def test_the_same_bytes_are_other_headers_once_the_table_has_changed(wire)
     decoder = hpack.Decoder()
     expected = [dict(decoder.decode(block, raw=True)) for block in blocks]
     assert [each.headers for each in wire.session.streams.values()] == expected
+
+
+async def test_a_call_may_end_after_its_window_has_shrunk_below_what_it_has_sent(wire):
+    asked = message(bytes(2 * WINDOW))
+    with wire.bodies.stock.claim(connection(), wire.bodies.stock.capacity):
+        await wire.send(*(frame(HEADERS, 4, number, BLOCK) for number in range(1, 11, 2)), data_frames(1, asked))
+        await wire.send(ACKNOWLEDGED + frame(DATA, 1, 1))
+    await wire.send(*(frame(WINDOW_UPDATE, 0, number, LIMIT.to_bytes(4)) for number in (0, 1)))
+    assert (b"".join(wire.sent(DATA, 1)), wire.status(1), wire.session.connection.closed) == (asked, "0", [])
+
+
+async def test_one_stream_too_many_is_refused_and_a_client_that_is_leaving_gets_its_answers(monkeypatch):
+    monkeypatch.setattr(http2, "MOST_STREAMS", 1)
+    await (wire := Wire()).send(PREFACE, frame(HEADERS, 4, 1, BLOCK), frame(HEADERS, 5, 3, BLOCK))
+    await wire.send(frame(GO_AWAY, 0, 0, bytes(8)), frame(DATA, 1, 1, message(b"late")))
+    assert (wire.status(1), wire.sent(RESET, 3)) == ("0", [Code.REFUSED_STREAM.to_bytes(4)])
+
+
+async def test_data_after_its_end_resets_only_that_stream_and_what_its_call_still_writes_is_dropped(wire):
+    wire.session.data_received(frame(HEADERS, 5, 1, BLOCK))
+    stream = wire.session.streams[1]
+    await wire.send(frame(DATA, 0, 1, b"more"))
+    await Call(stream).write([b"late"], is_last=True)
+    assert (wire.sent(RESET, 1), wire.sent(HEADERS, 1)) == ([Code.STREAM_CLOSED.to_bytes(4)], [])
+    assert not wire.session.connection.closed
+
+
+async def test_settings_and_closed_streams_do_not_pile_up(wire):
+    h2, known = wire.session.h2, len(wire.session.h2.remote_settings)
+    await wire.send(frame(SETTINGS, 0, 0, b"".join(struct.pack(">HI", code, 1) for code in range(100, 1100))))
+    await wire.send(*(frame(HEADERS, 4, each, BLOCK) + frame(RESET, 0, each, bytes(4)) for each in range(1, 401, 2)))
+    assert (h2.highest_inbound_stream_id, len(h2.remote_settings)) == (399, known)
+    assert len(h2.streams) + len(h2._closed_streams) < 100
 
 
 @pytest.mark.parametrize(
@@ -163,15 +201,16 @@ async def test_a_bad_message_fails_only_its_call(wire, data, status):
 @pytest.mark.parametrize(
     ("data", "code"),
     [
-        (frame(DATA, 0, 1, bytes(16385)), Code.FRAME_SIZE_ERROR),
+        (frame(DATA, 0, 1, bytes(65537)), Code.FRAME_SIZE_ERROR),
+        (frame(DATA, 0, 1, bytes(WIDE))[:200_000], Code.ENHANCE_YOUR_CALM),
         (frame(SETTINGS, 0, 0, bytes(7)), Code.FRAME_SIZE_ERROR),
         (frame(SETTINGS, 0, 0, (5).to_bytes(2) + bytes(4)), Code.PROTOCOL_ERROR),
-        (frame(HEADERS, 5, 1, BLOCK) + frame(DATA, 0, 1, b"more"), Code.FLOW_CONTROL_ERROR),
         (frame(HEADERS, 4 | 8, 1, b"\x09" + BLOCK[:3]), Code.PROTOCOL_ERROR),
         (frame(HEADERS, 4, 2, BLOCK), Code.PROTOCOL_ERROR),
-        (frame(HEADERS, 4, 1, b"\xff\x7f"), Code.COMPRESSION_ERROR),
-        (frame(HEADERS, 4, 1, b"\x82" * 1000), Code.COMPRESSION_ERROR),
-        (frame(HEADERS, 0, 1) + frame(CONTINUATION, 0, 1, bytes(9000)) * 2, Code.PROTOCOL_ERROR),
+        (frame(HEADERS, 4, 1, b"\xff\x7f"), Code.PROTOCOL_ERROR),
+        (frame(HEADERS, 4, 1, b"\x82" * 2000), Code.ENHANCE_YOUR_CALM),
+        (frame(HEADERS, 0, 1) + frame(CONTINUATION, 0, 1, bytes(50_000)) * 3, Code.ENHANCE_YOUR_CALM),
+        (frame(HEADERS, 0, 1, b" " * 40_000) + frame(CONTINUATION, 4, 1, b" " * 40_000), Code.ENHANCE_YOUR_CALM),
         (frame(HEADERS, 0, 1) + frame(PING, 0, 0, bytes(8)), Code.PROTOCOL_ERROR),
         (frame(CONTINUATION, 4, 1, BLOCK), Code.PROTOCOL_ERROR),
     ],

@@ -1,4 +1,4 @@
-"""The server's end of an HTTP/2 connection, as far as gRPC needs it.
+"""The server's end of an HTTP/2 connection: h2 speaks the protocol, and this decides when bytes may move.
 
 gRPC's own library would take a message in and send it out whole, on threads of its own, and could neither close one
 client's connection nor say how much it holds. Here a client sends little more than there is room for, and every large
@@ -9,21 +9,22 @@ import asyncio
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-import hpack
+from h2 import events
+from h2.errors import ErrorCodes
+from h2.exceptions import ProtocolError
+from h2.settings import SettingCodes
+from hyperframe.frame import GoAwayFrame
 
-from nnsched._serve.inference import http2_frames as frames
 from nnsched._serve.inference import turns
 from nnsched._serve.inference.clients import Connection
-from nnsched._serve.inference.http2_frames import FIRST_WINDOW, WIDEST_WINDOW, Code, ProtocolError
+from nnsched._serve.inference.http2_bounds import BoundedConnection
 from nnsched._serve.inference.stock import Stock
 
-MOST_STREAMS = 1024
+MOST_STREAMS, MOST_HEADER_BYTES = 1024, 1 << 14
+_NARROW_WINDOW, _WIDEST_WINDOW = (1 << 16) - 1, (1 << 31) - 1
 # While a connection has few calls, each may send so much at once, which saves a picture a round trip.
 WIDE_WINDOW, _MOST_WIDE = 1 << 20, 4
-_MOST_HEADERS = 1 << 14  # bytes
-_NAMES_AN_ENTRY = 0x80
-# Of one connection, in one round of the loop. Headers count once more for so many of their bytes.
-_FRAMES_A_ROUND, _HEADER_BYTES_AS_A_FRAME = 64, 32
+_FRAMES_A_ROUND = 32  # of one connection, in one round of the loop
 
 
 class Stream:
@@ -34,21 +35,25 @@ class Stream:
     def __init__(self, session: "Session", number: int, headers: dict[bytes, bytes]) -> None:
         self.connection, self.headers, self._session, self._number = session.connection, headers, session, number
         self.arrived, self.has_ended = bytearray(), False  # what its client has sent, and whether that is all
-        self._granted = 0  # what it may send beyond our first window, less what it has sent
         self._held = session.unplaced.claim(self.connection)
-        self._credit = 0  # what we may send, beyond the first window, which its client can change at any time
         self._changed: asyncio.Event | None = None
-        self._unsent: list[bytes | memoryview] = []
+        # h2 raises on a stream that is closed, and the tasks of a call hear of a reset only some rounds later.
+        self._is_open = True
 
     async def more(self, ahead: int = 0) -> None:
-        """Until more has `arrived`, or it `has_ended`. Its client may be so many bytes beyond a first window ahead."""
+        """Until more has `arrived`, or it `has_ended`. Its client may be so many bytes beyond a narrow window ahead."""
         size = len(self.arrived)
         while len(self.arrived) == size and not self.has_ended:
-            wanted, allowed = FIRST_WINDOW + ahead - size, self._session.own_first_window + self._granted
-            if allowed <= wanted // 2:
-                self._granted += wanted - allowed
-                self._session.write(frames.frame(frames.WINDOW_UPDATE, 0, self._number, (wanted - allowed).to_bytes(4)))
+            self.allow(_NARROW_WINDOW + ahead - size)
+            self.flush()
             await self._change()
+
+    def allow(self, size: int) -> None:
+        """Its client may send so much more, or at least half of that."""
+        if self._is_open and not self.has_ended:
+            h2 = self._session.h2
+            if (allowed := h2.remote_flow_control_window(self._number)) < size / 2:
+                h2.increment_flow_control_window(size - allowed, self._number)
 
     def take(self, size: int) -> bytes:
         """At most so many of the bytes that have arrived."""
@@ -58,47 +63,44 @@ class Stream:
         return taken
 
     def drop(self) -> None:
+        self._is_open = False
         self._held.release()
 
-    def add_headers(self, fields: frames.Fields, *, is_last: bool = False) -> None:
+    def add_headers(self, fields: tuple[tuple[str, str], ...], *, is_last: bool = False) -> None:
         """They leave with the next `flush`."""
-        flags = frames.END_HEADERS | (frames.END_STREAM if is_last else 0)
-        self._unsent.append(frames.frame(frames.HEADERS, flags, self._number, frames.header_block(fields)))
-        if is_last and not self.has_ended:  # so that it sends no more
-            self._unsent.append(frames.frame(frames.RESET, 0, self._number, Code.NO_ERROR.to_bytes(4)))
+        if self._is_open:
+            self._session.h2.send_headers(self._number, fields, end_stream=is_last)
+            if is_last and not self.has_ended:  # so that it sends no more
+                self.reset(ErrorCodes.NO_ERROR)
+            self._is_open = not is_last
 
     async def add_data(self, data: bytes) -> None:
         """It waits for its client to make room. The last of it leaves with the next `flush`."""
-        session, rest = self._session, memoryview(data)
-        while rest:
-            if (window := session.first_window + self._credit) <= 0:
-                self.flush()
-                await self._change()
-            elif not session.has_room:
+        session, h2, rest = self._session, self._session.h2, memoryview(data)
+        while rest and self._is_open:
+            if not session.has_room:
                 self.flush()
                 await session.room()
+            elif (window := h2.local_flow_control_window(self._number)) <= 0:
+                self.flush()
+                await self._change()
             else:
-                size = min(len(rest), window, session.window, session.frame_size)
-                self._credit, session.window = self._credit - size, session.window - size
-                self._unsent += frames.head(frames.DATA, 0, self._number, size), rest[:size]
+                size = min(len(rest), window, h2.max_outbound_frame_size)
+                h2.send_data(self._number, rest[:size])
                 self.connection.moved, rest = self.connection.moved + size, rest[size:]
 
     def flush(self) -> None:
-        if self._unsent:
-            self._session.write(b"".join(self._unsent))
-            self._unsent.clear()
+        self._session.flush()
 
-    def take_data(self, flags: int, payload: memoryview) -> None:
-        self._granted -= len(payload)
-        if self._granted < -WIDE_WINDOW or self.has_ended:
-            raise ProtocolError("a stream has had more than it was allowed", Code.FLOW_CONTROL_ERROR)
-        self.arrived += frames.content_of(frames.DATA, flags, payload)
-        self.has_ended = bool(flags & frames.END_STREAM)
+    def reset(self, code: ErrorCodes) -> None:
+        if self._is_open:
+            self._is_open = False
+            self._session.h2.reset_stream(self._number, code)
+            self.flush()
+
+    def take_data(self, data: bytes) -> None:
+        self.arrived += data
         self._count_held()
-        self.wake()
-
-    def take_credit(self, size: int) -> None:
-        self._credit += size
         self.wake()
 
     def wake(self) -> None:
@@ -108,7 +110,7 @@ class Stream:
 
     def _count_held(self) -> None:
         """The limits on calls bound what fits a narrow window. There is no waiting for the rest, which has come."""
-        if (size := max(0, len(self.arrived) - FIRST_WINDOW)) != self._held.amount:
+        if (size := max(0, len(self.arrived) - _NARROW_WINDOW)) != self._held.amount:
             self._held.resize(size)
             if (unplaced := self._session.unplaced).total > unplaced.capacity:
                 unplaced.greediest().close()
@@ -133,22 +135,23 @@ class Session(asyncio.Protocol):
         unplaced: Stock,
     ) -> None:
         self.connection, self._serve, self._sessions, self.unplaced = connection, serve, sessions, unplaced
-        self.own_first_window = WIDE_WINDOW
         self.streams: dict[int, Stream] = {}
-        # What the client allows us: on the whole connection, on a new stream, and in one frame.
-        self.window, self.first_window, self.frame_size = FIRST_WINDOW, FIRST_WINDOW, frames.FIRST_FRAME_SIZE
-        self._decoder = hpack.Decoder(_MOST_HEADERS)
-        self._block, self._headers = b"", dict[bytes, bytes]()  # the latest
-        self._unread, self._has_preface = memoryview(b""), False
-        self._last_stream = self._uncredited = 0
-        self._begun: tuple[int, int, bytes] | None = None  # the stream, flags and start of headers that go on
-        self._is_going = self._is_clogged = False
+        self.h2 = BoundedConnection(
+            {
+                SettingCodes.MAX_CONCURRENT_STREAMS: MOST_STREAMS,
+                SettingCodes.MAX_HEADER_LIST_SIZE: MOST_HEADER_BYTES,
+                SettingCodes.INITIAL_WINDOW_SIZE: WIDE_WINDOW,
+            }
+        )
+        self._first_window, self._are_settings_acknowledged = WIDE_WINDOW, False  # the one that we want
+        self._last_stream = 0
+        self._is_going = self._is_clogged = self._has_failed = False
         self._backlog: asyncio.Task[None] | None = None
         self._line, self._widened = asyncio.Lock(), asyncio.Event()
 
     @property
     def has_room(self) -> bool:
-        return self.window > 0 and not self._is_clogged
+        return self.h2.outbound_flow_control_window > 0 and not self._is_clogged
 
     async def room(self) -> None:
         """Streams wait in a line, or a client could wake a thousand with each byte that it allows."""
@@ -157,29 +160,26 @@ class Session(asyncio.Protocol):
                 self._widened.clear()
                 await self._widened.wait()
 
-    def write(self, data: bytes) -> None:
-        if not self._transport.is_closing():
-            self._transport.write(data)
+    def flush(self) -> None:
+        self._write(self.h2.data_to_send())
 
-    def go_away(self, code: Code = Code.NO_ERROR, reason: str = "") -> None:
-        """The streams that have begun go on. Its client knows that it may take any later ones elsewhere."""
+    def go_away(self, code: int = ErrorCodes.NO_ERROR, reason: str = "") -> None:
+        """The streams that have begun go on, which they could not after h2's `close_connection`.
+
+        Its client knows that it may take any later ones elsewhere.
+        """
         self._is_going = True
-        self.write(
-            frames.frame(frames.GO_AWAY, 0, 0, self._last_stream.to_bytes(4) + code.to_bytes(4) + reason.encode())
-        )
+        self._write(GoAwayFrame(0, self._last_stream, code, f"{reason:.200}".encode()).serialize())
 
     def connection_made(self, transport: Any) -> None:
         self._transport = transport
         self._sessions.add(self)
-        limits = {frames.MAX_CONCURRENT_STREAMS: MOST_STREAMS, frames.MAX_HEADER_LIST_SIZE: _MOST_HEADERS}
-        settings = frames.settings(limits | {frames.INITIAL_WINDOW_SIZE: WIDE_WINDOW})
-        # Only the streams' windows bound what we hold. With a narrow one for all, those that wait would stop the rest.
-        self.write(settings + frames.frame(frames.WINDOW_UPDATE, 0, 0, (WIDEST_WINDOW - FIRST_WINDOW).to_bytes(4)))
+        self._keep_wide_open()
+        self.flush()
 
     def connection_lost(self, error: Exception | None) -> None:
         self._sessions.discard(self)
-        for number in list(self.streams):
-            self._forget(number).task.cancel()
+        self._cancel_streams()
         if self._backlog:
             self._backlog.cancel()
 
@@ -193,10 +193,13 @@ class Session(asyncio.Protocol):
         self._pace()
 
     def data_received(self, data: bytes) -> None:
-        self._unread = memoryview(b"".join((self._unread, data)) if self._unread else data)
-        if not self._backlog and not self._take_some():
+        if not self._has_failed and not self._take_some(data) and not self._backlog:
             self._backlog = asyncio.get_running_loop().create_task(self._take_backlog())
             self._pace()
+
+    def _write(self, data: bytes) -> None:
+        if data and not self._transport.is_closing():
+            self._transport.write(data)
 
     def _pace(self) -> None:
         """Many frames call for an answer, so a client that does not read is not read either."""
@@ -206,121 +209,87 @@ class Session(asyncio.Protocol):
     async def _take_backlog(self) -> None:
         turns.client.set(self.connection.client)
         await turns.for_long_work()
-        while not self._take_some():
+        while not self._has_failed and not self._take_some():
             await turns.for_long_work()
         self._backlog = None
         self._pace()
 
-    def _take_some(self) -> bool:
+    def _take_some(self, data: bytes = b"") -> bool:
         """Whether that was all the frames that have come."""
+        left = _FRAMES_A_ROUND
         try:
-            work = 0
-            while self._is_past_preface() and (frame := frames.first_in(self._unread)):
-                if work >= _FRAMES_A_ROUND:
-                    return False
-                self._unread = self._unread[frames.HEAD.size + len(frame[-1]) :]
-                work += 1 + self._take(*frame)
-            self._unread = memoryview(bytes(self._unread))  # a view would keep all that came with it
+            self.h2.add(data)
+            while left > 0:
+                happened, work = self.h2.take_frame()
+                if not work:
+                    break
+                left -= work
+                for event in happened:
+                    self._take(event)
         except ProtocolError as error:
-            self.go_away(error.code, str(error))
-            self._unread = memoryview(b"")
-            asyncio.get_running_loop().call_soon(self.connection.close)
-        return True
+            self._fail(error)
+            return True
+        self._keep_wide_open()
+        self.flush()
+        return left > 0
 
-    def _is_past_preface(self) -> bool:
-        if not self._has_preface:
-            if not frames.PREFACE.startswith(start := bytes(self._unread[: len(frames.PREFACE)])):
-                raise ProtocolError("this port speaks gRPC, over HTTP/2")
-            if start == frames.PREFACE:
-                self._has_preface, self._unread = True, self._unread[len(start) :]
-        return self._has_preface
-
-    def _take(self, kind: int, flags: int, number: int, payload: memoryview) -> int:
-        """Gives its work, in further frames. One for a stream that we have ended may have been on its way."""
-        stream = self.streams.get(number)
-        if (self._begun[0] if self._begun else None) != (number if kind == frames.CONTINUATION else None):
-            raise ProtocolError("CONTINUATION has to follow its headers, and nothing else may")
-        match kind:
-            case frames.DATA:
-                self._count_data(len(payload))
-                if stream:
-                    stream.take_data(flags, payload)
-            case frames.HEADERS | frames.CONTINUATION:
-                return self._take_headers(kind, flags, number, payload) // _HEADER_BYTES_AS_A_FRAME
-            case frames.WINDOW_UPDATE if stream:
-                stream.take_credit(int.from_bytes(payload) & WIDEST_WINDOW)
-            case frames.WINDOW_UPDATE if not number:
-                self.window += int.from_bytes(payload) & WIDEST_WINDOW
+    def _take(self, event: events.Event) -> None:
+        stream = self.streams.get(getattr(event, "stream_id", 0))
+        match event:
+            case events.RequestReceived():
+                self._open(event.stream_id, dict(event.headers))
+            case events.DataReceived() if stream:
+                stream.take_data(event.data)
+            case events.StreamEnded() if stream:
+                stream.has_ended = True
+                stream.wake()
+            case events.WindowUpdated() if stream:
+                stream.wake()
+            case events.WindowUpdated(stream_id=0):
                 self._widened.set()
-            case frames.RESET if stream:
-                self._forget(number).task.cancel()
-            case frames.PING if not flags & frames.ACK:
-                self.write(frames.frame(frames.PING, frames.ACK, 0, bytes(payload)))
-            case frames.SETTINGS if not flags & frames.ACK:
-                self._take_settings(dict(frames.SETTING.iter_unpack(payload)))
-                return len(self.streams) + len(payload) // _HEADER_BYTES_AS_A_FRAME
-            case frames.PUSH_PROMISE:
-                raise ProtocolError("a client cannot push")
-        return 0
+            case events.StreamReset() if stream:
+                self._forget(event.stream_id).task.cancel()
+            case events.RemoteSettingsChanged():
+                for each in self.streams.values():
+                    each.wake()
+            case events.SettingsAcknowledged():
+                self._are_settings_acknowledged = True
+                for each in self.streams.values():
+                    each.allow(0)  # with a window below zero, h2 would refuse even the empty frame that ends a stream
+                    each.wake()
+                self._tell_first_window()
 
-    def _count_data(self, size: int) -> None:
-        self._uncredited += size
-        if self._uncredited > WIDEST_WINDOW // 2:
-            self.write(frames.frame(frames.WINDOW_UPDATE, 0, 0, self._uncredited.to_bytes(4)))
-            self._uncredited = 0
+    def _fail(self, error: ProtocolError) -> None:
+        self._has_failed = True
+        self.h2.clear_outbound_data_buffer()  # its own GOAWAY gives no reason
+        self.go_away(error.error_code, str(error))
+        self._cancel_streams()
+        asyncio.get_running_loop().call_soon(self.connection.close)
 
-    def _take_settings(self, settings: dict[int, int]) -> None:
-        self.first_window = settings.get(frames.INITIAL_WINDOW_SIZE, self.first_window)
-        self.frame_size = settings.get(frames.MAX_FRAME_SIZE, self.frame_size)
-        if self.first_window > WIDEST_WINDOW or not frames.FIRST_FRAME_SIZE <= self.frame_size < 1 << 24:
-            raise ProtocolError("a setting is out of its range")
-        self.write(frames.frame(frames.SETTINGS, frames.ACK, 0))
-        for stream in self.streams.values():
-            stream.wake()
-
-    def _take_headers(self, kind: int, flags: int, number: int, payload: memoryview) -> int:
-        """Gives the bytes that it has decoded. Those of a stream that is refused change the table too."""
-        if self._begun:
-            _, first_flags, block = self._begun
-            block += payload
-        else:
-            first_flags, block = flags, bytes(frames.content_of(kind, flags, payload))
-        if len(block) > _MOST_HEADERS or not number % 2:
-            raise ProtocolError(f"headers have over {_MOST_HEADERS} bytes, or an even stream")
-        self._begun = None if flags & frames.END_HEADERS else (number, first_flags, block)
-        if self._begun:
-            return 0
-        headers = self._decoded(block)
-        if number > self._last_stream:
-            self._open(number, headers)
-        if first_flags & frames.END_STREAM and (stream := self.streams.get(number)):
-            stream.take_data(frames.END_STREAM, memoryview(b""))
-        return len(block)
-
-    def _decoded(self, block: bytes) -> dict[bytes, bytes]:
-        """Most calls repeat the one before, in bytes that each name an entry of the table, and so leave it as it is."""
-        if block != self._block or min(block, default=0) < _NAMES_AN_ENTRY:
-            try:
-                self._block, self._headers = block, dict(self._decoder.decode(block, raw=True))
-            except hpack.HPACKError as error:
-                raise ProtocolError(str(error), Code.COMPRESSION_ERROR) from None
-        return self._headers
+    def _keep_wide_open(self) -> None:
+        """The streams' windows bound what we hold. With a narrow one for all, those that wait would stop the rest."""
+        if (window := self.h2.inbound_flow_control_window) < _WIDEST_WINDOW // 2:
+            self.h2.increment_flow_control_window(_WIDEST_WINDOW - window)
 
     def _open(self, number: int, headers: dict[bytes, bytes]) -> None:
         if self._is_going or len(self.streams) >= MOST_STREAMS:
-            self.write(frames.frame(frames.RESET, 0, number, Code.REFUSED_STREAM.to_bytes(4)))
+            self.h2.reset_stream(number, ErrorCodes.REFUSED_STREAM)
             return
         self._last_stream, self.streams[number] = number, (stream := Stream(self, number, headers))
         stream.task = asyncio.get_running_loop().create_task(self._run(number, stream))
         if len(self.streams) in (1, _MOST_WIDE + 1):
-            self._set_own_first_window(WIDE_WINDOW if len(self.streams) == 1 else FIRST_WINDOW)
+            self._first_window = WIDE_WINDOW if len(self.streams) == 1 else _NARROW_WINDOW
+            self._tell_first_window()
 
-    def _set_own_first_window(self, size: int) -> None:
-        if size != self.own_first_window:
-            self.own_first_window = size
-            self.write(frames.settings({frames.INITIAL_WINDOW_SIZE: size}))
-            for stream in self.streams.values():
-                stream.wake()
+    def _tell_first_window(self) -> None:
+        """One change at a time: h2 would queue them, and apply one when our first settings are acknowledged."""
+        if self._are_settings_acknowledged and self._first_window != self.h2.local_settings.initial_window_size:
+            self._are_settings_acknowledged = False
+            self.h2.update_settings({SettingCodes.INITIAL_WINDOW_SIZE: self._first_window})
+
+    def _cancel_streams(self) -> None:
+        for number in list(self.streams):
+            self._forget(number).task.cancel()
 
     def _forget(self, number: int) -> Stream:
         (stream := self.streams.pop(number)).drop()
@@ -330,6 +299,7 @@ class Session(asyncio.Protocol):
         try:
             await self._serve(stream)
         finally:
+            stream.reset(ErrorCodes.INTERNAL_ERROR)  # if it is still open
             if number in self.streams:
                 self._forget(number)
             del stream.task  # whose error would hold this frame, and so the stream and its data, in a cycle

@@ -76,6 +76,8 @@ class _Routes:
         turns.client.set(connection.client)
         if not call.is_grpc:
             call.refuse_as_http()
+        elif call.header_bytes > http2.MOST_HEADER_BYTES:
+            call.end(Status.RESOURCE_EXHAUSTED, f"the call's metadata has over {http2.MOST_HEADER_BYTES} bytes")
         elif not self._calls.has_room(connection, 1):
             call.end(Status.UNAVAILABLE, "this client has too many calls under way")
         else:

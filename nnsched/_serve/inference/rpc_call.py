@@ -41,6 +41,11 @@ class Call:
         return self._stream.headers.get(name, b"").decode("latin-1")
 
     @property
+    def header_bytes(self) -> int:
+        """As HTTP/2 counts them."""
+        return sum(len(name) + len(text) + 32 for name, text in self._stream.headers.items())
+
+    @property
     def is_grpc(self) -> bool:
         """A web page can speak HTTP/2 too, but may not set `te`."""
         has_type = self.header(b"content-type").startswith("application/grpc")
