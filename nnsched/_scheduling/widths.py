@@ -28,7 +28,7 @@ def wanted(claim: Claim, head: ReadyStep, now: float) -> int:
     """If it had no deadline. It is as wide as pays, if that keeps no equal waiting."""
     widths, account, flow = claim.widths, claim.account, claim.flow
     times, last, size = head.times, len(widths) - 1, claim.budgets[0].size
-    if flow.route.plan.leans_narrow:
+    if flow.route.plan.leans_narrow or not last:  # one that is tied to its first variant has no other
         return last
     if head.group is not None:
         times = flow.times_in_a_batch(head)

@@ -140,3 +140,20 @@ def test_a_step_whose_narrow_worker_dies_runs_on_the_first_variant():
     assert e.VariantFailed in map(type, bench.send(e.WorkerLost(lost.worker, DeviceLostError())))
     bench.finish(1)
     assert bench.job_of(0).variant is model.steps[0].first
+
+
+def test_a_job_that_is_tied_to_a_width_which_does_not_pay_can_be_paused_by_an_equal():
+    bench = Bench()
+    model = bench.flexible("m")
+    times = model.tenant(0).route(model).estimates[()].profile[0]
+    for variant in model.steps[0].devices[0] * 3:
+        times.add(variant, 1.0, is_finished=True)
+    bench.submit("retried", model, fences=1)
+    bench.scheduler.executions["retried"].has_failed = True
+    bench.send(e.FenceSignalled("retried"))
+    bench.submit("equal", bench.flexible("other"))
+    assert bench.job_of("retried").variant.threads == 2
+    for _ in range(10):
+        if "equal" not in bench.running:
+            bench.wait(0.02)
+    assert bench.running == {"equal"}
