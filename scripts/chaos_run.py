@@ -197,6 +197,8 @@ class Chaos:
             except nnsched.Error as error:
                 self.check_scribbles(f"{name}, a target that was not to be filled", {"y": target})
                 self.outcomes[type(error).__name__] += 1
+                if "the runtime has failed" in str(error):  # so there would never be another worker to kill
+                    raise
                 if isinstance(error, nnsched.ExecutionError | nnsched.InvalidRequestError):
                     self.faults.append(f"{name}: a good request was blamed: {error}")
                 await asyncio.sleep(0.001)
