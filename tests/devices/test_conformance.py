@@ -12,7 +12,7 @@ import pytest
 import nnsched
 from nnsched import Device, Level
 from nnsched.conformance import Case, DriverTests, _hard_cases
-from tests.graphs import DOUBLE, X
+from tests.graphs import CUSTOM, DOUBLE, X, parse
 from tests.model.tflite.building import Model, chain
 
 
@@ -62,9 +62,10 @@ class TestSimulatedAtTheLowestLevel(DriverTests):
 )
 def test_the_kit_fails_a_bad_driver(act, test, message):
     with nnsched.BlockingRuntime([Device("scripted", act=act, kind="other")]) as runtime:
-        case = Case("Double", DOUBLE, X, {"y": 2 * X["x"]})
+        large = parse("(float[2048] x) => (float[2048] y) { y = com.example.Double(x) }", domains=CUSTOM)
+        case = Case("Double", large, {"x": np.ones(2048, np.float32)}, {"y": np.full(2048, 2, np.float32)})
         with pytest.raises(AssertionError, match=message):
-            test(DriverTests(), runtime, runtime.compile(DOUBLE), case)
+            test(DriverTests(), runtime, runtime.compile(large), case)
 
 
 def test_the_kit_fails_a_driver_that_wrongly_says_that_it_survives_errors():
