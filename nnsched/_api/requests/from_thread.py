@@ -1,5 +1,6 @@
 """Takes a request from any thread to the runtime's, and lets that thread wait. Only a full queue takes a task."""
 
+import asyncio
 import contextlib
 import threading
 from collections.abc import Callable, Mapping
@@ -8,7 +9,7 @@ from typing import Any
 from nnsched._api.execution import ExecutionRecord
 from nnsched._api.portal import Portal
 from nnsched._api.requests.submitting import Submitter
-from nnsched._errors import ClosedError, ExecutionCancelledError, WrongLoopError
+from nnsched._errors import ClosedError, Error, ExecutionCancelledError, WrongLoopError
 from nnsched._loop import LateScope
 
 _SECONDS_BETWEEN_LOOKS = 0.005
@@ -89,7 +90,14 @@ class ThreadRequest:
 
     def _send(self) -> None:
         self._submitter.send(self.record, self._inputs.pop())
-        self.record.when_ended(self._done.release)
+        self.record.when_ended(self._wake)
+
+    def _wake(self) -> None:
+        if isinstance(self.record.outcome, Error):
+            # The calls that have brought the error still hold it, and would keep the frames that it is raised through.
+            asyncio.get_running_loop().call_soon(self._done.release)
+        else:
+            self._done.release()
 
     def _fail(self, error: BaseException) -> None:
         self._inputs.clear()
