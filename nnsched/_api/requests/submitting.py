@@ -68,9 +68,7 @@ class Submitter:
             priority, label = given.priority if priority is None else priority, given.label if label is None else label
             deadline = given.deadline if timeout is None and deadline is None else deadline
         priority = self._priority if priority is None else arguments.choice("priority", priority, Priority)
-        due = math.inf if timeout is None else now + arguments.duration("timeout", timeout)
-        if deadline is not None:
-            due = min(due, arguments.moment(now, None, deadline))
+        due = math.inf if timeout is None and deadline is None else arguments.moment(now, timeout, deadline)
         is_fixed = due == deadline and due > 0  # no chain can have begun before the clock did
         after_fence = looping = math.inf
         if timeout_after_fence is not None or loop_timeout is not None:
