@@ -16,6 +16,24 @@ FORMAT_NAMES = {"onnx": "ONNX", "tflite": "TFLite", "ort": "ORT-format"}
 CONTROL_FLOW = "control flow"
 
 
+class WholeFormat(msgspec.Struct, frozen=True, kw_only=True):
+    """A format that only its driver can read. `name` is a short word for it, and `title` is for messages.
+
+    It `runs_code` unless nothing in such a file can make its loader run code of the file's choosing. A server takes one
+    that does from its socket's programs only with `--allow-code`.
+
+    `companions` are the suffixes of the files that belong to it: with ".bin", model.xml comes with model.bin.
+    """
+
+    name: str
+    title: str
+    runs_code: bool = True
+    companions: tuple[str, ...] = ()
+
+
+FUNCTION = WholeFormat(name="python", title="a Python function")
+
+
 class ValueInfo(msgspec.Struct, frozen=True, gc=False):
     """What is known of an input or an output.
 
@@ -108,7 +126,8 @@ class Control(msgspec.Struct, frozen=True):
 class LoadOptions(msgspec.Struct, frozen=True, kw_only=True):
     """What a caller has asked of a model's inputs and outputs. See `Runtime.compile`.
 
-    A model that is read `verbatim` goes to ONNX Runtime as it was written.
+    A model that is read `verbatim` goes to ONNX Runtime as it was written. One that was made from a Python object comes
+    with its `format`, and needs no recognising.
     """
 
     signature: str | None = None
@@ -116,6 +135,7 @@ class LoadOptions(msgspec.Struct, frozen=True, kw_only=True):
     shapes: dict[str, tuple[int | None, ...]] = {}
     overridable: tuple[str, ...] = ()
     verbatim: bool = False
+    format: WholeFormat | None = None
 
 
 class Validation(msgspec.Struct, frozen=True):

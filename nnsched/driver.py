@@ -4,27 +4,30 @@ A driver is a subclass of `Driver`, named in the entry-point group `nnsched.driv
 device's options as keyword arguments, in processes of its own: in each worker that runs its steps, and in a helper
 that asks what it supports. A GPU or an exclusive device is asked in a worker instead. None prints to a terminal.
 
-Required: `Driver.describe`, `Driver.supported_operations`, `Driver.prepare` and `PreparedStep.execute`.
-The rest is optional.
+Every driver has `Driver.describe` and `PreparedStep.execute`. One for ONNX or TFLite also has
+`Driver.supported_operations` and `Driver.prepare`. One with a format of its own has `Driver.recognise` and
+`Driver.load`. The rest is optional.
 """
 
 import abc
 import functools
 import importlib.metadata
 import math
+import mmap
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, ClassVar, Literal, Protocol
+from typing import Any, BinaryIO, ClassVar, Literal, Protocol
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from nnsched._errors import DeviceLostError, InvalidRequestError, UnsupportedError
-from nnsched._graph import Format, Operation, ValueInfo
+from nnsched._graph import FUNCTION, Format, Operation, ValueInfo, WholeFormat
 from nnsched._options import Hazard, Level, Preference, Priority
 
 __all__ = [
+    "FUNCTION",
     "Buffer",
     "CacheFiles",
     "Capabilities",
@@ -34,6 +37,7 @@ __all__ = [
     "Hazard",
     "InvalidRequestError",
     "Level",
+    "LoadedModel",
     "Model",
     "Operation",
     "Performance",
@@ -44,6 +48,8 @@ __all__ = [
     "StepModel",
     "UnsupportedError",
     "ValueInfo",
+    "WholeFormat",
+    "WholeModel",
     "find_driver",
 ]
 
@@ -93,12 +99,15 @@ class Description(msgspec.Struct, frozen=True, kw_only=True):
     """What a device says of itself. `extensions` names the other operation domains that it knows.
 
     `opsets` has the newest version that it knows of some domains, with "" for standard ONNX. It is shown none newer.
-    `formats` has those of the models that it takes: "onnx", "tflite", or "ort" for ONNX Runtime's own.
+    `formats` has those of the models that it takes: "onnx", "tflite", "ort" for ONNX Runtime's own, or a `WholeFormat`.
     `cautions` are faults of its installation, of which a runtime warns as it starts.
 
     A device that is not a CPU may say two more things. `hardware` names its card, by the PCI address if it has one,
     as in "0000:01:00.0". Devices with the same name take turns. One that is `exclusive` can be opened by only one
     process at a time, so all its work is done in a single worker.
+
+    One that computes with fewer bits than a model asks for, such as float16 or int8, declares a `tolerance`: the error
+    to expect in an output, as a part of that output's largest value.
     """
 
     version: str
@@ -107,10 +116,11 @@ class Description(msgspec.Struct, frozen=True, kw_only=True):
     capabilities: Capabilities = Capabilities()
     extensions: tuple[str, ...] = ()
     opsets: dict[str, int] = {}
-    formats: tuple[Format, ...] = ("onnx",)
+    formats: tuple[Format | WholeFormat, ...] = ("onnx",)
     cautions: tuple[str, ...] = ()
     hardware: str | None = None
     exclusive: bool = False
+    tolerance: float | None = None
 
 
 class PrepareOptions(msgspec.Struct, frozen=True, kw_only=True):
@@ -148,6 +158,30 @@ class StepModel(msgspec.Struct, frozen=True, kw_only=True):
     inputs: tuple[ValueInfo, ...]
     outputs: tuple[ValueInfo, ...]
     format: Format = "onnx"
+
+
+class WholeModel(msgspec.Struct, frozen=True, kw_only=True):
+    """A model in one of the driver's own formats. `companions` has the paths of its other files, by their suffixes.
+
+    These are copies that never change, and that all workers share. Their paths have no suffix, and hold for as long
+    as the loaded model does.
+
+    `shapes` are the sizes that the caller wants some inputs to have, with None for a free axis. A driver may ignore
+    them, and the runtime then refuses any that the model cannot take.
+
+    `streams` is no part of the contract: the descriptors of the standard output and error of a function's program.
+    """
+
+    format: WholeFormat
+    path: str
+    companions: dict[str, str] = {}
+    shapes: dict[str, tuple[int | None, ...]] = {}
+    streams: tuple[int, ...] = ()
+
+    def mapped(self, companion: str | None = None) -> memoryview:
+        """The content of the file, or of one companion. It costs no memory of the worker's own until it is written."""
+        with open(self.companions[companion] if companion else self.path, "rb") as file:
+            return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) if file.peek(1) else bytearray())
 
 
 class Model(Protocol):
@@ -222,6 +256,23 @@ class PreparedStep(abc.ABC):
         """
 
 
+class LoadedModel(PreparedStep):
+    """A whole model, ready to run. Set `inputs` and `outputs` to tensors, in the order that `execute` has them.
+
+    If one run can affect the next, or anything else, it `keeps_state`. Then it is loaded once, or as often as the
+    caller has asked, and a run that has started is never repeated. Nor is it loaded again after an exception or an
+    `abort`.
+
+    Set `threads` if it takes just so many, whatever its options say.
+    """
+
+    inputs: Sequence[ValueInfo]
+    outputs: Sequence[ValueInfo]
+    metadata: Mapping[str, str] = {}
+    keeps_state: bool = False
+    threads: int | None = None
+
+
 class CacheFiles(msgspec.Struct, frozen=True, kw_only=True):
     """Open descriptors of the files that hold one compiled step: its code in `model`, its constants in `data`.
 
@@ -273,9 +324,27 @@ class Driver(abc.ABC):
         """Optional: asked when a worker starts, and after a fault. An offline one is ended, and tried again later."""
         return "available"
 
-    @abc.abstractmethod
+    @classmethod
+    def recognise(cls, file: BinaryIO) -> WholeFormat | None:
+        """Say which of the driver's own formats a file is in, if any. It is not ONNX or TFLite, and may be rubbish.
+
+        Read no more than it takes to tell. Run nothing that is in the file, and open no device.
+        """
+        return None
+
+    def load(self, model: WholeModel, options: PrepareOptions) -> LoadedModel:
+        """Load a model of a format that `describe` declares. If this raises, the device holds nothing for it.
+
+        Raise `DeviceLostError` if the device is at fault, `UnsupportedError` if it cannot run this model, and
+        `MemoryError` if the engine cannot allocate. Any other exception blames the file.
+
+        It may be called while another thread is in `execute` of another model.
+        """
+        raise NotImplementedError(f"{type(self).__name__} declares the format {model.format.name!r}, but has no `load`")
+
     def supported_operations(self, model: Model) -> Sequence[bool]:
         """Say, for each of `model.operations`, whether `prepare` would take it."""
+        return [False] * len(model.operations)
 
     def inexact_operations(self, model: Model) -> Sequence[str | None]:
         """Optional: for each of `model.operations`, what this engine is known to compute otherwise in it, or None.
@@ -285,12 +354,12 @@ class Driver(abc.ABC):
         """
         return [None] * len(model.operations)
 
-    @abc.abstractmethod
     def prepare(self, model: StepModel, options: PrepareOptions) -> PreparedStep:
         """Compile one step. If this raises, the device holds nothing for it.
 
         It may be called while another thread is in `execute` of another step.
         """
+        raise NotImplementedError(f"{type(self).__name__} supports operations, but has no `prepare`")
 
     def infer_types(self, model: StepModel) -> Sequence[np.dtype[Any]] | None:
         """Optional, from L3: the element types of the results of one operation that ONNX does not define.

@@ -5,7 +5,7 @@ import hashlib
 import msgspec
 
 # Raise it with any change to how models are cut, or to what a cache entry holds.
-_VERSION = 11
+_VERSION = 12
 
 
 def digest(*parts: object) -> bytes:

@@ -57,6 +57,7 @@ class DeviceInfo:
     cautions: tuple[str, ...] = ()
     hardware: str | None = None
     exclusive: bool = False
+    tolerance: float | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,11 +70,12 @@ class ModelFiles:
 
 @dataclasses.dataclass(frozen=True)
 class ModelData:
-    """A model's path, its bytes or its files."""
+    """A model's path, its bytes or its files. A function also has the `streams` that it is to print to."""
 
     name: str
     content: str | bytes | bytearray | memoryview | ModelFiles
     options: LoadOptions
+    streams: tuple[Descriptor, ...] = ()
 
     @property
     def where(self) -> str:
@@ -96,6 +98,7 @@ class CompileOptions:
     replicas: int | None
     samples: list[Mapping[str, Any]]
     token: bytes | None
+    may_run_code: bool = True
 
 
 # Gets a model's operations and the names of the allowed devices. Gives a device for some of the operations' indices.

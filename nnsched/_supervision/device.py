@@ -109,7 +109,7 @@ class DeviceWorkers:
     def info(self, program: Owner) -> DeviceInfo:
         is_restarting = not all(each.workers for each in list(self._tenants) if program in each.ownership.programs)
         # To a program that picks a model for each format, an .ort file is one more ONNX model.
-        formats = tuple(each for each in self.description.formats if each != "ort")
+        formats = tuple(getattr(each, "name", each) for each in self.description.formats if each != "ort")
         description = msgspec.structs.replace(self.description, formats=formats)
         return DeviceInfo(
             driver=self.config.driver,
