@@ -67,7 +67,7 @@ class OwnServer(RemoteConnection):
 
     def __init__(self, core):
         super().__init__("unset", core._logger, rejoins=False)
-        self._server = ThreadedServer(core.settings)
+        self._server = ThreadedServer(core.settings, may_run_code=True)
 
     async def open(self, listener):
         self.joining.path = self._server.__enter__().path

@@ -31,6 +31,9 @@ _DEVICE = 'A driver, or JSON such as {"driver": "onnxruntime", "custom_ops": ["o
 def serve(
     socket: Socket = None,
     group: Annotated[str | None, typer.Option(help="A group whose members may connect too.")] = None,
+    allow_code: Annotated[
+        bool, typer.Option("--allow-code", help="Let programs open functions, and models whose loading runs code.")
+    ] = False,
     device: Annotated[list[str] | None, typer.Option(help=_DEVICE)] = None,
     program_memory: Annotated[
         str | None, typer.Option(help="Each program's shared memory, such as 512M. Default: half of all.")
@@ -57,6 +60,7 @@ def serve(
         memory=settings.memory_limit if program_memory is None else _bytes("--program-memory", program_memory),
         models=arguments.count("--program-models", program_models),
         requests=arguments.count("--program-requests", program_requests),
+        may_run_code=allow_code,
     )
     path, members = sockets.named_path(socket) or sockets.default_path(), None if group is None else _group(group)
     front = None
@@ -65,6 +69,8 @@ def serve(
             raise InvalidRequestError("--models goes with --http or --grpc, and they with it")
         if not os.path.isdir(models):
             raise InvalidRequestError(f"--models is {models}, which is no folder")
+        if shared_memory and os.path.realpath(models) == os.path.realpath("/dev/shm"):
+            raise InvalidRequestError("with --shared-memory, clients could write to the models in /dev/shm; move them")
         if bool(tls_cert) != bool(tls_key):
             raise InvalidRequestError("--tls-cert and --tls-key go together")
         options = FrontOptions(
@@ -85,7 +91,7 @@ def serve(
         front = Front(options)
     logging.basicConfig(level=logging.INFO, format="%(levelname)s %(message)s")
     process.allow_all_descriptors()
-    anyio.run(run_until_signalled, lambda: Server(path, settings, limits, group=members), front)
+    anyio.run(run_until_signalled, lambda: Server(path, settings, limits, group=members, front=front), front)
 
 
 def _device(text: str) -> Device:

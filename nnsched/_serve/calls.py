@@ -11,7 +11,14 @@ import anyio
 
 from nnsched._connection import CompileOptions, ModelData
 from nnsched._connection.local import LocalConnection
-from nnsched._errors import ClosedError, Error, FilesWantedError, InvalidRequestError, ResourceExhaustedError
+from nnsched._errors import (
+    ClosedError,
+    Error,
+    FilesWantedError,
+    InvalidRequestError,
+    ResourceExhaustedError,
+    UnsupportedError,
+)
 from nnsched._graph import Operation, ValueInfo
 from nnsched._loop import LateScope, Tasks, in_thread
 from nnsched._memory import values
@@ -115,6 +122,12 @@ class ProgramCalls:
         check_text(message.name)
         counts = message.max_batch, 1 if message.replicas is None else message.replicas
         require(min(counts) > 0 and not math.isnan(message.deadline), "a compile's options are out of range")
+        # Only what was made from a Python object comes with a format. Its `runs_code` is the program's word, and no more.
+        if message.loading.format is not None and not self._limits.may_run_code:
+            raise UnsupportedError(
+                f"{message.name} is Python code, which this server does not run for its programs; "
+                "start it with --allow-code, or use a runtime of your own"
+            )
         content, samples = await in_thread(self._read, message.external, files, abandon_on_cancel=True)
 
         async def placement(operations: list[Operation], devices: list[str]) -> dict[int, str]:
@@ -137,6 +150,7 @@ class ProgramCalls:
             replicas=message.replicas,
             samples=samples,
             token=message.token,
+            may_run_code=self._limits.may_run_code,
         )
         variant = "unasked" if message.pins is None else sorted(message.pins.items())
         model = ModelData(message.name, content, message.loading)

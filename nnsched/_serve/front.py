@@ -18,6 +18,7 @@ from anyio.abc import Process
 
 from nnsched._errors import InvalidRequestError, UnsupportedError
 from nnsched._observing.log import Log
+from nnsched._os.sockets import Peer
 
 READY = b"ready\n"
 
@@ -76,45 +77,51 @@ class Front:
         if not all(map(importlib.util.find_spec, ["aiohttp", "h2", "prometheus_client", "tritonclient", "uvloop"])):
             raise UnsupportedError("--http and --grpc need the extra 'serve' of nnsched")
         self._options, self._log = options, Log(None)
+        self._process: Process | None = None
+
+    def is_peer(self, peer: Peer) -> bool:
+        """By the kernel's word on who has connected, which no program can forge, as it could a name or a message."""
+        if self._process is None or self._process.returncode is not None:  # another may have its id by now
+            return False
+        return (peer.pid, peer.user) == (self._process.pid, os.geteuid())
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """It is listening inside, and is started again if it dies. On leaving, it finishes its requests."""
-        self._process = await self._start()
+        await self._start()
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(self._keep)
             yield
             tasks.cancel_scope.cancel()
-        await _end(self._process)
+        await self._end()
 
-    async def _start(self) -> Process:
+    async def _start(self) -> None:
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         command = [sys.executable, "-P", "-m", "nnsched._serve.inference.main"]
         process = await anyio.open_process(command, stderr=None, env=environment, start_new_session=True)
         assert process.stdin and process.stdout
+        self._process = process  # before it has its options, and so before it connects
         said = b"the process for HTTP and gRPC has died as it started"
         with contextlib.suppress(anyio.EndOfStream, anyio.BrokenResourceError):
             await process.stdin.send(msgspec.json.encode(self._options) + b"\n")
             said = await process.stdout.receive()
         if said != READY:
-            await _end(process)
+            await self._end()
             raise InvalidRequestError(said.decode(errors="replace").strip())
-        return process
 
     async def _keep(self) -> None:
-        while True:
+        while self._process:
             self._log.write("warning", "front_lost", status=await self._process.wait())
-            await _end(self._process)
+            await self._end()
             await anyio.sleep(1)
             try:
-                self._process = await self._start()
+                await self._start()
             except InvalidRequestError as error:
                 self._log.write("warning", "front_failed", reason=str(error))
 
-
-async def _end(process: Process) -> None:
-    """The end of its input tells it to, as it does if the server is killed."""
-    assert process.stdin
-    async with process:
-        await process.stdin.aclose()
-        await process.wait()
+    async def _end(self) -> None:
+        """The end of its input tells it to, as it does if the server is killed."""
+        assert self._process and self._process.stdin
+        async with self._process:
+            await self._process.stdin.aclose()
+            await self._process.wait()

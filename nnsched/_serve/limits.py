@@ -5,8 +5,12 @@ import dataclasses
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Limits:
-    """`memory` is the bytes of its results and states, and `requests` counts those that have not ended."""
+    """`memory` is the bytes of its results and states, and `requests` counts those that have not ended.
+
+    Unless it `may_run_code`, it can open no function, and no model whose format runs code.
+    """
 
     memory: int
     models: int = 1024
     requests: int = 16384
+    may_run_code: bool = False

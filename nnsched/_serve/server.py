@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import gc
 import itertools
@@ -24,6 +25,7 @@ from nnsched._protocol import to_server
 from nnsched._protocol.channel import NO_SIGNAL, frame
 from nnsched._protocol.link import Packet, read_greeting
 from nnsched._serve.allowance import Allowance
+from nnsched._serve.front import Front
 from nnsched._serve.limits import Limits
 from nnsched._serve.overview import Overview
 from nnsched._serve.places import Places
@@ -35,12 +37,19 @@ _STOPPING = "the server is shutting down"
 
 
 class Server:
-    """`group` may connect, beside the user who runs it."""
+    """`group` may connect, beside the user who runs it. The `front` opens the models of that user's own folder."""
 
     def __init__(
-        self, path: Path, settings: Settings, limits: Limits, *, group: int | None = None, logger: Any = None
+        self,
+        path: Path,
+        settings: Settings,
+        limits: Limits,
+        *,
+        group: int | None = None,
+        front: Front | None = None,
+        logger: Any = None,
     ) -> None:
-        self._path, self._limits, self._group = path, limits, group
+        self._path, self._limits, self._group, self._front = path, limits, group, front
         self._log = Log(logger)
         self.info, self.warning = (functools.partial(self._write, level) for level in ("info", "warning"))
         self._core = Core(settings, logger=self)
@@ -115,7 +124,10 @@ class Server:
             process.give_back_freed_memory()
 
     async def _serve_program(self, end: socket.socket, peer: sockets.Peer) -> None:
-        program = Program(end, peer, self._core, number=next(self._numbers), limits=self._limits, status=self._status)
+        limits = self._limits
+        if self._front and self._front.is_peer(peer):
+            limits = dataclasses.replace(limits, may_run_code=True)
+        program = Program(end, peer, self._core, number=next(self._numbers), limits=limits, status=self._status)
         self._programs[program] = None
         if self._accepting.cancel_called:
             program.dismiss(_STOPPING)
