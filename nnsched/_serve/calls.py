@@ -122,7 +122,7 @@ class ProgramCalls:
         check_text(message.name)
         counts = message.max_batch, 1 if message.replicas is None else message.replicas
         require(min(counts) > 0 and not math.isnan(message.deadline), "a compile's options are out of range")
-        # Only what was made from a Python object comes with a format. Its `runs_code` is the program's word, and no more.
+        # Only what was made from a Python object comes with a format. Its `runs_code` is only the program's word.
         if message.loading.format is not None and not self._limits.may_run_code:
             raise UnsupportedError(
                 f"{message.name} is Python code, which this server does not run for its programs; "
