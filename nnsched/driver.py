@@ -1,8 +1,9 @@
 """The contract that a driver implements.
 
-A driver is a subclass of `Driver`, named in the entry-point group `nnsched.drivers`. The runtime builds it, with the
-device's options as keyword arguments, in processes of its own: in each worker that runs its steps, and in a helper
-that asks what it supports. A GPU or an exclusive device is asked in a worker instead. None prints to a terminal.
+A driver is a subclass of `Driver`, given to `Device` or named in the entry-point group `nnsched.drivers`. The runtime
+builds it, with the device's options as keyword arguments, in processes of its own: in each worker that runs its steps,
+and in a helper that asks what it supports. A GPU or an exclusive device is asked in a worker instead. None prints to a
+terminal.
 
 Every driver has `Driver.describe` and `PreparedStep.execute`. One for ONNX or TFLite also has
 `Driver.supported_operations` and `Driver.prepare`. One with a format of its own has `Driver.recognise` and
@@ -14,6 +15,7 @@ import functools
 import importlib.metadata
 import math
 import mmap
+import pkgutil
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, BinaryIO, ClassVar, Literal, Protocol
@@ -396,8 +398,28 @@ def installed_drivers() -> list[str]:
 
 
 def find_driver(name: str) -> type[Driver]:
-    """Import a driver, and with it its engine. Raises `UnsupportedError` if either is not installed."""
-    return _import_driver(name)
+    """Import a driver, and with it its engine. Raises `UnsupportedError` if either is not installed.
+
+    `name` is that of an entry point, or "module:Class".
+    """
+    return _load_driver(name, lambda: pkgutil.resolve_name(name)) if ":" in name else _import_driver(name)
+
+
+def _load_driver(name: str, load: Callable[[], object]) -> type[Driver]:
+    try:
+        loaded = load()
+    except (Exception, SystemExit) as error:  # a script that is imported may read its command line, and exit
+        raise UnsupportedError(f"driver {name!r} cannot be imported: {type(error).__name__}: {error}") from error
+    return _check_driver(loaded, repr(name))
+
+
+def _check_driver(given: object, title: str) -> type[Driver]:
+    if not (isinstance(given, type) and issubclass(given, Driver)):
+        advice = "; give its class, and the options by keyword" if isinstance(given, Driver) else ""
+        raise InvalidRequestError(f"{title} is neither a driver's name nor a subclass of nnsched.driver.Driver{advice}")
+    if given.__abstractmethods__:
+        raise InvalidRequestError(f"driver {title} lacks {', '.join(sorted(given.__abstractmethods__))}")
+    return given
 
 
 @functools.cache  # so that each child inherits the answer, which takes reading a file of every package

@@ -7,24 +7,38 @@ from typing import Any, SupportsIndex
 
 import msgspec
 
-from nnsched import _wire
+from nnsched import _code, _wire
 from nnsched._api.fence import Fence
 from nnsched._connection import DeviceConfig
 from nnsched._errors import InvalidRequestError
 from nnsched._os import machine
+from nnsched.driver import Driver, _check_driver
 
 
 class Device:
-    """A driver with its options. `name` defaults to the driver's, and `cores` to all that the process may use."""
+    """A driver with its options. `cores` defaults to all that the process may use.
+
+    `driver` is the name of an installed one, a subclass of `nnsched.driver.Driver`, or "module:Class". `name` defaults
+    to the driver's: for a class such as `AcmeDriver`, it is "acme".
+    """
 
     def __init__(
-        self, driver: str, *, name: str | None = None, cores: Iterable[int] | None = None, **options: Any
+        self,
+        driver: str | type[Driver],
+        *,
+        name: str | None = None,
+        cores: Iterable[int] | None = None,
+        **options: Any,
     ) -> None:
+        if not isinstance(driver, str):
+            _check_driver(driver, repr(driver))
         self.driver = driver
-        self.name = driver if name is None else name
+        self.name = _default_name(_title(driver)) if name is None else name
         self.options = options
-        if not isinstance(driver, str) or not isinstance(self.name, str) or not self.name:
-            raise InvalidRequestError(f"a device's driver and name are strings, not {driver!r} and {self.name!r}")
+        if not isinstance(self.name, str) or not self.name:
+            raise InvalidRequestError(
+                f"a device of driver {_title(driver)!r} has the name {self.name!r}; expected a word"
+            )
         allowed = machine.allowed_cores()
         wanted = set(cores) if isinstance(cores, Iterable) else set()
         if cores is not None and not (wanted and wanted <= allowed):
@@ -32,7 +46,31 @@ class Device:
         self.cores = tuple(sorted(map(int, wanted))) or None
 
     def __repr__(self) -> str:
-        return f"Device({self.driver!r}, name={self.name!r})"
+        return f"Device({_title(self.driver)!r}, name={self.name!r})"
+
+
+def _title(driver: str | type[Driver]) -> str:
+    return driver if isinstance(driver, str) else f"{driver.__module__}:{driver.__qualname__}"
+
+
+def _default_name(title: str) -> str:
+    if ":" not in title:
+        return title
+    name = title.partition(":")[2].rpartition(".")[2].lower()
+    return name.removesuffix("driver").strip("_") or name or title
+
+
+def _code_of(driver: str | type[Driver]) -> bytes:
+    if isinstance(driver, str) and ":" not in driver:
+        return b""
+    thing = _code.named(driver) if isinstance(driver, str) else driver
+    try:
+        return _code.dumps(thing)
+    except Exception as error:
+        raise InvalidRequestError(
+            f"driver {_title(driver)!r} cannot be sent to a worker: {error}; make such things in its __init__, or put "
+            "the class in a module that can be imported"
+        ) from error
 
 
 def configure(device: Device) -> tuple[DeviceConfig, list[Fence]]:
@@ -45,7 +83,15 @@ def configure(device: Device) -> tuple[DeviceConfig, list[Fence]]:
             options[key] = msgspec.msgpack.decode(_wire.encode(_plain(value)))
         except (TypeError, OverflowError) as error:
             raise InvalidRequestError(f"option {key} of device {device.name!r}: {error}") from None
-    return DeviceConfig(device.name, device.driver, options, tuple(fences), device.cores), list(fences.values())
+    config = DeviceConfig(
+        name=device.name,
+        driver=_title(device.driver),
+        options=options,
+        descriptor_options=tuple(fences),
+        cores=device.cores,
+        code=_code_of(device.driver),
+    )
+    return config, list(fences.values())
 
 
 def _plain(value: object) -> object:
@@ -60,7 +106,7 @@ def _plain(value: object) -> object:
 
 
 def named_once(given: Iterable[str | Device]) -> list[Device]:
-    listed = [given] if isinstance(given, str | Device) else given
+    listed = [given] if isinstance(given, str | Device | type) else given
     devices = [device if isinstance(device, Device) else Device(device) for device in listed]
     names = [device.name for device in devices]
     if not names or len(set(names)) < len(names):

@@ -4,6 +4,7 @@ What a driver lacks is done for it elsewhere: the scheduler keeps priorities and
 loses its worker, buffers stay in shared memory, and the cache keeps graphs.
 """
 
+import functools
 import inspect
 import math
 import os
@@ -14,26 +15,47 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from nnsched import _code
 from nnsched._children import contract
 from nnsched._errors import DeviceLostError, InvalidRequestError
 from nnsched._graph import ValueInfo
 from nnsched._planning.setup import DeviceConfig
-from nnsched.driver import Buffer, CacheFiles, Level, Model, PreparedStep, PrepareOptions, StepModel, find_driver
+from nnsched.driver import (
+    Buffer,
+    CacheFiles,
+    Driver,
+    Level,
+    Model,
+    PreparedStep,
+    PrepareOptions,
+    StepModel,
+    _load_driver,
+    find_driver,
+)
 
 Adopt = Callable[[StepModel], PreparedStep | None]
+
+
+def driver_class(config: DeviceConfig) -> type[Driver]:
+    return _unpickled(config.driver, config.code) if config.code else find_driver(config.driver)
+
+
+@functools.cache  # so that a worker has the very class that its parent preloaded
+def _unpickled(name: str, code: bytes) -> type[Driver]:
+    return _load_driver(name, lambda: _code.loads(code))
 
 
 class AdaptedDriver:
     def __init__(self, config: DeviceConfig, descriptors: Sequence[int]) -> None:
         options = config.options | dict(zip(config.descriptor_options, descriptors, strict=True))
-        driver_class = find_driver(config.driver)
-        signature = inspect.signature(driver_class)
+        make = driver_class(config)
+        signature = inspect.signature(make)
         try:
             signature.bind(**options)
         except TypeError as error:
             known = ", ".join(signature.parameters) or "none"
             raise InvalidRequestError(f"{error}; the options of driver {config.driver!r}: {known}") from None
-        self._driver = driver_class(**options)
+        self._driver = make(**options)
         self.description = contract.description(self._driver.describe())
         self._level = self.description.level
         self._preparing = threading.Lock()  # a job may need its step prepared again, while another model compiles

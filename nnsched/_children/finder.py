@@ -1,7 +1,12 @@
 """A short-lived process that asks one driver for its devices, and has them describe themselves."""
 
+import contextlib
+import os
+import sys
+
 from nnsched._children.adapter import AdaptedDriver
 from nnsched._errors import DeviceLostError
+from nnsched._planning import tokens
 from nnsched._planning.setup import DeviceConfig
 from nnsched._protocol import messages, to_worker
 from nnsched._protocol.channel import BlockingEnd
@@ -28,4 +33,14 @@ def _describe(config: DeviceConfig, control: BlockingEnd) -> messages.Message:
         driver.check_available()
     except Exception as error:
         return messages.Failure.of(error, DeviceLostError, f"device {config.name!r} cannot start: ")
-    return to_worker.Described(driver.description)
+    return to_worker.Described(driver.description, _revision() if config.code else b"")
+
+
+def _revision() -> bytes:
+    """Changes with any file that has been imported. Nobody raises the version of a driver that is being written."""
+    stamps = set()
+    for module in list(sys.modules.values()):
+        with contextlib.suppress(KeyError, OSError, TypeError):
+            status = os.stat(file := vars(module)["__file__"])
+            stamps.add((os.fsencode(file), status.st_size, status.st_mtime_ns))
+    return tokens.digest(sorted(stamps))

@@ -13,11 +13,13 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from nnsched import _wire
+from nnsched._children.adapter import driver_class
 from nnsched._errors import ResourceExhaustedError
 from nnsched._os import process as linux
+from nnsched._planning.setup import DeviceConfig
 from nnsched._protocol import messages, to_parent, to_worker
 from nnsched._protocol.channel import BlockingEnd
-from nnsched.driver import _entry_points, find_driver
+from nnsched.driver import _entry_points
 
 # Gets the kind of child, its parent, and its two channels.
 Become = Callable[[to_parent.ChildKind, int, int, int], NoReturn]
@@ -34,7 +36,7 @@ def serve(control_fd: int, jobs_fd: int, become: Become) -> None:
             try:
                 match request:
                     case to_parent.Preload():
-                        reply: to_parent.Reply = messages.Found(_preload(request.driver))
+                        reply: to_parent.Reply = messages.Found(_preload(request.device))
                     case to_parent.Fork():
                         pid, descriptors = _fork(request.kind, opened, (control_fd, jobs_fd), become)
                         reply = to_parent.Forked(pid)
@@ -49,9 +51,9 @@ def serve(control_fd: int, jobs_fd: int, become: Become) -> None:
             os.wait()
 
 
-def _preload(driver: str) -> bool:
+def _preload(device: DeviceConfig) -> bool:
     try:
-        find_driver(driver).preload()
+        driver_class(device).preload()
     except Exception:  # a worker will try again, and say what is wrong
         return False
     return linux.has_one_thread()

@@ -112,8 +112,8 @@ class CacheWriter:
         async def send(request: to_worker.Prepare, given: Sequence[Descriptor]) -> None:
             await process.call(request, given).result(messages.Ok)
 
-        name, driver = device[0].name, device[0].driver
-        process = await self._spawner.spawn_worker(driver, f"the worker of {name!r}", lambda _: None, self._errands)
+        config, name = device[0], device[0].name
+        process = await self._spawner.spawn_worker(config, f"the worker of {name!r}", lambda _: None, self._errands)
         try:
             with self._errands.errand(process):
                 await process.call(*device).result(to_worker.Described)

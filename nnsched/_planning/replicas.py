@@ -18,7 +18,7 @@ def are_alike(one: DeviceFacts, other: DeviceFacts) -> bool:
     names = one.config.options.keys() | other.config.options.keys()
     differences = sum(one.config.options.get(name) != other.config.options.get(name) for name in names)
     return (
-        (one.config.driver, one.cores) == (other.config.driver, other.cores)
+        (one.config.driver, one.config.code, one.cores) == (other.config.driver, other.config.code, other.cores)
         and msgspec.structs.replace(first, hardware=second.hardware) == second
         and other.config.name not in one.rivals
         and differences <= (first.hardware != second.hardware)  # the option that picks the card

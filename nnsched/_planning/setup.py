@@ -12,13 +12,19 @@ from nnsched.driver import Description, PrepareOptions
 
 
 class DeviceConfig(msgspec.Struct, frozen=True, tag=True, array_like=True):
-    """A driver and its options. Sent to a child, it has one descriptor with it for each of `descriptor_options`."""
+    """A driver and its options. Sent to a child, it has one descriptor with it for each of `descriptor_options`.
+
+    A driver that is not installed is named "module:Class", so it cannot pass for one that is. It comes as `code`, and
+    `revision` stands for the files that it imports. Both are part of the names of cached things.
+    """
 
     name: str
     driver: str
     options: dict[str, Any]
     descriptor_options: tuple[str, ...] = ()
     cores: tuple[int, ...] | None = None
+    code: bytes = b""
+    revision: bytes = b""
 
 
 class DeviceFacts(msgspec.Struct, frozen=True):

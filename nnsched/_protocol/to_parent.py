@@ -2,15 +2,16 @@
 
 from typing import Literal
 
+from nnsched._planning.setup import DeviceConfig
 from nnsched._protocol.messages import Failure, Found, Message
 
 ChildKind = Literal["finder", "helper", "parent", "worker"]
 
 
 class Preload(Message, frozen=True):
-    """Import a driver and its engine. `Found` says whether the process is still safe to fork."""
+    """Import a device's driver and its engine. `Found` says whether the process is still safe to fork."""
 
-    driver: str
+    device: DeviceConfig
 
 
 class Fork(Message, frozen=True):

@@ -16,6 +16,7 @@ from nnsched.driver import Description, PrepareOptions
 
 class Described(Message, frozen=True):
     description: Description
+    revision: bytes = b""  # from a finder, for `DeviceConfig`
 
 
 class Prepare(Message, frozen=True):

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Sequence
 
 import anyio
+import msgspec
 
 from nnsched._errors import DeviceLostError, Error, InvalidRequestError
 from nnsched._loop import in_thread
@@ -73,4 +74,6 @@ async def _discover(finder: Process, driver: str) -> list[Found]:
 
 
 async def _describe(finder: Process, device: Configured) -> list[Found]:
-    return [(*device, (await finder.call(*device).result(to_worker.Described)).description)]
+    config, files = device
+    described = await finder.call(config, files).result(to_worker.Described)
+    return [(msgspec.structs.replace(config, revision=described.revision), files, described.description)]

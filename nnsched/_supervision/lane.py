@@ -73,7 +73,7 @@ class Lane:
         if self._process:  # some devices let only one process open them
             await self._process.gone.wait()
         process = self._process = await device.spawner.spawn_worker(
-            config.driver, f"the worker of {config.name!r}", device.listener.job_replied, device.listener
+            config, f"the worker of {config.name!r}", device.listener.job_replied, device.listener
         )
         try:
             if self._is_closed:

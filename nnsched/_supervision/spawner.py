@@ -15,7 +15,7 @@ from anyio.abc import TaskGroup
 from nnsched._errors import DeviceLostError, Error, ResourceExhaustedError, UnsupportedError
 from nnsched._loop import Tasks, in_thread
 from nnsched._os import process as linux
-from nnsched._planning.setup import HOME_ENGINES
+from nnsched._planning.setup import HOME_ENGINES, DeviceConfig
 from nnsched._protocol import messages, questions, to_helper, to_parent, to_worker
 from nnsched._protocol.async_end import AsyncEnd
 from nnsched._protocol.to_parent import ChildKind
@@ -52,8 +52,8 @@ class Spawner:
         self._group, self._tasks = group, tasks
         self._starts: list[root.Root] = []
         self._root = OnDemand(self._start_root, tasks)
-        self._parents: dict[str, OnDemand[Process]] = {}  # by driver
-        self._seconds_unused: dict[str, int] = {}
+        self._parents: dict[tuple[str, bytes], OnDemand[Process]] = {}  # by a driver's name and code
+        self._seconds_unused: dict[tuple[str, bytes], int] = {}
         self._parent_of: dict[Process, Process | None] = {}
 
     @property
@@ -65,22 +65,23 @@ class Spawner:
 
         Call these in one of the runtime's own tasks: a child whose caller was cancelled would never be reaped.
         """
-        source = self._parent(driver, errands) if driver == _USUAL_DRIVER else self._root
+        source = self._parent(DeviceConfig(driver, driver, {}), errands) if driver == _USUAL_DRIVER else self._root
         return await self._spawn_from(source, "finder", title, _ignore)
 
     async def spawn_helper(self, on_job_message: Callable[[Any], None]) -> Process:
-        usual = self._parents.get(_USUAL_DRIVER)
+        usual = self._parents.get((_USUAL_DRIVER, b""))
         source = usual if usual and usual.running else self._root
         return await self._spawn_from(source, "helper", "the helper process", on_job_message)
 
     async def spawn_worker(
-        self, driver: str, title: str, on_job_message: Callable[[Any], None], errands: Errands
+        self, device: DeviceConfig, title: str, on_job_message: Callable[[Any], None], errands: Errands
     ) -> Process:
-        return await self._spawn_from(self._parent(driver, errands), "worker", title, on_job_message)
+        return await self._spawn_from(self._parent(device, errands), "worker", title, on_job_message)
 
-    def _parent(self, driver: str, errands: Errands) -> OnDemand[Process]:
+    def _parent(self, device: DeviceConfig, errands: Errands) -> OnDemand[Process]:
+        driver = device.driver, device.code
         if driver not in self._parents:
-            self._parents[driver] = OnDemand(functools.partial(self._start_parent, driver, errands), self._tasks)
+            self._parents[driver] = OnDemand(functools.partial(self._start_parent, device, errands), self._tasks)
         return self._parents[driver]
 
     async def _spawn_from(
@@ -111,10 +112,11 @@ class Spawner:
         for start in self._starts:
             start.end()
 
-    async def _start_parent(self, driver: str, errands: Errands) -> Process:
-        parent = await self._spawn_from(self._root, "parent", f"the process that imports driver {driver!r}", _ignore)
+    async def _start_parent(self, device: DeviceConfig, errands: Errands) -> Process:
+        title = f"the process that imports driver {device.driver!r}"
+        parent = await self._spawn_from(self._root, "parent", title, _ignore)
         with errands.errand(parent):
-            if (await parent.call(to_parent.Preload(driver)).result(messages.Found)).found:
+            if (await parent.call(to_parent.Preload(device)).result(messages.Found)).found:
                 return parent
         parent.kill()
         return await self._root.get()  # so each worker imports the driver for itself
