@@ -13,6 +13,7 @@ from typing import Any
 import anyio
 
 from nnsched._cache import Cache
+from nnsched._compiling.builder import Builder
 from nnsched._compiling.compiler import Compiler
 from nnsched._compiling.sharing import Sharing
 from nnsched._compiling.trial import Trials
@@ -138,8 +139,8 @@ class Core:
             min_share=settings.min_share,
             fail=self._fail,
         )
-        if settings.cache_folder:
-            cache = Cache(Path(os.fsdecode(settings.cache_folder)), settings.cache_limit)
+        cache = Cache(Path(os.fsdecode(settings.cache_folder)), settings.cache_limit) if settings.cache_folder else None
+        if cache:
             self._writer = CacheWriter(cache, spawner=spawner, errands=dispatcher.jobs, tasks=tasks)
         self._helpers = Helpers(spawner=spawner, errands=dispatcher.jobs, tasks=tasks)
         for config, files, description in await find_devices(spawner, dispatcher.jobs, settings.devices):
@@ -148,14 +149,11 @@ class Core:
             )
         sharing = Sharing(self.devices.values(), self.gauge)
         trials = Trials(dispatcher, self.allocator, loop)
+        builder = Builder(
+            writer=self._writer, helpers=self._helpers, sharing=sharing, trials=trials, observer=observer, tasks=tasks
+        )
         compiler = Compiler(
-            writer=self._writer,
-            helpers=self._helpers,
-            sharing=sharing,
-            trials=trials,
-            observer=observer,
-            tasks=tasks,
-            are_devices_listed=settings.devices is not None,
+            builder, cache=cache, sharing=sharing, observer=observer, are_devices_listed=settings.devices is not None
         )
         self.models = OpenModels(compiler=compiler, dispatcher=dispatcher, observer=observer, tasks=tasks)
 

@@ -1,0 +1,262 @@
+"""Makes one prepared plan of a model: it recalls a plan or chooses one, and tries again if a device fails it."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Awaitable, Callable, Sequence
+
+import msgspec
+
+from nnsched import _wire
+from nnsched._compiling.choosing import Chooser
+from nnsched._compiling.head_start import HeadStart
+from nnsched._compiling.order import Compiled, Order
+from nnsched._compiling.padding import PaddingClaim, with_padding
+from nnsched._compiling.preparation import Preparation
+from nnsched._compiling.reading import Reading, recall_choice
+from nnsched._compiling.retries import Attempt, PlanFailedError, Retries, Trust
+from nnsched._compiling.setting_up import set_up
+from nnsched._compiling.sharing import Sharing
+from nnsched._compiling.source import first_intact
+from nnsched._compiling.trial import Trials
+from nnsched._compiling.writer import CacheWriter, Unwritten
+from nnsched._dispatch.plan import PreparedPlan
+from nnsched._errors import (
+    DeviceLostError,
+    Error,
+    UnsupportedError,
+)
+from nnsched._loop import Tasks, in_thread
+from nnsched._observing.observer import Observer
+from nnsched._os.held import HeldFile
+from nnsched._planning.padding import Padding
+from nnsched._planning.plan import Choice, Plan, Reason
+from nnsched._planning.report import report_on
+from nnsched._planning.setup import Setup
+from nnsched._planning.threads import threads_for_whole
+from nnsched._protocol import to_helper
+from nnsched._supervision.device import DeviceFailedError
+from nnsched._supervision.helper import Helper, Helpers
+from nnsched._supervision.step_set import StepSet
+
+
+class Builder:
+    def __init__(
+        self,
+        *,
+        writer: CacheWriter | None,
+        helpers: Helpers,
+        sharing: Sharing,
+        trials: Trials,
+        observer: Observer,
+        tasks: Tasks,
+    ) -> None:
+        """With no `writer`, there is no cache."""
+        self._writer, self._cache = writer, writer.cache if writer else None
+        self._helpers, self._sharing = helpers, sharing
+        self._trials, self._observer, self._tasks = trials, observer, tasks
+
+    async def build(self, order: Order, setup: Setup | None) -> Compiled:
+        if order.digest and order.other_sources:
+            sources = [order.source, *order.other_sources]
+            source = await in_thread(first_intact, sources, order.digest, abandon_on_cancel=True)
+            order = dataclasses.replace(order, source=source)
+        retrying = Retries(setup)
+        while True:
+            try:
+                with contextlib.closing(head_start := HeadStart(order.source, self._tasks)):
+                    return await self._attempt(order, retrying.attempt, retrying.failures, head_start)
+            except Error as error:
+                retrying.after(error)
+
+    async def _attempt(
+        self, order: Order, attempt: Attempt, earlier: Sequence[DeviceFailedError], head_start: HeadStart
+    ) -> Compiled:
+        writer, key, recalled = self._writer, b"", None
+        failures: list[DeviceFailedError] = []
+
+        async def take_helper() -> Helper:
+            # A fallback has requests waiting for it.
+            is_urgent = order.digest is not None
+            turn = self._helpers.turn(order.source.where, order.devices, order.ownership, is_urgent=is_urgent)
+            helper = await helping.enter_async_context(turn)
+            if attempt.may_presume and not is_urgent:
+                await self._begin_if_foreseeable(order, head_start)
+            return helper
+
+        async with contextlib.AsyncExitStack() as helping:
+            reading = Reading(order.source, order.digest, take_helper)
+            await reading.begin()
+            setup = attempt.setup or order.setup or await set_up(order, reading.summary, self._sharing)
+            if writer:
+                key = await in_thread(reading.plan_key, setup)
+            if writer and attempt.trust is Trust.PLAN:
+                await writer.hurry(key)
+                recalled = await in_thread(recall_choice, writer.cache, key)
+            try:
+                choice, file = recalled or (
+                    await self._choose(order, setup, reading, failures, attempt),
+                    reading.model_file(),
+                )
+            except DeviceFailedError as failure:
+                raise PlanFailedError(failure, setup, None) from None
+
+        plan = choice.plan
+        if setup.moved_to and not any(Reason.REPLICA in step.reasons for step in plan.steps):
+            raise _no_replica(choice)
+        if recalled:  # its compiled form loads sooner
+            head_start.close()
+        with contextlib.ExitStack() as on_failure:
+            preparation = self._preparation(order, plan, file, begun=await head_start.take(plan))
+            on_failure.callback(preparation.prepared.retire)
+            failures += [DeviceFailedError(DeviceLostError(why), name) for name, why in plan.faults.items()]
+            # A device that has failed may be well again next time.
+            to_keep = choice if not recalled and choice.is_lasting and not failures else None
+            try:
+                await self._prepare(order, preparation, attempt, key=key, to_keep=to_keep)
+            except DeviceFailedError as failure:
+                raise PlanFailedError(failure, setup, plan) from None
+            on_failure.pop_all()
+
+        reasons = {str(failure): failure.device for failure in (*earlier, *failures)}
+        for reason, device in () if setup.moved_to else reasons.items():
+            self._observer.fell_back(
+                order.ownership.programs, order.name, device=device, to=choice.plan.devices, reason=reason
+            )
+        self._observer.log.flush()
+        report = report_on(
+            choice,
+            max_batch=order.options.max_batch,
+            cached=preparation.files.fetched,
+            remembered=recalled is not None,
+            failures=reasons,
+        )
+        return Compiled(
+            prepared=preparation.prepared,
+            report=report,
+            choice=choice,
+            setup=setup,
+            digest=reading.digest,
+            cautions=[] if recalled else _disagreements(order.name, choice),
+        )
+
+    async def _begin_if_foreseeable(self, order: Order, head_start: HeadStart) -> None:
+        if order.placement or order.options.samples or not order.source.is_worth_loading_as_it_is:
+            return
+        try:
+            setup = await set_up(order, to_helper.Summary("onnx", [], []), self._sharing)
+        except UnsupportedError:  # it may be of another format
+            return
+        if device := setup.favourite():
+            threads = threads_for_whole(setup.devices[device].cores, setup.options.preference)
+            step_set = self._sharing.place(device, order.options, ownership=order.ownership, on_trial=False)
+            head_start.begin(step_set, msgspec.structs.replace(setup.options, threads=threads), name=order.name)
+
+    async def _prepare(
+        self, order: Order, preparation: Preparation, attempt: Attempt, *, key: bytes, to_keep: Choice | None
+    ) -> None:
+        """Loads the steps, and sees that the cache gets what it lacks of them, and `to_keep` under that key."""
+        writer, files = self._writer, preparation.files
+        if writer is None:
+            await preparation.load()
+            return
+        await preparation.fetch(writer.cache, trust=attempt.trust >= Trust.STEPS)
+        choice = None if to_keep is None else _wire.encode(to_keep)
+        if order.digest is None and choice and files.unsaved and preparation.can_save_later():
+            await preparation.load()
+            step_sets = preparation.prepared.step_sets.values()
+            devices = [(each.device.config, each.device.files) for each in step_sets]
+            writer.add(
+                Unwritten(key=key, choice=choice, files=files, devices=devices, when_written=preparation.move_to_saved)
+            )
+            return
+        await preparation.save(writer.cache)
+        await preparation.load()
+        if choice or files.saved.keys() != files.fetched:
+            await in_thread(files.keep, writer.cache, (key, choice) if choice else None)
+
+    async def _choose(
+        self,
+        order: Order,
+        setup: Setup,
+        reading: Reading,
+        failures: list[DeviceFailedError],
+        attempt: Attempt,
+    ) -> Choice:
+        """Adds to `failures` those of the plans that it tried."""
+
+        async def prepare(plan: Plan) -> PreparedPlan:
+            preparation = self._preparation(order, plan, reading.model_file(), on_trial=True)
+            with contextlib.ExitStack() as on_failure:
+                on_failure.callback(preparation.prepared.retire)
+                await preparation.load()
+                on_failure.pop_all()
+            return preparation.prepared
+
+        chooser = Chooser(
+            setup,
+            helper=await reading.helper(),
+            context=reading.context(setup) if self._cache else None,
+            trials=self._trials,
+            prepare=prepare,
+            deadline=order.deadline,
+            in_background=order.setup is not None,
+        )
+        choice = await chooser.choose(
+            order.options.samples,
+            model=order.name,
+            may_presume=attempt.may_presume,
+            is_around_a_failure=attempt.setup is not None,
+        )
+        failures += chooser.failures
+        if not setup.pad:
+            return choice
+        padding = order.padding or await self._test_padding(order, setup, choice.plan, prepare)
+        return msgspec.structs.replace(choice, plan=with_padding(choice.plan, padding))
+
+    async def _test_padding(
+        self, order: Order, setup: Setup, plan: Plan, prepare: Callable[[Plan], Awaitable[PreparedPlan]]
+    ) -> Padding:
+        claim = PaddingClaim(setup.pad, plan, model=order.name, reduced_precision=setup.options.reduced_precision)
+        try:
+            prepared = await prepare(plan)
+        except DeviceFailedError as failure:
+            raise PlanFailedError(failure, setup, plan) from None
+        try:
+            return await claim.test(order.options.samples, functools.partial(self._trials.run, prepared))
+        except DeviceLostError as error:
+            suspect = min(sorted(plan.devices), key=setup.is_home)
+            raise PlanFailedError(DeviceFailedError(error, suspect), setup, plan) from None
+        finally:
+            prepared.retire()
+
+    def _preparation(
+        self, order: Order, plan: Plan, file: HeldFile, *, on_trial: bool = False, begun: StepSet | None = None
+    ) -> Preparation:
+        prepared = self._sharing.prepared(
+            order.name,
+            plan,
+            order.options,
+            ownership=order.ownership,
+            steps=[number for number, step in enumerate(plan.steps) if step.device] if on_trial else plan.to_prepare(),
+            on_trial=on_trial,
+            bars=order.bars,
+            begun=begun,
+        )
+        options = msgspec.structs.replace(order.options.prepare, deadline=order.deadline)
+        return Preparation(prepared, file=file, options=options)
+
+
+def _no_replica(choice: Choice) -> Error:
+    """`UnsupportedError` only if another try would end likewise."""
+    kind = UnsupportedError if choice.is_lasting and not choice.plan.faults else DeviceLostError
+    return kind(f"its check ended thus: {choice.trials[-1].verdict}" if choice.trials else choice.plan.lack)
+
+
+def _disagreements(name: str, choice: Choice) -> list[str]:
+    return [
+        f"for {name}, the plan {trial.name!r} {trial.verdict}, "
+        + ("but there is no other" if trial.name == choice.plan.name else "and was dropped")
+        for trial in choice.trials
+        if trial.name in choice.wrong
+    ]

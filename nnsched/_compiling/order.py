@@ -1,0 +1,46 @@
+"""What a compile is asked for, and what it gives."""
+
+import dataclasses
+from collections.abc import Collection
+
+from nnsched._compiling.source import Source
+from nnsched._dispatch.plan import PreparedPlan
+from nnsched._planning.padding import Padding
+from nnsched._planning.plan import Bars, Choice
+from nnsched._planning.report import PlanReport
+from nnsched._planning.setup import Setup
+from nnsched._protocol.client import AskPlacement, CompileOptions
+from nnsched._supervision.device import DeviceWorkers
+from nnsched._supervision.ownership import Ownership
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Order:
+    """What `compile` was asked for. A later one has the `digest` and the `padding` of what was first compiled.
+
+    That for a fallback has its `bars`. That for checking a device on a request has the first `setup`.
+    """
+
+    name: str
+    source: Source
+    other_sources: Collection[Source]  # those of the programs that share the model, as of now
+    ownership: Ownership
+    devices: list[DeviceWorkers]
+    are_devices_named: bool  # by the caller, rather than merely found
+    options: CompileOptions
+    placement: AskPlacement | None
+    deadline: float
+    digest: bytes | None = None
+    padding: Padding | None = None
+    bars: Bars = frozenset()
+    setup: Setup | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Compiled:
+    prepared: PreparedPlan
+    report: PlanReport
+    choice: Choice
+    setup: Setup
+    digest: bytes
+    cautions: list[str]
