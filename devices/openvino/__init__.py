@@ -3,19 +3,15 @@
 It is imported late. That takes longer than all the rest of a runtime's start, and most programs never use it.
 """
 
-import ctypes
 import functools
 import importlib.metadata
 import importlib.util
-import math
 import mmap
 import os
-import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
 from nnsched import driver
 
