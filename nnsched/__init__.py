@@ -28,6 +28,7 @@ if _is_imported_by_a_program():
     from nnsched._api.device import Device
     from nnsched._api.execution import Execution
     from nnsched._api.fence import Fence
+    from nnsched._api.gate import Gate
     from nnsched._api.model import CompiledModel
     from nnsched._api.result import Result
     from nnsched._api.runtime import Runtime
@@ -68,6 +69,7 @@ __all__ = [
     "ExecutionCancelledError",
     "ExecutionError",
     "Fence",
+    "Gate",
     "InvalidModelError",
     "InvalidRequestError",
     "Level",
@@ -94,7 +96,7 @@ def _import_late(name: str) -> object:
         return _import(f"nnsched.{name}")
     if name in __all__:
         api = "blocking", "buffer", "defaults", "device", "execution", "fence", "model", "result", "runtime", "source"
-        for module in "_options", "_errors", "_memory.pool", *(f"_api.{each}" for each in (*api, "state")):
+        for module in "_options", "_errors", "_memory.pool", *(f"_api.{each}" for each in (*api, "gate", "state")):
             if found := getattr(_import(f"nnsched.{module}"), name, None):
                 return globals().setdefault(name, found)
     raise AttributeError(f"module 'nnsched' has no attribute {name!r}")

@@ -8,8 +8,7 @@ import pytest
 
 import nnsched
 import real_models  # noqa: F401  (it settles where downloads go, before `own_cache` moves the cache folder)
-from nnsched import Device
-from tests.gates import Gate
+from nnsched import Device, Gate
 from tests.graphs import RELU, X
 from tests.serving import OwnServer
 
@@ -47,6 +46,13 @@ def kind_of_runtime(request):
     with pytest.MonkeyPatch.context() as patch:
         if (kind := getattr(request, "param", "local")) == "connected":
             patch.setattr("nnsched._api.runtime.LocalConnection", OwnServer)
+            open_at_once = Gate.open
+
+            def open_in_turn(gate):
+                OwnServer.let_all_catch_up()  # or it could overtake requests that are still on their way
+                open_at_once(gate)
+
+            patch.setattr(Gate, "open", open_in_turn)
         yield kind
 
 
@@ -85,7 +91,7 @@ def lasting_gate():
 
 @pytest.fixture(scope="module")
 async def gated_runtime(lasting, kind_of_runtime, lasting_gate):
-    devices = [Device("simulated", name="held", ops=["Relu"], hold=lasting_gate.fence), "onnxruntime"]
+    devices = [Device("simulated", name="held", ops=["Relu"], hold=lasting_gate), "onnxruntime"]
     return await lasting(("gated", kind_of_runtime), devices), lasting_gate
 
 

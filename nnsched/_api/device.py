@@ -9,6 +9,7 @@ import msgspec
 
 from nnsched import _code, _wire
 from nnsched._api.fence import Fence
+from nnsched._api.gate import Gate
 from nnsched._connection import DeviceConfig
 from nnsched._errors import InvalidRequestError
 from nnsched._os import machine
@@ -73,9 +74,9 @@ def _code_of(driver: str | type[Driver]) -> bytes:
         ) from error
 
 
-def configure(device: Device) -> tuple[DeviceConfig, list[Fence]]:
-    """A fence among the options reaches the driver as a descriptor."""
-    fences = {key: value for key, value in device.options.items() if isinstance(value, Fence)}
+def configure(device: Device) -> tuple[DeviceConfig, list[Fence | Gate]]:
+    """A fence or a gate among the options reaches the driver as a descriptor."""
+    fences = {key: value for key, value in device.options.items() if isinstance(value, Fence | Gate)}
     options = {}
     for key in device.options.keys() - fences.keys():
         value = device.options[key]

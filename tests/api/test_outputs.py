@@ -12,7 +12,7 @@ import pytest
 import nnsched
 from nnsched import Device, Fence, InvalidRequestError, MemoryPool, OutputTooSmallError, ResourceExhaustedError
 from nnsched._dispatch.job import Job
-from tests.gates import cancelled_as_it_succeeds
+from tests.cancelling import cancelled_as_it_succeeds
 from tests.graphs import CHAIN, NEG, RELU, X, alternating, parse
 
 pytestmark = pytest.mark.both_kinds

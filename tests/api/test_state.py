@@ -13,7 +13,7 @@ import pytest
 import nnsched
 import real_models
 from nnsched import Device, ExecutionCancelledError, Fence, InvalidRequestError
-from tests.gates import cancelled_as_it_succeeds
+from tests.cancelling import cancelled_as_it_succeeds
 from tests.graphs import X, assert_matches, parse, plain_run, plain_session, where
 
 pytestmark = pytest.mark.both_kinds

@@ -3,10 +3,9 @@
 import pytest
 
 import nnsched
-from nnsched import Device, Fence
+from nnsched import Device, Fence, Gate
 from nnsched._dispatch.builds import Build
 from tests.api.test_outputs import DYNAMIC_CUSTOM
-from tests.gates import Gate
 from tests.graphs import X
 
 
@@ -18,7 +17,7 @@ async def building(monkeypatch):
     started, gate, looks, is_spared = Fence(), Gate(), [Fence(), Fence()], Build.is_spared
     pending = iter(looks)
     monkeypatch.setattr(Build, "is_spared", lambda *given: (next(pending, Fence()).signal(), is_spared(*given))[1])
-    device = Device("scripted", act="build for each size", started=started, hold=gate.fence, kind="gpu", level=5)
+    device = Device("scripted", act="build for each size", started=started, hold=gate, kind="gpu", level=5)
     async with nnsched.Runtime([device], cache_dir=None) as runtime:
         model = await runtime.compile(DYNAMIC_CUSTOM)
         first = model.submit(X)

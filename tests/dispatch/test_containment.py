@@ -8,11 +8,10 @@ import typing
 import pytest
 
 import nnsched
-from nnsched import ClosedError, DeadlineMissedError, Device, Fence, Priority
+from nnsched import ClosedError, DeadlineMissedError, Device, Fence, Gate, Priority
 from nnsched._dispatch.pump import Pump
 from nnsched._scheduling import events
 from nnsched._scheduling.scheduler import Scheduler
-from tests.gates import Gate
 from tests.graphs import DOUBLE, NEG, RELU, RELU_OF_X, X, parse
 
 BRANCH = parse("""(float[N] x, bool c) => (float[N] y) {
@@ -43,7 +42,7 @@ async def test_every_request_ends_whichever_command_raises(kind, monkeypatch):
     gate, started = Gate(), Fence()
     devices = [
         Device("simulated", name="faulty", ops=["Neg"], fail="device"),
-        Device("scripted", name="stubborn", act="stall, then write", started=started, hold=gate.fence),
+        Device("scripted", name="stubborn", act="stall, then write", started=started, hold=gate),
         Device("simulated", name="flat", ops=["Relu", "Neg"]),
         "onnxruntime",
     ]

@@ -9,9 +9,8 @@ import pytest
 
 import nnsched
 import real_models
-from nnsched import Device, Fence, Preference, Priority
+from nnsched import Device, Fence, Gate, Preference, Priority
 from nnsched._os.machine import usable_cores
-from tests.gates import Gate
 from tests.graphs import NEG, X, assert_matches, parse, plain_run
 
 LOOP = parse(
@@ -62,7 +61,7 @@ async def test_a_compile_does_not_wait_for_a_starved_worker(runtime):
 
 async def test_a_paused_producer_finishes_for_an_urgent_consumer_on_another_device():
     started, gate = Fence(), Gate()
-    slow = Device("scripted", act="stall, then write", started=started, hold=gate.fence)
+    slow = Device("scripted", act="stall, then write", started=started, hold=gate)
     double = parse("(float[4] x) => (float[4] y) { y = com.example.Double(x) }", domains=', "com.example": 1')
     async with nnsched.Runtime([slow, "onnxruntime"]) as runtime:
         producer, hog, consumer = [await runtime.compile(model) for model in (double, LOOP, NEG)]

@@ -11,19 +11,19 @@ import pytest
 from typer.testing import CliRunner
 
 import nnsched
+from nnsched import Gate
 from nnsched._api.settings import checked_settings
 from nnsched._cli import status
 from nnsched._cli.commands import add_large_commands, app
 from nnsched._observing.misses import RecentMisses
 from nnsched._serve import allowance, rationed
-from tests.gates import Gate
 from tests.graphs import RELU, X
 from tests.serving import ThreadedServer
 
 
 async def test_a_miss_is_shown_with_who_was_ahead_but_no_label_after_its_program_has_gone(monkeypatch):
     gate, start = Gate(), time.time()
-    with ThreadedServer(checked_settings([nnsched.Device("simulated", ops=["Relu"], hold=gate.fence)])) as server:
+    with ThreadedServer(checked_settings([nnsched.Device("simulated", ops=["Relu"], hold=gate)])) as server:
 
         def shown(*options):
             add_large_commands("status")

@@ -11,12 +11,11 @@ import structlog
 from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import Trace, TrackEvent
 
 import nnsched
-from nnsched import Device, Fence
+from nnsched import Device, Fence, Gate
 from nnsched._observing.log import Log
 from nnsched._observing.observer import ObservedProgram, Observer
 from nnsched._terms import Terms
 from nnsched._timing import StepTiming, Timing
-from tests.gates import Gate
 from tests.graphs import CHAIN, RELU, X, alternating
 from tests.scheduling.routes import Bench
 
@@ -27,7 +26,7 @@ NAME = 'a "quoted" <b>é.onnx'
 
 async def test_every_way_to_end_is_counted_and_only_trouble_is_logged():
     gate, log = Gate(), structlog.testing.CapturingLogger()
-    async with nnsched.Runtime([Device("simulated", hold=gate.fence)], logger=log) as runtime:
+    async with nnsched.Runtime([Device("simulated", hold=gate)], logger=log) as runtime:
         model, _ = await runtime.compile(RELU, max_queued=2), await runtime.compile(RELU)
         executions = [model.submit(X), model.submit(X, timeout=0), model.submit(X, wait_for=[broken := Fence()])]
         broken.fail(OSError("no camera"))

@@ -11,10 +11,9 @@ import onnx
 import pytest
 
 import nnsched
-from nnsched import ClosedError, DeadlineMissedError, Device, Fence, InvalidModelError, ResourceExhaustedError
+from nnsched import ClosedError, DeadlineMissedError, Device, Fence, Gate, InvalidModelError, ResourceExhaustedError
 from nnsched._api.settings import checked_settings
 from nnsched._memory.pool import segment_at
-from tests.gates import Gate
 from tests.graphs import CHAIN, NEG, RELU, RELU_OF_X, X, alternating, layout, parse
 from tests.logs import Log
 from tests.serving import ThreadedServer
@@ -24,7 +23,7 @@ from tests.serving import ThreadedServer
 def server():
     gate = Gate()
     gate.open()
-    devices = ["onnxruntime", Device("simulated", name="held", ops=["Relu"], hold=gate.fence)]
+    devices = ["onnxruntime", Device("simulated", name="held", ops=["Relu"], hold=gate)]
     with ThreadedServer(checked_settings(devices)) as server:
         server.gate = gate
         yield server

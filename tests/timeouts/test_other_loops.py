@@ -6,8 +6,7 @@ import anyio
 import pytest
 
 import nnsched
-from nnsched import ClosedError, DeadlineMissedError, Device, ExecutionCancelledError, Fence
-from tests.gates import Gate
+from nnsched import ClosedError, DeadlineMissedError, Device, ExecutionCancelledError, Fence, Gate
 from tests.graphs import CHAIN, RELU_OF_X, X, layout
 
 pytestmark = pytest.mark.both_kinds
@@ -16,7 +15,7 @@ pytestmark = pytest.mark.both_kinds
 async def main_paths():
     gate = Gate()
     with pytest.raises(KeyError):
-        async with nnsched.Runtime([Device("simulated", ops=["Relu"], hold=gate.fence), "onnxruntime"]) as runtime:
+        async with nnsched.Runtime([Device("simulated", ops=["Relu"], hold=gate), "onnxruntime"]) as runtime:
             with pytest.raises(DeadlineMissedError):
                 await runtime.compile(CHAIN, timeout=0)
             model = await runtime.compile(CHAIN)

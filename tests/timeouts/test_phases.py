@@ -13,8 +13,8 @@ from nnsched import (
     Device,
     ExecutionCancelledError,
     Fence,
+    Gate,
 )
-from tests.gates import Gate
 from tests.graphs import RELU, RELU_OF_X, X, parse
 
 pytestmark = pytest.mark.both_kinds
@@ -137,7 +137,7 @@ async def test_closing_the_model(held, phase):
 
 @pytest.mark.parametrize("phase", PHASES)
 async def test_closing_the_runtime(phase):
-    async with nnsched.Runtime([Device("simulated", hold=Gate().fence)]) as runtime:
+    async with nnsched.Runtime([Device("simulated", hold=Gate())]) as runtime:
         model = await runtime.compile(RELU)
         execution = enter(model, phase)
     with pytest.raises(ClosedError, match="the runtime is closed"):

@@ -1,0 +1,37 @@
+"""A hold for simulated devices that, unlike a fence, can be shut again."""
+
+import contextlib
+import os
+
+from nnsched._errors import ResourceExhaustedError
+from nnsched._os import eventfd
+from nnsched._os.descriptors import Descriptor
+
+
+class Gate:
+    """For `Device("simulated", hold=gate)`: jobs start, and then wait while it is shut, as it is at first.
+
+    Any thread may use it.
+    """
+
+    def __init__(self) -> None:
+        try:
+            self._descriptor = Descriptor(eventfd.create())
+        except OSError as error:
+            raise ResourceExhaustedError(f"cannot make a descriptor for a gate: {error}") from None
+
+    def open(self) -> None:
+        """Let through the jobs that wait, and all later ones."""
+        os.eventfd_write(self.fileno(), 1)
+
+    def shut(self) -> None:
+        """Hold every job that has not passed yet. To be sure that one has, await it first."""
+        with contextlib.suppress(BlockingIOError):  # it is shut already
+            os.eventfd_read(self.fileno())
+
+    def fileno(self) -> int:
+        """The descriptor that a driver gets for it, which is readable while it is open. Poll it, but do not read it."""
+        return self._descriptor.fileno()
+
+    def __repr__(self) -> str:
+        return "<Gate shut>" if eventfd.state(self.fileno()) == "pending" else "<Gate open>"
