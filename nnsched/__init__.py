@@ -28,6 +28,7 @@ if _is_imported_by_a_program():
     from nnsched._api.device import Device
     from nnsched._api.execution import Execution
     from nnsched._api.fence import Fence
+    from nnsched._api.function import Function
     from nnsched._api.gate import Gate
     from nnsched._api.model import CompiledModel
     from nnsched._api.result import Result
@@ -69,6 +70,7 @@ __all__ = [
     "ExecutionCancelledError",
     "ExecutionError",
     "Fence",
+    "Function",
     "Gate",
     "InvalidModelError",
     "InvalidRequestError",
@@ -95,8 +97,9 @@ def _import_late(name: str) -> object:
     if name in ("dask", "ort"):
         return _import(f"nnsched.{name}")
     if name in __all__:
-        api = "blocking", "buffer", "defaults", "device", "execution", "fence", "model", "result", "runtime", "source"
-        for module in "_options", "_errors", "_memory.pool", *(f"_api.{each}" for each in (*api, "gate", "state")):
+        api = "blocking", "buffer", "defaults", "device", "execution", "fence", "function", "gate", "model", "result"
+        api_modules = (f"_api.{each}" for each in (*api, "runtime", "source", "state"))
+        for module in "_options", "_errors", "_memory.pool", *api_modules:
             if found := getattr(_import(f"nnsched.{module}"), name, None):
                 return globals().setdefault(name, found)
     raise AttributeError(f"module 'nnsched' has no attribute {name!r}")

@@ -62,6 +62,20 @@ class ValueInfo(msgspec.Struct, frozen=True, gc=False):
         return sizes if sizes == self.shape else None
 
 
+class FunctionFile(msgspec.Struct, frozen=True, kw_only=True):
+    """What a model of the format `FUNCTION` holds. It is between nnsched and its own driver, and may change.
+
+    `python` names the program's interpreter, and `folder` is its working folder. `code` has the target and its `args`.
+    """
+
+    inputs: tuple[ValueInfo, ...]
+    outputs: tuple[ValueInfo, ...]
+    threads: int
+    python: str
+    folder: bytes
+    code: bytes
+
+
 class Header(msgspec.Struct, frozen=True, kw_only=True):
     """What those who stand in for ONNX Runtime or for Triton need to know of a model's file."""
 

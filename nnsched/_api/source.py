@@ -6,15 +6,17 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import anyio
+import msgspec
 
 from nnsched._api import arguments
+from nnsched._api.function import Function, function_file, function_name, program_streams
 from nnsched._connection import ModelData, check_model
 from nnsched._errors import InvalidModelError, InvalidRequestError
-from nnsched._graph import LoadOptions, Operation, Validation
+from nnsched._graph import FUNCTION, LoadOptions, Operation, Validation
 from nnsched._text import printable
 
 # Or an onnx.ModelProto, which is not imported.
-ModelLike = str | os.PathLike[str] | bytes | bytearray | memoryview | Any
+ModelLike = str | os.PathLike[str] | bytes | bytearray | memoryview | Function | Any
 Placement = Callable[[Operation], str | None]
 
 
@@ -43,9 +45,14 @@ def model_name(model: ModelLike) -> str:
         return printable(os.fsencode(os.path.basename(os.path.normpath(model))).decode(errors="replace"))
     if isinstance(model, bytes | bytearray | memoryview):
         return "the model"
+    if isinstance(model, Function):
+        return printable(function_name(model))
     if type(model).__name__ == "ModelProto":
         return f"model {model.graph.name!r}"
-    raise InvalidRequestError(f"a model is a path, bytes or an onnx.ModelProto, not a {type(model).__name__}")
+    advice = "; wrap it, as in nnsched.Function(it, inputs=..., outputs=...)" if callable(model) else ""
+    raise InvalidRequestError(
+        f"a model is a path, bytes, an onnx.ModelProto or a Function, not a {type(model).__name__}{advice}"
+    )
 
 
 def model_data(model: ModelLike, name: str, options: LoadOptions) -> ModelData:
@@ -54,6 +61,9 @@ def model_data(model: ModelLike, name: str, options: LoadOptions) -> ModelData:
         return ModelData(name, os.fsdecode(model), options)
     if isinstance(model, bytes | bytearray | memoryview):
         return ModelData(name, model, options)
+    if isinstance(model, Function):
+        options = msgspec.structs.replace(options, format=FUNCTION)
+        return ModelData(name, function_file(model, name), options, program_streams())
     try:
         return ModelData(name, model.SerializeToString(), options)
     except Exception as error:

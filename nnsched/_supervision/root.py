@@ -20,6 +20,7 @@ _ENVIRONMENT = {
     "OPENVINO_TELEMETRY_OPTOUT": "1",
     # numpy would start a thread for each core. They spin, and a process that has threads cannot be forked.
     "OPENBLAS_NUM_THREADS": "1",
+    "OPENBLAS_THREAD_TIMEOUT": "4",  # for a function that is given more, or they would spin for 0.1 s after each call
     "NNSCHED_EXEC": "",  # a worker's sessions are the engine's own, even under `nnsched exec`
 }
 _SECONDS_A_SPARE_WAITS = 5

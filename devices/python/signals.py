@@ -1,0 +1,66 @@
+"""The signals of a process that runs functions. An abort reaches the main thread by one, as Ctrl-C would."""
+
+import functools
+import os
+import signal
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+_ABORT = signal.SIGRTMAX - 2  # libraries take SIGINT, SIGALRM and SIGUSR1 for themselves
+# Each is one call. A signal may be handled late, so it counts only while these are the same.
+_running: object | None = None
+_aborted: object | None = None
+
+
+class Interrupted(KeyboardInterrupt):
+    """Like its base, it passes `except Exception`, and ends an event loop."""
+
+
+@functools.cache
+def install() -> None:
+    signal.signal(_ABORT, _raise_once)
+    # A worker is not in its terminal's foreground group, so under `stty tostop` printing would stop it.
+    signal.signal(signal.SIGTTOU, signal.SIG_IGN)
+    _let_forks_be_terminated()
+
+
+def interruptibly(code: Callable[[], Any]) -> Any:
+    """`Interrupted` can come only from inside this call."""
+    global _running
+    try:
+        _running = object()
+        return code()
+    finally:
+        _running = None
+
+
+def interrupt() -> None:
+    """From another thread. A signal that comes just before a sleep does not end it, so each call sends one."""
+    global _aborted
+    if (call := _running) is not None:
+        _aborted = call
+        signal.pthread_kill(threading.main_thread().ident or 0, _ABORT)
+
+
+def _raise_once(number: int, frame: FrameType | None) -> None:
+    """So that the function's `finally` blocks can run to their ends."""
+    global _running
+    if _running is not None and _running is _aborted:
+        _running = None
+        raise Interrupted("nobody waits for this call any more")
+
+
+def _let_forks_be_terminated() -> None:
+    """A worker outlives SIGTERM, by which `multiprocessing` ends its children. It may send one just after the fork."""
+
+    def unblock() -> None:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+
+    def restore() -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        unblock()
+
+    block = functools.partial(signal.pthread_sigmask, signal.SIG_BLOCK, [signal.SIGTERM])
+    os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=restore)
