@@ -10,7 +10,6 @@ import re
 import sys
 import threading
 import types
-from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
@@ -37,7 +36,8 @@ def dumps(thing: object) -> bytes:
 
 def loads(code: bytes | memoryview) -> Any:
     file = io.BytesIO(code)
-    _extend_path(pickle.load(file))
+    # First, so that a name means what it does to the program, even if a server has a module of that name too.
+    sys.path[:] = dict.fromkeys([*pickle.load(file), *sys.path])
     return pickle.load(file)
 
 
@@ -66,12 +66,8 @@ class _Named:
 
 
 def _resolve(name: str, folders: list[str]) -> Any:
-    _extend_path(folders)
-    return pkgutil.resolve_name(name)
-
-
-def _extend_path(folders: Sequence[str]) -> None:
     sys.path += [folder for folder in folders if folder not in sys.path]
+    return pkgutil.resolve_name(name)
 
 
 def _find(package: str) -> ModuleSpec | None:
