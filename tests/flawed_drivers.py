@@ -61,3 +61,34 @@ class Step(driver.PreparedStep):
         if self.device.by == "blanking":
             return [*others, np.zeros_like(last)]
         return [*others, np.asarray(last + self.device.by, last.dtype)]
+
+
+class Half(driver.Driver):
+    """Computes in float16, and says so with a `tolerance`, or else for each operation. It is `off` by that factor."""
+
+    def __init__(self, tolerance=0.01, off=1):
+        self.tolerance, self.off = tolerance, off
+
+    def describe(self):
+        able = driver.Capabilities(time=0.1, power=0.1)
+        return driver.Description(version="1", type="accelerator", level=3, capabilities=able, tolerance=self.tolerance)
+
+    def supported_operations(self, model):
+        return [operation.type in ("MatMul", "Relu", "Min") for operation in model.operations]
+
+    def inexact_operations(self, model):
+        return [None if self.tolerance else driver.Hazard.ROUNDING] * len(model.operations)
+
+    def prepare(self, model, options):
+        return HalfStep(driver.find_driver("onnxruntime")().prepare(model, options), self.off)
+
+
+class HalfStep(driver.PreparedStep):
+    def __init__(self, exact, off):
+        self.exact, self.off = exact, off
+
+    def execute(self, inputs, outputs):
+        def rounded(array):
+            return array.astype(np.float16).astype(array.dtype)
+
+        return [rounded(each * self.off) for each in self.exact.execute(list(map(rounded, inputs)), [None])]

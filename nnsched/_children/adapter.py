@@ -19,6 +19,7 @@ from nnsched import _code
 from nnsched._children import contract
 from nnsched._errors import DeviceLostError, InvalidRequestError
 from nnsched._graph import ValueInfo
+from nnsched._options import Hazard
 from nnsched._planning.setup import DeviceConfig
 from nnsched.driver import (
     Buffer,
@@ -69,7 +70,10 @@ class AdaptedDriver:
         """For each operation: whether it is supported, and what is computed otherwise in it."""
         count = len(model.operations)
         supported = contract.answers(self._driver.supported_operations(model), count)
-        return supported, contract.differences(self._driver.inexact_operations(model), count)
+        differences = contract.differences(self._driver.inexact_operations(model), count)
+        if self.description.tolerance:  # it may well agree on a sample, and then overflow on a request
+            differences = [each or Hazard.ROUNDING for each in differences]
+        return supported, differences
 
     def infer_types(self, model: StepModel) -> list[np.dtype[Any]]:
         return list(map(np.dtype, self._driver.infer_types(model) or ())) if self._level >= Level.L3 else []

@@ -11,10 +11,12 @@ import numpy as np
 
 from nnsched import _wire
 from nnsched._errors import DeviceLostError
-from nnsched._graph import Shape, ValueInfo, format_shape
+from nnsched._graph import FORMAT_NAMES, FUNCTION, Shape, ValueInfo, WholeFormat, format_shape
 from nnsched.driver import Description, PreparedStep
 
 _DOMAIN = re.compile(r"[\w-]+([.:]+[\w-]+)*", re.ASCII)
+_WORD = re.compile(r"\w[\w.-]*", re.ASCII)
+_SUFFIX = re.compile(r"(\.[\w-]+)+", re.ASCII)
 
 
 def breach(text: str) -> DeviceLostError:
@@ -44,7 +46,22 @@ def description(given: object) -> Description:
         raise breach("declared no format")
     if "ai.onnx" in checked.opsets or min(checked.opsets.values(), default=1) < 1:
         raise breach(f"declared the opsets {checked.opsets}; expected versions from 1, with '' for standard ONNX")
+    if checked.tolerance is not None and not 0 < checked.tolerance < 1:  # from 1, zeros would be right
+        raise breach(f"declared the tolerance {checked.tolerance}; expected None, or more than 0 and less than 1")
+    _whole_formats([each for each in checked.formats if isinstance(each, WholeFormat)])
     return checked
+
+
+def _whole_formats(formats: list[WholeFormat]) -> None:
+    names = [each.name for each in formats]
+    for format in formats:
+        name, companions = format.name, format.companions
+        if not _WORD.fullmatch(name) or names.count(name) > 1 or not format.title.strip():
+            raise breach(f"declared the format {name!r}; expected a word for its name, once, and a title")
+        if name.lower() in FORMAT_NAMES or (name == FUNCTION.name and format != FUNCTION):
+            raise breach(f"declared a format of its own as {name!r}, which is one of nnsched's; choose another name")
+        if not all(map(_SUFFIX.fullmatch, companions)) or len(set(companions)) < len(companions):
+            raise breach(f"gave {name!r} the companions {companions}; expected suffixes, such as '.bin', once each")
 
 
 def _is_type_name(name: str) -> bool:

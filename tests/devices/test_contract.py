@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import nnsched
-from nnsched import Device, DeviceLostError, Level, Preference, Priority
+from nnsched import Device, DeviceLostError, Level, Preference, Priority, driver
+from nnsched._children import contract
 from tests.graphs import DOUBLE, RELU, X, layout, parse, where
 
 BREACHES = {
@@ -61,6 +62,41 @@ async def test_a_device_that_cannot_say_what_it_supports_is_named_and_passed_ove
 async def test_a_bad_description(act, message):
     with pytest.raises(DeviceLostError, match=f"device 'odd' cannot start: its driver .*{message}"):
         await nnsched.Runtime([Device("scripted", name="odd", act=act)]).start()
+
+
+def own(name="acme", title="an Acme file", **rest):
+    return driver.WholeFormat(name=name, title=title, **rest)
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        *(({"formats": (own(name),)}, "one of nnsched's") for name in ("onnx", "TFLite", "ort", "python")),
+        *(({"formats": (own(name),)}, "expected a word") for name in ("", "two words", "../up")),
+        ({"formats": (own(), own(runs_code=False))}, "once"),
+        ({"formats": (own(title=" "),)}, "a title"),
+        *(({"formats": (own(companions=(each,)),)}, "suffixes") for each in ("bin", "", ".", "./../key", ".a/b")),
+        ({"formats": (own(companions=(".bin", ".bin")),)}, "once each"),
+        ({"formats": (own(companions=".bin"),)}, "bad description"),
+        ({"formats": ("acme",)}, "bad description"),
+        *(({"tolerance": each}, "the tolerance") for each in (0, -0.1, 1, float("nan"))),
+    ],
+)
+def test_bad_formats_and_tolerances(fields, message):
+    good = driver.Description(version="1", formats=("onnx", driver.FUNCTION, own(companions=(".bin",))), tolerance=0.1)
+    assert contract.description(good) == good
+    with pytest.raises(DeviceLostError, match=message):
+        contract.description(driver.Description(version="1", **fields))
+
+
+async def test_a_device_with_a_tolerance_gets_work_only_from_those_who_accept_it():
+    fixed, large = parse("(float[4] x) => (float[4] y) { y = Relu(x) }"), {"x": np.float32([1e5, 1, 2, 3])}
+    async with nnsched.Runtime(["onnxruntime", "tests.flawed_drivers:Half"], cache_dir=None) as runtime:
+        options = {"sample": X, "preference": Preference.LOW_POWER}  # on that sample it agrees to the last bit
+        result = await (await runtime.compile(fixed, **options)).run(large)
+        assert (where(result), result["y"][0]) == (["onnxruntime"], 1e5)
+        assert layout(await runtime.compile(fixed, reduced_precision=True, **options)) == [("half", ["Relu"])]
+        assert (await runtime.compile(fixed, devices=["half"])).plan.steps[0].inexact
 
 
 @pytest.mark.parametrize(("level", "told"), [(Level.L1, [0, 0, 0, 0]), (Level.L2, [1, 1, 0, 0]), (Level.L4, [1] * 4)])
