@@ -1,7 +1,9 @@
 """Hardware of its own, for tests of timeouts and for capacity planning. The results are real."""
 
+import itertools
 import math
 import os
+import random
 import select
 import signal
 import threading
@@ -16,6 +18,13 @@ from numpy.typing import NDArray
 from nnsched import driver
 
 _FAILURES = ("prepare", "device", "crash", "hang")
+# Nothing tells a process when it was stopped. So a job on the CPU waits in short naps, and one that lasts too long was
+# paused, or had no core, for the rest.
+_NAP, _LONGEST_NAP = 0.001, 0.0015
+
+
+def _is_seconds(value: object) -> bool:
+    return isinstance(value, int | float) and 0 <= value < math.inf
 
 
 class SimulatedDriver(driver.Driver):
@@ -24,21 +33,28 @@ class SimulatedDriver(driver.Driver):
         *,
         wraps: str = "onnxruntime",
         ops: Sequence[str] | None = None,
-        delay: float = 0.0,
+        delay: float | list[float] = 0.0,
+        jitter: float = 0.0,
+        seed: int = 0,
         hold: int | None = None,
         level: int = driver.Level.L5,
         opsets: dict[str, int] | None = None,
         version: str = "1",
+        cpu: bool = False,
         gpu: bool = False,
         hardware: str | None = None,
         exclusive: bool = False,
         fail: str | None = None,
         fail_after: int = 0,
     ) -> None:
+        delays = delay if isinstance(delay, list) else [delay]
         for option, value, valid, expected in (
             ("ops", ops, ops is None or isinstance(ops, list), "a collection of operation types"),
-            ("delay", delay, isinstance(delay, int | float) and 0 <= delay < math.inf, "seconds"),
-            ("hold", hold, hold is None or type(hold) is int, "a Fence"),
+            ("delay", delay, delays and all(map(_is_seconds, delays)), "seconds, or a list of them"),
+            ("jitter", jitter, _is_seconds(jitter), "seconds"),
+            ("seed", seed, isinstance(seed, int), "an integer"),
+            ("cpu", cpu, not (cpu and (gpu or hardware or exclusive)), "no gpu, hardware or exclusive with it"),
+            ("hold", hold, hold is None or type(hold) is int, "a Fence or a Gate"),
             ("level", level, level in list(driver.Level), "a Level"),
             ("opsets", opsets, opsets is None or isinstance(opsets, dict), "a mapping from domains to versions"),
             ("fail", fail, fail is None or fail in _FAILURES, f"one of {', '.join(_FAILURES)}"),
@@ -47,24 +63,30 @@ class SimulatedDriver(driver.Driver):
             if not valid:
                 raise driver.InvalidRequestError(f"option {option} is {value!r}; expected {expected}")
         self._wrapped = driver.find_driver(wraps)()
-        self._ops, self._delay, self._hold, self._gpu = ops, delay, hold, gpu
+        self._ops, self._hold, self._cpu, self._gpu = ops, hold, cpu, gpu
+        numbers = random.Random(seed)
+        self._delays = (each + numbers.uniform(0, jitter) for each in itertools.cycle(delays))
+        # Trial runs would also use up the delays that were meant for the first requests.
+        self._is_steady = hold is None and fail is None and len(delays) == 1
         self._hardware, self._exclusive = hardware, exclusive
         self._level, self._opsets, self._version = driver.Level(level), opsets or {}, str(version)
         self._fail, self._jobs_before_failing = fail, fail_after
         self._abort_signal = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
 
     def describe(self) -> driver.Description:
+        wrapped = self._wrapped.describe()
         # Better than the CPU, as accelerators claim to be, so that it gets the operations that it accepts.
         return driver.Description(
             version=self._version,
-            type="gpu" if self._gpu else "accelerator",
+            type="cpu" if self._cpu else "gpu" if self._gpu else "accelerator",
             level=self._level,
-            capabilities=driver.Capabilities(time=0.5, power=0.5, steady=self._hold is None and self._fail is None),
-            extensions=self._wrapped.describe().extensions,
+            capabilities=driver.Capabilities(time=0.5, power=0.5, steady=self._is_steady),
+            extensions=wrapped.extensions,
             opsets=self._opsets,
-            formats=self._wrapped.describe().formats,
+            formats=wrapped.formats,
             hardware=self._hardware,
             exclusive=self._exclusive,
+            tolerance=wrapped.tolerance,
         )
 
     def supported_operations(self, model: driver.Model) -> Sequence[bool]:
@@ -81,6 +103,11 @@ class SimulatedDriver(driver.Driver):
         if self._fail == "prepare":
             raise driver.DeviceLostError("simulated failure to prepare")
         return _Step(self, self._wrapped.prepare(model, msgspec.structs.replace(options, threads=1)))
+
+    def load(self, model: driver.WholeModel, options: driver.PrepareOptions) -> driver.LoadedModel:
+        if self._fail == "prepare":
+            raise driver.DeviceLostError("simulated failure to prepare")
+        return _Whole(self, self._wrapped.load(model, msgspec.structs.replace(options, threads=1)))
 
     def cache_files_needed(self) -> tuple[int, int]:
         return (0, 0) if self._fail == "prepare" else self._wrapped.cache_files_needed()
@@ -106,10 +133,13 @@ class SimulatedDriver(driver.Driver):
         self._fail_if_due()
         if self._hold is not None:
             self._wait([self._hold], None)
-        due = time.monotonic() + self._delay
+        clock = time.thread_time if self._cpu else time.monotonic
+        due = clock() + next(self._delays)
         results = step.execute(inputs, outputs)
-        if (rest := due - time.monotonic()) > 0:
-            self._wait([], rest)
+        if self._cpu:
+            self._wait_unpaused(due - clock())
+        else:
+            self._wait([], due - clock())
         return results
 
     def abort(self) -> None:
@@ -125,6 +155,12 @@ class SimulatedDriver(driver.Driver):
             signal.raise_signal(signal.SIGKILL)
         if self._fail == "hang":
             threading.Event().wait()
+
+    def _wait_unpaused(self, rest: float) -> None:
+        while rest > 0:
+            start = time.monotonic()
+            self._wait([], min(rest, _NAP))
+            rest -= min(time.monotonic() - start, _LONGEST_NAP)
 
     def _wait(self, descriptors: list[int], timeout: float | None) -> None:
         end, ready = time.monotonic() + (math.inf if timeout is None else timeout), list[int]()
@@ -169,3 +205,10 @@ class _Step(driver.PreparedStep):
     def abort(self) -> None:
         self._device.abort()
         self._wrapped.abort()
+
+
+class _Whole(_Step, driver.LoadedModel):
+    def __init__(self, device: SimulatedDriver, wrapped: driver.LoadedModel) -> None:
+        super().__init__(device, wrapped)
+        self.inputs, self.outputs, self.metadata = wrapped.inputs, wrapped.outputs, wrapped.metadata
+        self.keeps_state, self.threads = wrapped.keeps_state, wrapped.threads
