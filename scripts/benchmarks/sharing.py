@@ -36,9 +36,9 @@ async def frame_for(share: float, detector: nnsched.CompiledModel) -> dict[str, 
             return {"x": frame}
 
 
-async def _rate_beside(streams: Awaitable[Any], background: Call) -> tuple[Any, float]:
-    """What the streams give, and the rate of two background callers meanwhile."""
-    ends: list[list[float]] = [[], []]
+async def rate_beside(streams: Awaitable[Any], background: Call, *, callers: int = 2) -> tuple[Any, float]:
+    """What the streams give, and the rate of the background's callers meanwhile."""
+    ends: list[list[float]] = [[] for _ in range(callers)]
     streaming = asyncio.ensure_future(streams)
 
     async def caller(own: list[float]) -> None:
@@ -51,7 +51,7 @@ async def _rate_beside(streams: Awaitable[Any], background: Call) -> tuple[Any, 
     return await streaming, sum((len(own) - 1) / (own[-1] - own[0]) for own in ends if len(own) > 1)
 
 
-def _every(period: float, seconds: float) -> Any:
+def every(period: float, seconds: float) -> Any:
     return np.arange(0, seconds - period / 2, period)
 
 
@@ -80,7 +80,7 @@ async def camera() -> None:
             "AsyncInferQueue": (peers.infer_queue(detection, "LATENCY"), peers.infer_queue(minilm, "LATENCY")),
         }
         alone, beside, capacities, rates = (collections.defaultdict(list) for _ in range(4))
-        uses, frames = [], _every(1 / FPS, 4)
+        uses, frames = [], every(1 / FPS, 4)
         for _ in range(5):
             for name, pair in pairs.items():
                 detect, embed = functools.partial(pair[0], image), functools.partial(pair[1], text)
@@ -89,7 +89,7 @@ async def camera() -> None:
                 alone[name] += await open_loop(lambda _, detect=detect: detect(), frames)
                 capacities[name].append(await closed_loop(embed, 2, 2))
                 held.clear()
-                latencies, rate = await _rate_beside(open_loop(lambda _, detect=detect: detect(), frames), embed)
+                latencies, rate = await rate_beside(open_loop(lambda _, detect=detect: detect(), frames), embed)
                 beside[name] += latencies
                 rates[name].append(rate)
                 # Only the engine's own time counts as used, so all the runtime's overhead is a loss.
@@ -152,7 +152,7 @@ async def assistant() -> None:
                 else:  # one that is still queued is dropped
                     await asyncio.wait_for(run(inputs[name]), arrival + period - time.monotonic())
 
-            return open_loop(call, _every(period, seconds))
+            return open_loop(call, every(period, seconds))
 
         in_time, rates, capacities = (collections.defaultdict(list) for _ in range(3))
         uses = []
@@ -164,7 +164,7 @@ async def assistant() -> None:
                 capacities[contender].append(await closed_loop(embed, 2, 3))
                 before = _busy(runtime, *map(models.get, periods))
                 streams = asyncio.gather(*(stream(contender, name) for name in periods), asyncio.sleep(seconds))
-                results, rate = await _rate_beside(streams, embed)
+                results, rate = await rate_beside(streams, embed)
                 rates[contender].append(rate)
                 for name, latencies in zip(periods, results, strict=False):
                     in_time[contender, name] += [
@@ -188,7 +188,7 @@ async def assistant() -> None:
 async def starvation() -> None:
     """The same load with the default share, and with none."""
     detection, minilm, text, seconds = real_models.ocr_detector(), real_models.minilm(), tokens(1, 128), 10
-    frames, late, rates, image = _every(1 / FPS, seconds), collections.Counter(), [], None
+    frames, late, rates, image = every(1 / FPS, seconds), collections.Counter(), [], None
     for share in (0.05, 0) * 3:
         async with nnsched.Runtime(["onnxruntime"], min_share=share) as runtime:
             detector, hog = [await runtime.compile(path, priority="high") for path in (detection, minilm)]
