@@ -135,8 +135,8 @@ def refusal(text: str, error: BaseException, default: type[Error]) -> Error:
 
 
 def describe(error: BaseException) -> str:
-    """One line on a failure in an engine, a parser or a driver."""
-    text = " ".join(str(error).split())
+    """One line on a failure in an engine, a parser or a driver. Its notes follow, such as a function's traceback."""
+    text = "\n".join([" ".join(str(error).split()), *map(str, getattr(error, "__notes__", ()))])
     return text if isinstance(error, Error) else f"{type(error).__name__}: {text}"
 
 

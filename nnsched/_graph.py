@@ -1,7 +1,7 @@
 """A model as the planner and the runtime see it, whatever its format."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy as np
@@ -81,8 +81,19 @@ class Header(msgspec.Struct, frozen=True, kw_only=True):
 
     optionals: dict[str, ValueInfo] = {}  # what its optional inputs and outputs hold
     files: tuple[str, ...] = ()  # of its external data
+    whole: WholeFormat | None = None  # its format, if only a driver can read that
     is_random: bool = False  # known only for a model that runs in one piece
     is_as_written: bool = False  # its engine would make of the file itself just what it makes of one step of it all
+
+
+class Interface(msgspec.Struct, frozen=True, kw_only=True):
+    """What a driver reports of a whole model that it has loaded. See `LoadedModel`."""
+
+    inputs: tuple[ValueInfo, ...]
+    outputs: tuple[ValueInfo, ...]
+    metadata: dict[str, str]
+    keeps_state: bool
+    threads: Annotated[int, msgspec.Meta(gt=0)] | None
 
 
 class Operation(msgspec.Struct, frozen=True, gc=False):

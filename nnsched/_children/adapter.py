@@ -26,10 +26,12 @@ from nnsched.driver import (
     CacheFiles,
     Driver,
     Level,
+    LoadedModel,
     Model,
     PreparedStep,
     PrepareOptions,
     StepModel,
+    WholeModel,
     _load_driver,
     find_driver,
 )
@@ -84,6 +86,10 @@ class AdaptedDriver:
     def prepare(self, model: StepModel, options: PrepareOptions) -> PreparedStep:
         with self._preparing:
             return contract.prepared_step(self._driver.prepare(model, self._within_level(options)))
+
+    def load(self, model: WholeModel, options: PrepareOptions) -> LoadedModel:
+        with self._preparing:
+            return self._driver.load(model, self._within_level(options))
 
     def load_source(self, model: int, fd: int, options: PrepareOptions) -> None:
         """It is no part of the contract: only the driver for ONNX Runtime is asked."""

@@ -11,8 +11,8 @@ import numpy as np
 
 from nnsched import _wire
 from nnsched._errors import DeviceLostError
-from nnsched._graph import FORMAT_NAMES, FUNCTION, Shape, ValueInfo, WholeFormat, format_shape
-from nnsched.driver import Description, PreparedStep
+from nnsched._graph import FORMAT_NAMES, FUNCTION, Interface, Shape, ValueInfo, WholeFormat, format_shape
+from nnsched.driver import Description, LoadedModel, PreparedStep
 
 _DOMAIN = re.compile(r"[\w-]+([.:]+[\w-]+)*", re.ASCII)
 _WORD = re.compile(r"\w[\w.-]*", re.ASCII)
@@ -91,6 +91,35 @@ def prepared_step(given: PreparedStep) -> PreparedStep:
     if not hasattr(given, "execute"):
         raise breach(f"prepared a {type(given).__name__}; expected a PreparedStep")
     return given
+
+
+def interface(given: LoadedModel) -> Interface:
+    if not all(hasattr(given, name) for name in ("execute", "inputs", "outputs")):
+        raise breach(f"loaded a {type(given).__name__}; expected a LoadedModel, with its `inputs` and `outputs` set")
+
+    def tensors(infos: Sequence[ValueInfo]) -> tuple[ValueInfo, ...]:
+        checked = tuple(msgspec.structs.replace(info, dtype=np.dtype(info.dtype)) for info in infos)
+        for info in checked:
+            if [each.name for each in checked].count(info.name) > 1:
+                raise ValueError(f"there are two named {info.name!r}")
+            if info.kind != "tensor" or info.dtype.kind in "SUMm" or info.dtype.fields:
+                raise ValueError(f"{info.name!r} is no tensor of numbers, or of strings with the dtype object")
+            if any(isinstance(size, int) and size < 0 for size in info.shape or ()):
+                raise ValueError(f"{info.name!r} has the shape {info.shape}; a free axis is None")
+        return checked
+
+    try:
+        found = Interface(
+            inputs=tensors(given.inputs),
+            outputs=tensors(given.outputs),
+            metadata=dict(getattr(given, "metadata", {})),
+            keeps_state=bool(getattr(given, "keeps_state", False)),
+            threads=getattr(given, "threads", None),
+        )
+        checked: Interface = _wire.decoder(Interface).decode(_wire.encode(found))
+    except (AttributeError, TypeError, ValueError) as error:
+        raise breach(f"loaded a model with bad inputs or outputs: {error}") from None
+    return checked
 
 
 def results(given: Any, count: int) -> list[Any]:

@@ -17,18 +17,23 @@ from nnsched._compiling.reading import Reading, recall_choice
 from nnsched._compiling.retries import Attempt, PlanFailedError, Retries, Trust
 from nnsched._compiling.setting_up import set_up
 from nnsched._compiling.sharing import Sharing
+from nnsched._compiling.snapshot import take_snapshot
 from nnsched._compiling.source import first_intact
 from nnsched._compiling.trial import Trials
+from nnsched._compiling.whole import load_whole, naming
 from nnsched._compiling.writer import CacheWriter, Unwritten
 from nnsched._dispatch.plan import PreparedPlan
 from nnsched._errors import (
     DeviceLostError,
     Error,
+    InvalidModelError,
     UnsupportedError,
 )
+from nnsched._graph import WholeFormat
 from nnsched._loop import Tasks, in_thread
 from nnsched._observing.observer import Observer
 from nnsched._os.held import HeldFile
+from nnsched._planning import whole
 from nnsched._planning.padding import Padding
 from nnsched._planning.plan import Choice, Plan, Reason
 from nnsched._planning.report import report_on
@@ -57,7 +62,7 @@ class Builder:
         self._trials, self._observer, self._tasks = trials, observer, tasks
 
     async def build(self, order: Order, setup: Setup | None) -> Compiled:
-        if order.digest and order.other_sources:
+        if order.digest and order.other_sources and not (order.snapshot and not order.snapshot.is_damaged):
             sources = [order.source, *order.other_sources]
             source = await in_thread(first_intact, sources, order.digest, abandon_on_cancel=True)
             order = dataclasses.replace(order, source=source)
@@ -85,9 +90,14 @@ class Builder:
             return helper
 
         async with contextlib.AsyncExitStack() as helping:
-            reading = Reading(order.source, order.digest, take_helper)
-            await reading.begin()
+            reading = Reading(order.source, order.digest, take_helper, self._sharing.devices.values())
+            if not order.snapshot:
+                await reading.begin()
             setup = attempt.setup or order.setup or await set_up(order, reading.summary, self._sharing)
+            if isinstance(setup.format, WholeFormat):
+                head_start.close()
+                await helping.aclose()
+                return await self._attempt_whole(order, setup, setup.format, earlier)
             if writer:
                 key = await in_thread(reading.plan_key, setup)
             if writer and attempt.trust is Trust.PLAN:
@@ -118,12 +128,7 @@ class Builder:
                 raise PlanFailedError(failure, setup, plan) from None
             on_failure.pop_all()
 
-        reasons = {str(failure): failure.device for failure in (*earlier, *failures)}
-        for reason, device in () if setup.moved_to else reasons.items():
-            self._observer.fell_back(
-                order.ownership.programs, order.name, device=device, to=choice.plan.devices, reason=reason
-            )
-        self._observer.log.flush()
+        reasons = self._tell_of(order, setup, plan, [*earlier, *failures])
         report = report_on(
             choice,
             max_batch=order.options.max_batch,
@@ -139,6 +144,39 @@ class Builder:
             digest=reading.digest,
             cautions=[] if recalled else _disagreements(order.name, choice),
         )
+
+    async def _attempt_whole(
+        self, order: Order, setup: Setup, format: WholeFormat, earlier: Sequence[DeviceFailedError]
+    ) -> Compiled:
+        with naming(order.source.where):
+            whole.check_options(format, order.source.options, is_padded=bool(order.options.pad))
+        snapshot = order.snapshot
+        if snapshot is None or snapshot.is_damaged:
+            snapshot = await in_thread(take_snapshot, order.source, format, self._cache, abandon_on_cancel=True)
+        if order.digest not in (None, snapshot.digest):
+            raise InvalidModelError(f"{order.source.where} has changed since it was compiled")
+        prepared = await load_whole(order, setup, snapshot, self._sharing)
+        choice = Choice(plan=prepared.plan, basis=f"whole, as it is {format.title}")
+        reasons = self._tell_of(order, setup, prepared.plan, earlier)
+        return Compiled(
+            prepared=prepared,
+            report=report_on(choice, max_batch=order.options.max_batch, cached=(), remembered=False, failures=reasons),
+            choice=choice,
+            setup=setup,
+            digest=snapshot.digest,
+            cautions=[],
+            snapshot=snapshot,
+        )
+
+    def _tell_of(self, order: Order, setup: Setup, plan: Plan, failures: Sequence[DeviceFailedError]) -> list[str]:
+        """Gives each reason once."""
+        reasons = {str(failure): failure.device for failure in failures}
+        for reason, device in () if setup.moved_to else reasons.items():
+            self._observer.fell_back(
+                order.ownership.programs, order.name, device=device, to=plan.devices, reason=reason
+            )
+        self._observer.log.flush()
+        return list(reasons)
 
     async def _begin_if_foreseeable(self, order: Order, head_start: HeadStart) -> None:
         if order.placement or order.options.samples or not order.source.is_worth_loading_as_it_is:

@@ -83,13 +83,18 @@ class Compiler:
             deadline=math.inf,
             digest=compiled.digest,
             padding=compiled.choice.plan.padding,
+            snapshot=compiled.snapshot,
         )
         setup = retries.for_fallbacks(compiled.setup, compiled.choice)
         build = functools.partial(self._build_fallback, again, setup)
         has_choice = len(compiled.choice.plan.devices.union(filter(setup.is_candidate, setup.devices))) > 1
         reconsider = functools.partial(self._reconsider, dataclasses.replace(again, setup=compiled.setup))
+        replicas = options.replicas
+        if any(step.keeps_state for step in compiled.choice.plan.steps):
+            is_on_cpu = all(each.device.is_cpu for each in compiled.prepared.step_sets.values())
+            has_choice, replicas = False, 1 if is_on_cpu else replicas or 1  # on a CPU, its instances are workers
         fallbacks = Fallbacks(build, self._observer, ownership, has_choice=has_choice)
-        spread = Spread(setup, options.replicas, functools.partial(self._build_replica, again, setup))
+        spread = Spread(setup, replicas, functools.partial(self._build_replica, again, setup))
         return compiled, Later(fallbacks, reconsider if compiled.choice.awaits_evidence else None, spread)
 
     async def identify(self, model: ModelData) -> tuple[Source, bytes]:

@@ -26,7 +26,7 @@ from nnsched._loop import in_thread
 from nnsched._memory import values
 from nnsched._planning.plan import Plan
 from nnsched._planning.race import Entrant, Flaw
-from nnsched._planning.setup import HOME_ENGINES, Inexact, Setup
+from nnsched._planning.setup import Inexact, Setup, home_engine
 from nnsched._protocol import to_helper
 from nnsched._supervision.device import DeviceFailedError
 from nnsched._supervision.helper import Helper
@@ -189,7 +189,7 @@ class Examiner:
             functools.partial(disagreement, result, expected, reduced=reduced, tolerances=tolerances)
         ):
             is_home = self.judge is None or self.is_at_home(self.judge)
-            judge = HOME_ENGINES[self._setup.format].name if is_home else "the declared plan"
+            judge = home_engine(self._setup.format).name if is_home else "the declared plan"
             entrant.flaw, entrant.complaint = Flaw.WRONG, f"disagrees with {judge}: {how}{where}"
             return
         for name in comparable_outputs(entrant.plan) - entrant.told:

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Collection
 
+from nnsched._compiling.snapshot import Snapshot
 from nnsched._compiling.source import Source
 from nnsched._dispatch.plan import PreparedPlan
 from nnsched._planning.padding import Padding
@@ -34,6 +35,7 @@ class Order:
     padding: Padding | None = None
     bars: Bars = frozenset()
     setup: Setup | None = None
+    snapshot: Snapshot | None = None  # of a whole model
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -44,3 +46,4 @@ class Compiled:
     setup: Setup
     digest: bytes
     cautions: list[str]
+    snapshot: Snapshot | None = None

@@ -2,7 +2,7 @@
 
 import functools
 import importlib.metadata
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 
 import msgspec
 
@@ -10,14 +10,16 @@ from nnsched import _wire
 from nnsched._cache import Cache
 from nnsched._compiling.source import Source
 from nnsched._errors import InvalidModelError
+from nnsched._graph import WholeFormat
 from nnsched._loop import in_thread
 from nnsched._os import machine
 from nnsched._os.descriptors import Memfd
 from nnsched._os.held import HeldFile
 from nnsched._planning import tokens
 from nnsched._planning.plan import Choice
-from nnsched._planning.setup import Setup
+from nnsched._planning.setup import Setup, is_home
 from nnsched._protocol import to_helper
+from nnsched._supervision.device import DeviceWorkers
 from nnsched._supervision.helper import Helper
 
 
@@ -27,9 +29,15 @@ class Reading:
     summary: to_helper.Summary
     _file: Memfd  # the model file, which the helper fills
 
-    def __init__(self, source: Source, digest: bytes | None, take_helper: Callable[[], Awaitable[Helper]]) -> None:
+    def __init__(
+        self,
+        source: Source,
+        digest: bytes | None,
+        take_helper: Callable[[], Awaitable[Helper]],
+        devices: Collection[DeviceWorkers],
+    ) -> None:
         """`digest` is what the model has to be, if it has been compiled before."""
-        self._source, self._digest, self._take_helper = source, digest, take_helper
+        self._source, self._digest, self._take_helper, self._devices = source, digest, take_helper, devices
         self._helper: Helper | None = None
         self._is_loaded = False
 
@@ -39,11 +47,18 @@ class Reading:
         return self._digest
 
     async def begin(self) -> None:
+        """Of a whole model, it finds only the format."""
+        if format := self._source.options.format:
+            self.summary = to_helper.Summary(format, [], [])
+            return
         if await in_thread(self._source.is_new, abandon_on_cancel=True):
             await self._take_turn()  # so that the helper starts while the file is hashed
-        if known := await in_thread(self._source.recall, abandon_on_cancel=True):
+        known = await in_thread(self._source.recall, abandon_on_cancel=True)
+        if known and not isinstance(known[0].format, WholeFormat):
             self._settle(*known)
-        else:
+        elif known and any(is_home(each.config, each.description, known[0].format) for each in self._devices):
+            self.summary = known[0]
+        else:  # with no device for the format that it once had, another driver may know it
             await self.helper()
 
     async def helper(self) -> Helper:
@@ -51,10 +66,14 @@ class Reading:
         helper = await self._take_turn()
         if not self._is_loaded:
             self._file = Memfd("model")
-            request, files = self._source.request(self._file)
+            readers = [each.config for each in self._devices if WholeFormat in map(type, each.description.formats)]
+            request, files = self._source.request(self._file, readers)
             loaded = await helper.ask(request, to_helper.Loaded, *files)
-            digest = await in_thread(self._source.confirm, loaded, abandon_on_cancel=True)
-            self._settle(loaded.summary, digest)
+            if isinstance(loaded.summary.format, WholeFormat):
+                await in_thread(self._source.note_whole, loaded.summary, abandon_on_cancel=True)
+                self.summary = loaded.summary
+            else:
+                self._settle(loaded.summary, await in_thread(self._source.confirm, loaded, abandon_on_cancel=True))
             self._is_loaded = True
         return helper
 

@@ -8,13 +8,16 @@ from nnsched._compiling.sharing import Sharing
 from nnsched._errors import (
     UnsupportedError,
 )
-from nnsched._graph import FORMAT_NAMES, Format
-from nnsched._planning.setup import HOME_ENGINES, Inexact, Setup, is_home
+from nnsched._graph import FORMAT_NAMES, Format, WholeFormat
+from nnsched._planning import whole
+from nnsched._planning.setup import HOME_ENGINES, Inexact, Setup, declared, is_home
 from nnsched._protocol import to_helper
 from nnsched._supervision.device import DeviceWorkers
 
 
 async def set_up(order: Order, summary: to_helper.Summary, sharing: Sharing) -> Setup:
+    if isinstance(summary.format, WholeFormat):
+        return await _set_up_whole(order, summary.format, summary.driver, sharing)
     allowed, kind = sharing.facts(_usable(order, summary.format)), FORMAT_NAMES[summary.format]
     devices = {name: facts for name, facts in allowed.items() if summary.format in facts.description.formats}
     if not devices:
@@ -46,7 +49,35 @@ async def set_up(order: Order, summary: to_helper.Summary, sharing: Sharing) -> 
     return msgspec.structs.replace(setup, guests=[name for name in guests if not setup.is_exact(name)])
 
 
-def _usable(order: Order, format: Format) -> list[DeviceWorkers]:
+async def _set_up_whole(order: Order, format: WholeFormat, driver: str | None, sharing: Sharing) -> Setup:
+    subject, allowed = f"{order.source.where}: it is {format.title}", sharing.facts(_usable(order, format))
+    formats = {name: its for name, facts in allowed.items() if (its := declared(facts.description, format))}
+    if not formats:
+        advice = f"the driver {driver!r}" if driver else f"a device whose formats have {format.name!r}"
+        raise UnsupportedError(f"{subject}, which no device takes; tried {', '.join(allowed)}; allow {advice}")
+    formats = {name: its for name, its in formats.items() if order.options.may_run_code or not its.runs_code}
+    if not formats:
+        raise UnsupportedError(f"{subject}, which runs code; a server takes that only with --allow-code")
+    pins = await order.placement([whole.operation_of(format)], list(allowed)) if order.placement else {}
+    if others := set(pins.values()) - formats.keys():
+        raise UnsupportedError(f"{subject}, and placement names {min(others)}, which does not take that")
+    options = order.options
+    names = whole.candidates({name: allowed[name] for name in formats}, format, options.prepare)
+    names = list(dict.fromkeys([*pins.values(), *names]))
+    return Setup(
+        devices={name: allowed[name] for name in names if formats[name] == formats[names[0]]},
+        pins=pins,
+        options=options.prepare,
+        batched=options.max_batch > 1,
+        must_batch=options.must_batch,
+        token=None,
+        sample=[],
+        format=formats[names[0]],
+        inexact=Inexact.FREELY,
+    )
+
+
+def _usable(order: Order, format: Format | WholeFormat) -> list[DeviceWorkers]:
     """Devices that are offline are left out, unless they were asked for, or no home engine would then be left."""
     online = [device for device in order.devices if not device.failure_for(order.ownership.programs)]
     homes = [device for device in order.devices if is_home(device.config, device.description, format)]

@@ -27,7 +27,7 @@ class Sharing:
             for device in devices
             if device.description.type == "cpu"
         }
-        self._devices, self._gauge = {device.name: device for device in devices}, gauge
+        self.devices, self._gauge = {device.name: device for device in devices}, gauge
         self._expected: collections.Counter[str] = collections.Counter()  # the compiles under way that favour each
         self._budgets = budgets({each.name: self._cores.get(each.name) for each in devices}, machine.usable_cores())
         cards: dict[str, tuple[Budget, ...]] = {}
@@ -63,7 +63,7 @@ class Sharing:
         """What the planner needs to know."""
         facts = {}
         for device in devices:
-            rivals = [other for other in self._devices if other != device.name and self._share(device.name, other)]
+            rivals = [other for other in self.devices if other != device.name and self._share(device.name, other)]
             facts[device.name] = DeviceFacts(
                 device.config, device.description, self._budgets[device.name][0].size, rivals
             )
@@ -98,7 +98,7 @@ class Sharing:
     def place(self, device: str, options: CompileOptions, *, ownership: Ownership, on_trial: bool) -> StepSet:
         """With a home, and no steps yet."""
         priority = options.prepare.priority
-        step_set = StepSet(self._devices[device], ownership, priority=priority, most_workers=1, gauge=self._gauge)
+        step_set = StepSet(self.devices[device], ownership, priority=priority, most_workers=1, gauge=self._gauge)
         step_set.find_home(on_trial=on_trial)
         return step_set
 
@@ -111,16 +111,20 @@ class Sharing:
         budgets = self._budgets[name]
         # A second worker would repeat the sequence of a seed.
         is_single = on_trial or not device.is_pausable or any(plan.steps[number].is_seeded for number in needs)
+        keeps_state = any(plan.steps[number].keeps_state for number in needs)
         planned = {number: plan.steps[number].threads if device.is_cpu else 1 for number in needs}
 
         def most_workers(threads: Mapping[int, int]) -> int:
             return 1 if is_single else len(Priority) * (budgets[0].size // min(threads.values()))
 
         first.most_workers = most_workers(planned)
+        if keeps_state:
+            first.most_workers = first.least_workers = (options.replicas or 1) if device.is_cpu else 1
+        has_one_width = is_single or any(plan.steps[number].has_one_width for number in needs)
         layouts = [(first, planned)]
         leans_narrow = options.prepare.preference is Preference.THROUGHPUT
         widest = dict.fromkeys(needs, budgets[0].size) if leans_narrow else planned
-        for width in () if is_single else widths_up_to(max(widest.values())):
+        for width in () if has_one_width else widths_up_to(max(widest.values())):
             threads = {number: min(most, width) for number, most in widest.items()}
             if threads != planned:
                 layouts.append((first.at_width(threads, most_workers=most_workers(threads)), threads))
@@ -135,6 +139,7 @@ class Sharing:
                     threads=threads[number],
                     home=None if device.is_cpu else home.number,
                     pausable=device.is_pausable,
+                    may_repeat=not keeps_state,
                     is_guest=plan.steps[number].is_guest,
                     declared_time=min(max(device.description.capabilities.time, 1e-3), 1e3),  # a divisor
                 )

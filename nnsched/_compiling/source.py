@@ -15,12 +15,13 @@ import msgspec
 
 from nnsched._cache import Cache
 from nnsched._errors import FilesWantedError, InvalidModelError, ResourceExhaustedError, refusal
-from nnsched._graph import LoadOptions
+from nnsched._graph import LoadOptions, WholeFormat
 from nnsched._os.descriptors import Descriptor, Memfd, make_times_telling, pin, reading, write_whole
 from nnsched._os.held import SMALL
 from nnsched._planning import tokens
+from nnsched._planning.setup import DeviceConfig
 from nnsched._protocol import to_helper
-from nnsched._protocol.client import ModelData, ModelFiles
+from nnsched._protocol.client import ModelData, ModelFiles, companion_location, path_of
 
 # Some models have a file for each weight. The rest of theirs are opened by name.
 _MOST_HELD = 16
@@ -34,9 +35,10 @@ class Source:
     """Every method but `request` and the properties may block. `where` names the model in errors."""
 
     def __init__(self, given: ModelData, cache: Cache | None = None) -> None:
-        self.where, self._options, model = given.where, given.options, given.content
+        self.where, self.options, model = given.where, given.options, given.content
         self._cache = cache
-        self._folder: bytes | None = None
+        self.streams = given.streams
+        self._path: str | None = None
         self._held: dict[str, Descriptor] = {}
         self._digests: dict[bytes, bytes] = {}  # by how the file looks
         self._key: bytes | None = None  # of its summary, as of the last `recall`
@@ -47,8 +49,7 @@ class Source:
                 self._file, self._held = self._read_if_small(model.model), dict(model.external or {})
             elif isinstance(model, str):
                 self._file = self._read_if_small(pin(model))
-                path = model if os.path.isabs(model) else f"{os.getcwd()}/{model}"
-                self._folder = os.fsencode(os.path.dirname(path))
+                self._path = model if os.path.isabs(model) else f"{os.getcwd()}/{model}"
             else:
                 self._file = bytes(model) if memoryview(model).nbytes <= SMALL else self._copy(model)
             self._first_status = _status(self._file)
@@ -65,7 +66,7 @@ class Source:
     def is_worth_loading_as_it_is(self) -> bool:
         """It is large, and the caller has asked for no change to its inputs or outputs."""
         is_large = self._first_status is not None and SMALL < self._first_status[0] <= _LARGEST_MODEL
-        return is_large and msgspec.structs.replace(self._options, verbatim=False) == LoadOptions()
+        return is_large and msgspec.structs.replace(self.options, verbatim=False) == LoadOptions()
 
     def is_untouched(self) -> bool:
         """Since it was taken hold of."""
@@ -99,9 +100,10 @@ class Source:
         except OSError as error:
             raise refusal(f"{self.where}: cannot read it", error, InvalidModelError) from None
 
-    def request(self, into: Memfd) -> tuple[to_helper.Load, list[Descriptor]]:
+    def request(self, into: Memfd, devices: Sequence[DeviceConfig] = ()) -> tuple[to_helper.Load, list[Descriptor]]:
         file = self._copy(self._file) if isinstance(self._file, bytes) else self._file
-        load = to_helper.Load(self._folder, list(self._held), self._options, self._can_ask)
+        folder = None if self._path is None else os.fsencode(os.path.dirname(self._path))
+        load = to_helper.Load(folder, list(self._held), self.options, self._can_ask, list(devices))
         return load, [into, file, *self._held.values()]
 
     def confirm(self, loaded: to_helper.Loaded) -> bytes:
@@ -122,6 +124,37 @@ class Source:
             self._cache.put(tokens.digest("summary", self._key), msgspec.msgpack.encode(loaded.summary))
         return _combined(self._key, digests)
 
+    def note_whole(self, summary: to_helper.Summary) -> None:
+        """So that its next compile needs no helper to recognise it."""
+        with contextlib.suppress(OSError):
+            if self._cache and self._key and self._key == self._summary_key():
+                self._cache.put(tokens.digest("summary", self._key), msgspec.msgpack.encode(summary))
+
+    def whole_files(self, format: WholeFormat) -> list[Descriptor | bytes]:
+        """The model's own, and then its companions."""
+        files: list[Descriptor | bytes] = [self._file]
+        locations = list(map(companion_location, format.companions))
+        if locations and self._path is None and not self._can_ask:
+            others = " and ".join(format.companions)
+            raise InvalidModelError(f"{self.where}: it is {format.title}; pass its path, so that its {others} is found")
+        self._check_has(locations)
+        for location in locations:
+            try:
+                files.append(self._external(location))
+            except OSError as error:
+                subject = f"{self.where}: it is {format.title}, and needs {path_of(location, self._path or '')!r}"
+                raise refusal(subject, error, InvalidModelError) from None
+        return files
+
+    def digests(self, files: Sequence[Descriptor | bytes]) -> list[bytes]:
+        """Raises `OSError`."""
+        return [hashlib.sha256(each).digest() if isinstance(each, bytes) else self._digest(each) for each in files]
+
+    def whole_identity(self, format: WholeFormat, digests: Sequence[bytes]) -> bytes:
+        """As `identity` has it, from the digests of its `whole_files`."""
+        companions = sorted(zip(format.companions, digests[1:], strict=True))
+        return _combined(_combined(self.options, digests[0]), [digest for _, digest in companions])
+
     def _read_if_small(self, file: Descriptor) -> Descriptor | bytes:
         if not self._is_file(file, SMALL):
             return file
@@ -134,16 +167,16 @@ class Source:
 
     def _summary_key(self) -> bytes | None:
         if isinstance(self._file, bytes):
-            return _combined(self._options, hashlib.sha256(self._file).digest())
+            return _combined(self.options, hashlib.sha256(self._file).digest())
         is_sound = self._is_file(self._file, _LARGEST_MODEL)
-        return _combined(self._options, self._digest(self._file)) if is_sound else None
+        return _combined(self.options, self._digest(self._file)) if is_sound else None
 
     def _external(self, location: str) -> Descriptor:
         if location in self._held:
             return self._held[location]
-        if self._folder is None:
+        if (path := self._path and path_of(location, self._path)) is None:
             raise FileNotFoundError(location)
-        file = pin(os.path.join(self._folder, os.fsencode(os.path.normpath(location))))
+        file = pin(path)
         if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
             raise FileNotFoundError(location)
         if len(self._held) < _MOST_HELD:

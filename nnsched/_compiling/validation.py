@@ -11,7 +11,8 @@ from collections.abc import Iterator
 
 from nnsched._compiling.source import Source
 from nnsched._errors import Error, InvalidModelError, ResourceExhaustedError
-from nnsched._graph import Validation
+from nnsched._graph import Validation, WholeFormat
+from nnsched._options import Level
 from nnsched._os.descriptors import Memfd
 from nnsched._protocol import messages, to_helper
 from nnsched._protocol.channel import BlockingEnd
@@ -22,12 +23,18 @@ from nnsched._supervision.spawner import check_interpreter
 
 # Starting it takes far longer than most models do, so it waits this long for the next.
 _LINGER = 1.0
-_Task = tuple[Source, concurrent.futures.Future[Validation]]
+_Task = tuple[Source, concurrent.futures.Future[Validation | WholeFormat]]
 
 
 def check_model(model: ModelData) -> Validation:
     """This call blocks."""
-    return _validator.submit(Source(model)).result()
+    source = Source(model)
+    found = model.options.format or _validator.submit(source).result()
+    if isinstance(found, Validation):
+        return found
+    source.whole_files(found)
+    reasons = [f"it is {found.title}, which only its driver can read; nothing in it has been checked"]
+    return Validation(Level.L1, {}, (*reasons, "loading it runs code") if found.runs_code else tuple(reasons))
 
 
 class _Validator:
@@ -41,8 +48,8 @@ class _Validator:
         self._tasks: queue.SimpleQueue[_Task] = queue.SimpleQueue()
         self._is_running = False
 
-    def submit(self, source: Source) -> concurrent.futures.Future[Validation]:
-        future: concurrent.futures.Future[Validation] = concurrent.futures.Future()
+    def submit(self, source: Source) -> concurrent.futures.Future[Validation | WholeFormat]:
+        future: concurrent.futures.Future[Validation | WholeFormat] = concurrent.futures.Future()
         with self._lock:
             self._tasks.put((source, future))
             if not self._is_running:
@@ -90,7 +97,7 @@ def _helper() -> Iterator[tuple[subprocess.Popen[bytes], BlockingEnd]]:
             child.kill()
 
 
-def _ask(child: subprocess.Popen[bytes], channel: BlockingEnd, source: Source) -> Validation:
+def _ask(child: subprocess.Popen[bytes], channel: BlockingEnd, source: Source) -> Validation | WholeFormat:
     def call(request: to_helper.Request, *descriptors: int) -> to_helper.Reply:
         try:
             channel.send(request, descriptors)
@@ -103,7 +110,9 @@ def _ask(child: subprocess.Popen[bytes], channel: BlockingEnd, source: Source) -
 
     try:
         request, files = source.request(Memfd("model"))
-        call(request, *(file.fileno() for file in files))
+        loaded = call(request, *(file.fileno() for file in files))
+        if isinstance(loaded, to_helper.Loaded) and isinstance(loaded.summary.format, WholeFormat):
+            return loaded.summary.format
         reply = call(to_helper.Validate())
     except Error as error:
         raise type(error)(f"{source.where}: {error}") from None

@@ -12,6 +12,7 @@ from nnsched._compiling.samples import outline
 from nnsched._compiling.source import Source
 from nnsched._dispatch.dispatcher import Dispatcher
 from nnsched._dispatch.model import OpenModel
+from nnsched._graph import FUNCTION
 from nnsched._loop import Tasks
 from nnsched._observing.observer import Observer
 from nnsched._planning import tokens
@@ -65,14 +66,15 @@ class OpenModels:
     ) -> tuple[Opened, int]:
         """Also gives its number. With a `variant`, which stands for the placement, it may be one that is open."""
         key, number = None, next(self._numbers)
-        if variant is not None:
-            settings = dataclasses.replace(options, samples=list(map(outline, options.samples)))
+        if variant is not None and not (model.options.format and model.options.format.name == FUNCTION.name):
+            settings = dataclasses.replace(options, samples=list(map(outline, options.samples)), may_run_code=True)
             source, digest = await self._compiler.identify(model)
             key = digest, tokens.digest(settings, variant)
             while key in self._compiling:
                 await self._compiling[key].wait()
             for same in (each for each, its in self._open.items() if its == key):
-                if admit_program(user.program, same.ownership, devices):
+                runs_code = same.plan.header.whole is not None and same.plan.header.whole.runs_code
+                if (options.may_run_code or not runs_code) and admit_program(user.program, same.ownership, devices):
                     same.users[number], same.sources[number] = user, source
                     return same, number
             self._compiling[key] = anyio.Event()
@@ -84,6 +86,8 @@ class OpenModels:
             if key:
                 self._compiling.pop(key).set()
         opened.users[number] = user
+        if any(step.keeps_state for step in opened.plan.steps):
+            key = None
         self._open[opened] = key and (opened.digest, key[1])  # the file may have changed since it was identified
         return opened, number
 

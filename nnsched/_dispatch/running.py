@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterator
 
 from nnsched._dispatch.execution import Execution
 from nnsched._dispatch.job import Job
+from nnsched._dispatch.overruns import Overrun
 from nnsched._dispatch.pump import Pump
 from nnsched._errors import DeviceLostError, Error, describe, internal_error
 from nnsched._observing.observer import Observer
@@ -28,6 +29,7 @@ class RunningJobs:
     def __init__(self, pump: Pump, observer: Observer, pass_on: Callable[[Execution], None]) -> None:
         self._tell, self._observer, self._pass_on = pump.tell, observer, pass_on
         self._jobs: dict[int, Job] = {}
+        self._overruns: dict[Job, Overrun] = {}
         self._workers: dict[int, Worker] = {}
         self._processes: weakref.WeakValueDictionary[int, Process] = weakref.WeakValueDictionary()
         self._step_sets: weakref.WeakValueDictionary[int, StepSet] = weakref.WeakValueDictionary()
@@ -114,6 +116,8 @@ class RunningJobs:
 
     def _forget(self, job: Job, end: float) -> None:
         del self._jobs[job.number]
+        if self._overruns:
+            self._overruns.pop(job, None)
         job.release()
         # A worker that holds another job has gone on to it.
         self._observer.job_ended(job.worker, end if job.host.process.jobs_unanswered else time.monotonic())
@@ -161,6 +165,10 @@ class RunningJobs:
         if job.build:
             job.host.has_worked_since_last_look()
             return
+        step_set = self._step_sets.get(job.variant.holders.step_set)
+        if step_set and step_set.seconds_to_load and not command.is_displaced:
+            self._overruns[job] = Overrun(job, step_set)
+            return
         job.host.abort(job.number, is_displaced=command.is_displaced)
         if command.is_displaced:
             self._observer.job_displaced(job.worker)
@@ -172,7 +180,8 @@ class RunningJobs:
     def _kill(self, command: events.KillWorker[Job], now: float) -> None:
         overdue = command.job
         worker = self._workers[overdue.worker]
-        if overdue.number in self._jobs and overdue.build and overdue.build.is_spared(overdue.number):
+        build, overrun = overdue.build if overdue.number in self._jobs else None, self._overruns.get(overdue)
+        if (build and build.is_spared(overdue.number)) or (overrun and overrun.is_spared(overdue, now)):
             self._tell(events.Spared(overdue))
         elif worker.kill_for_overrunning():
             for job in self._jobs.values():

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import msgspec
 
-from nnsched._graph import Control, Format, Header, Operation, Shape, ValueInfo
+from nnsched._graph import Control, Format, Header, Operation, Shape, ValueInfo, WholeFormat
 from nnsched._planning.padding import Padding
 
 Bars = frozenset[tuple[str, int, str]]  # operations, by subgraph and index, each with a device to keep off
@@ -33,13 +33,15 @@ class Step(msgspec.Struct, frozen=True, kw_only=True):
     is_single_use: bool = False  # a run leaves state in the engine, so it is prepared again after each
     is_at_home: bool = False  # its engine says what is right, even about a shape that was inferred otherwise
     is_seeded: bool = False  # it draws random numbers from a sequence, which its worker keeps
+    keeps_state: bool = False  # or has side effects, so no run of it may be repeated
     may_build: bool = False  # its engine may do its compiling in the first run of each size
 
     # Where its graph lies in the model file, and how it is to be prepared.
     offset: int = 0
     length: int = 0
-    format: Format = "onnx"
+    format: Format | WholeFormat = "onnx"
     threads: int = 1
+    has_one_width: bool = False
     batches: bool = False  # all its values have the batch as their first axis
     padding: Padding | None = None  # for the requests of a batch
     token: bytes | None = None

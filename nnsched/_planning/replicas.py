@@ -45,6 +45,8 @@ def obstacle(setup: Setup, plan: Plan, device: str, *, bars: Bars, taken: Collec
         return "a hosted session stays where it is"
     if any(step.is_seeded for step in steps):
         return "the model's random operations have a seed, whose sequence only one worker can keep"
+    if any(step.keeps_state and setup.devices[step.device].description.type == "cpu" for step in steps):
+        return "the model keeps state, and all its instances are on one device"
     if all(Reason.PINNED in step.reasons for step in steps):
         return "the placement keeps the model where it is"
     rivals = [name for name in facts.rivals if name in taken]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 
 import msgspec
 
-from nnsched._graph import Format, Shape
+from nnsched._graph import Format, Shape, WholeFormat
 from nnsched._planning.padding import Filler
 from nnsched.driver import Description, PrepareOptions
 
@@ -48,7 +48,21 @@ _ONNX_RUNTIME = HomeEngine("ONNX Runtime", "onnxruntime", {"provider": "CPUExecu
 HOME_ENGINES = {"onnx": _ONNX_RUNTIME, "ort": _ONNX_RUNTIME, "tflite": HomeEngine("LiteRT", "litert")}
 
 
-def is_home(config: DeviceConfig, description: Description, format: Format) -> bool:
+def home_engine(format: Format | WholeFormat) -> HomeEngine:
+    """A whole model has no other engine to differ from."""
+    assert not isinstance(format, WholeFormat)
+    return HOME_ENGINES[format]
+
+
+def declared(description: Description, format: WholeFormat) -> WholeFormat | None:
+    """The format of that name, by the device's own word. A program's may be false, and the cache's out of date."""
+    whole = (each for each in description.formats if isinstance(each, WholeFormat))
+    return next((each for each in whole if each.name == format.name), None)
+
+
+def is_home(config: DeviceConfig, description: Description, format: Format | WholeFormat) -> bool:
+    if isinstance(format, WholeFormat):
+        return declared(description, format) is not None
     home = HOME_ENGINES[format]
     has_its_options = all(config.options.get(name, value) == value for name, value in home.options.items())
     return description.type == "cpu" and config.driver == home.driver and has_its_options
@@ -80,7 +94,7 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
     batched: bool
     token: bytes | None
     sample: list[dict[str, Shape]]
-    format: Format
+    format: Format | WholeFormat
     must_batch: bool = True
     pad: dict[str, Filler] = {}
     barred: list[tuple[str, int, str]] = []
@@ -97,7 +111,7 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
         """Whether the home engine does its arithmetic. It goes by no word of a driver's, which could be borrowed."""
         config = self.devices[device].config
         wrapped = config.options.get("wraps", _ONNX_RUNTIME.driver) if config.driver == "simulated" else None
-        return self.is_home(device) or wrapped == HOME_ENGINES[self.format].driver
+        return self.is_home(device) or wrapped == home_engine(self.format).driver
 
     def is_candidate(self, device: str) -> bool:
         """Whether the planner may give it an operation that the home engine can run."""

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import math
 import os
+import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, Literal, Protocol
 
@@ -58,6 +59,20 @@ class DeviceInfo:
     hardware: str | None = None
     exclusive: bool = False
     tolerance: float | None = None
+
+
+def companion_location(suffix: str) -> str:
+    """It stands for the file that is named as the model is, but for that suffix. No ONNX model may name such a path."""
+    return f"/{suffix}"
+
+
+def path_of(location: str, model: str) -> str | None:
+    """Where the model at that path has one of its other files. None if that would be outside its folder."""
+    if re.fullmatch(r"/\.[^/]+", location):
+        return os.path.splitext(model)[0] + location[1:]
+    path = os.path.normpath(location)
+    is_outside = os.path.isabs(path) or path.split(os.sep)[0] == os.pardir
+    return None if is_outside else os.path.join(os.path.dirname(model), path)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from nnsched._graph import Format, LoadOptions, Operation, Shape, Validation
+from nnsched._graph import Format, LoadOptions, Operation, Shape, Validation, WholeFormat
 from nnsched._planning.plan import Plan
 from nnsched._planning.setup import DeviceConfig, Setup
 from nnsched._protocol.messages import Failure, Message, Ok
@@ -12,20 +12,26 @@ class Load(Message, frozen=True):
     """Descriptors: the model file to fill, the model, and the `held` files among those of its external data.
 
     If the caller `can_ask` for others that are needed, the summary lists them, and nothing is loaded.
+    Nor is a whole model. The drivers of these `devices` are the first to be asked whether it is one.
     """
 
     folder: bytes | None
     held: list[str]
     options: LoadOptions
     can_ask: bool
+    devices: list[DeviceConfig]
 
 
 class Summary(msgspec.Struct, frozen=True):
-    """What a compile needs of a model before it has a plan. `external` has the locations of its other files."""
+    """What a compile needs of a model before it has a plan. `external` has the locations of its other files.
 
-    format: Format
+    Of a whole model it has only the format, and the `driver` that has recognised it, if any had to.
+    """
+
+    format: Format | WholeFormat
     operations: list[Operation]
     external: list[str]
+    driver: str | None = None
 
 
 class Loaded(Message, frozen=True):

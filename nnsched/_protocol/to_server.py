@@ -113,7 +113,8 @@ class CloseModel(Message, frozen=True):
 
 
 class Compile(Message, frozen=True):
-    """Descriptors: the model, its packed samples, and the `external` files, which are None if it has no folder.
+    """Descriptors: the model, its packed samples, and the `external` files, which are None if it has no folder. Then
+    those of a function's `streams`.
 
     The server never waits for a program. If it needs pins or more files, it says so, and is asked again.
     """
@@ -130,6 +131,7 @@ class Compile(Message, frozen=True):
     token: bytes | None
     deadline: float
     pins: dict[int, str] | None  # None if there is a placement that has yet to be asked
+    streams: int = 0
 
 
 class PlaceBuffer(Message, frozen=True):

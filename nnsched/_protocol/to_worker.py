@@ -2,7 +2,7 @@
 
 import msgspec
 
-from nnsched._graph import Shape, ValueInfo
+from nnsched._graph import Interface, Shape, ValueInfo, WholeFormat
 from nnsched._memory.values import Handle, Held, Inline
 from nnsched._os.held import Stamp
 from nnsched._planning.plan import Step
@@ -19,6 +19,18 @@ class Described(Message, frozen=True):
     revision: bytes = b""  # from a finder, for `DeviceConfig`
 
 
+class Whole(msgspec.Struct, frozen=True):
+    """Its companions come after the model file, and then so many `streams`. See `WholeModel`."""
+
+    format: WholeFormat
+    shapes: dict[str, tuple[int | None, ...]]
+    streams: int
+
+
+class Loaded(Message, frozen=True):
+    interface: Interface
+
+
 class Prepare(Message, frozen=True):
     """The steps of one model that this device runs, by their numbers in the plan.
 
@@ -27,6 +39,8 @@ class Prepare(Message, frozen=True):
     else the stamp that it has to keep, if any. Those that have no bytes there come as descriptors.
 
     If it `is_source`, the one file is the caller's own, and unchecked. The engine loads that for the next `Prepare`.
+
+    If it is of a `whole` model, it has one step, whose inputs and outputs may not be known yet. The answer is `Loaded`.
     """
 
     model: int
@@ -37,6 +51,8 @@ class Prepare(Message, frozen=True):
     contents: list[bytes | Stamp | None]
     save: bool
     is_source: bool = False
+    whole: Whole | None = None
+    takes_turn: bool = False  # it is done by the thread that runs jobs, which is sent `TakeTurn`
 
     @property
     def has_model_file(self) -> bool:
@@ -45,6 +61,8 @@ class Prepare(Message, frozen=True):
     @property
     def descriptors(self) -> int:
         count = int(self.has_model_file) + sum(map(sum, self.files.values()))
+        if self.whole:
+            count += len(self.whole.format.companions) + self.whole.streams
         return count - sum(isinstance(content, bytes) for content in self.contents)
 
 
@@ -93,6 +111,10 @@ class Unmap(Message, frozen=True):
 
 class Trim(Message, frozen=True):
     """It has been idle for a while, and is to give back its working memory."""
+
+
+class TakeTurn(Message, frozen=True):
+    """For a `Prepare` that has been sent. Code that was written for one thread may keep what only that can use."""
 
 
 class Slot(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -164,6 +186,6 @@ class RunFailed(Message, frozen=True):
 
 
 Request = DeviceConfig | Prepare | Release | Abort | Upload | Download | Drop | Consult
-Reply = Ok | Failure | Found | Described | Answer
-JobRequest = Map | Unmap | Trim | Run | Store
+Reply = Ok | Failure | Found | Described | Loaded | Answer
+JobRequest = Map | Unmap | Trim | TakeTurn | Run | Store
 JobReply = Ran | RunFailed

@@ -171,6 +171,8 @@ class Executions:
             elif again or len(job.members) > 1:
                 # In a batch, one of them may be to blame. Each runs again by itself, so that it fails alone.
                 self._books.enqueue(execution, job.step, self.now, solo=True)
+            elif not variant.may_repeat:
+                self.end(execution, error)
             elif variant is not job.flow.needs.first and (is_fault or is_rejection):
                 if is_fault:
                     self._commands.append(events.VariantFailed(execution, job.step, variant, error))

@@ -89,9 +89,9 @@ class Lookahead:
 
 
 def _is_plain(job: ScheduledJob) -> bool:
-    """Its end releases nothing that would go first, and it can be paused."""
+    """Its end releases nothing that would go first, and it can be paused. A job that is recalled may have started."""
     variant, is_whole = job.variant, len(job.flow.route.plan.steps) == 1 and not job.flow.needs.loops
-    return job.may_lead and is_whole and variant.budgets[0].is_cpu and variant.pausable
+    return job.may_lead and is_whole and variant.budgets[0].is_cpu and variant.pausable and variant.may_repeat
 
 
 def _leaves_idle(leader: ScheduledJob, now: float) -> bool:

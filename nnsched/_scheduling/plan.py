@@ -32,7 +32,8 @@ class Variant:
 
     While it runs it takes `threads` from each of `budgets`: its device's own, then every one that includes that. `home`
     is the lane of its device buffers, if it can have any. `declared_time` is what its driver says of the device's
-    speed. If the engine of one that `is_guest` rejects a request's data, another is to be asked.
+    speed. If the engine of one that `is_guest` rejects a request's data, another is to be asked. Unless it
+    `may_repeat`, a job that has started is its request's only try.
     """
 
     device: str
@@ -42,6 +43,7 @@ class Variant:
     home: int | None = None
     pausable: bool = False
     is_guest: bool = False
+    may_repeat: bool = True
     declared_time: float = 1.0
     runs: int = 0
     last_run: float = 0.0

@@ -90,7 +90,7 @@ class Workers:
             self.ask(claim, variant.holders)
             has_time = last.urgency[1] - urgency[1] > 2 * max(last.estimate.safe, last.elapsed(now))
             is_first = last.fate is Fate.WANTED and Fate.DISPLACED not in [job.fate for job in jobs]
-            if is_first and (last.urgency[0] > urgency[0] or has_time):
+            if is_first and last.variant.may_repeat and (last.urgency[0] > urgency[0] or has_time):
                 last.fate = Fate.DISPLACED
                 self._commands.append(events.AbortJob(last, is_displaced=True))
         elif budget.is_cpu:

@@ -62,7 +62,8 @@ class ProgramCalls:
         brought: Any = None
         if isinstance(what := call.what, to_server.Compile):
             require(len(what.external or ()) <= to_server.MOST_FILES, "a model has too many files")
-            brought = self._link.take_files(2 + len(what.external or ()))
+            require(what.streams in (0, 2), "a function has two streams")
+            brought = self._link.take_files(2 + len(what.external or ()) + what.streams)
             if len(self._files) + len(brought) > MOST_FILES_HELD:
                 error = ResourceExhaustedError(f"the server holds {MOST_FILES_HELD} files of models for a program")
                 self._link.send(to_server.Reply(call.number, to_server.Refused(to_server.Fault.of(error))))
@@ -128,7 +129,8 @@ class ProgramCalls:
                 f"{message.name} is Python code, which this server does not run for its programs; "
                 "start it with --allow-code, or use a runtime of your own"
             )
-        content, samples = await in_thread(self._read, message.external, files, abandon_on_cancel=True)
+        count = len(files) - message.streams
+        content, samples = await in_thread(self._read, message.external, files[:count], abandon_on_cancel=True)
 
         async def placement(operations: list[Operation], devices: list[str]) -> dict[int, str]:
             if message.pins is None:
@@ -153,7 +155,7 @@ class ProgramCalls:
             may_run_code=self._limits.may_run_code,
         )
         variant = "unasked" if message.pins is None else sorted(message.pins.items())
-        model = ModelData(message.name, content, message.loading)
+        model = ModelData(message.name, content, message.loading, tuple(files[count:]))
         info = await self._connection.compile(model, options, placement, message.deadline, variant)
         self._executions.add_model(info)
         defaults, digest = self._link.loans.lend_all(info.defaults), self._connection.digest(info.number)

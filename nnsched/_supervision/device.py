@@ -253,7 +253,7 @@ class DeviceWorkers:
         for tenant in list(self._tenants):
             tenant.tidy()
         for worker in self.workers:
-            worker.trim_if_idle()
+            worker.tidy()
         before, self._seconds_unused = self._seconds_unused, {}
         for lane in list(self._lanes.values()):
             if not lane.users and not (lane.worker.running and lane.worker.running.buffers):

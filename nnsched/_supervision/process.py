@@ -90,7 +90,7 @@ class Process:
         self._control, self._jobs, self._output = control, jobs, output
         self._on_job_message = on_job_message
         self._calls: collections.deque[Call] = collections.deque()
-        self._patience: float = _PATIENCE
+        self.patience: float = _PATIENCE
         self._clock = 0.0
         self._checks_idle = self._checks_frozen = 0
         self._why_killed: str | None = None
@@ -157,7 +157,7 @@ class Process:
         return time.monotonic() if seconds is None else seconds
 
     def set_patience(self, checks: float = _PATIENCE) -> None:
-        self._patience, self._checks_idle = checks, 0
+        self.patience, self._checks_idle = checks, 0
 
     def check_pulse(self) -> None:
         """By counting checks rather than seconds, so that it is no fault of the child's if the caller was suspended."""
@@ -168,8 +168,8 @@ class Process:
         self._checks_frozen = self._checks_frozen + 1 if is_still and linux.is_stopped(self.pid) else 0
         if self._checks_frozen >= _FROZEN:
             self.kill("was stopped by another process")
-        elif self._checks_idle >= self._patience:
-            self.kill(f"hung, and used no processor time for {self._patience} s")
+        elif self._checks_idle >= self.patience:
+            self.kill(f"hung, and used no processor time for {self.patience} s")
 
     async def serve(self) -> None:
         status = None

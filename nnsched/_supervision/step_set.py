@@ -10,6 +10,7 @@ import anyio
 import msgspec
 
 from nnsched._errors import DeviceLostError, Error, ResourceExhaustedError, duplicate
+from nnsched._graph import Interface
 from nnsched._loop import LateScope
 from nnsched._options import Priority
 from nnsched._os import machine
@@ -42,6 +43,12 @@ class StepSet:
     request: to_worker.Prepare
     files: Sequence[HeldFile] = ()
     home: Lane | None = None
+    least_workers = 1  # of one that has a home
+    # Of a whole model.
+    interface: Interface | None = None
+    streams: Sequence[Descriptor] = ()
+    seconds_to_load = 0.0
+    fruitless_stops = 0  # how often a job has been stopped in a worker that had yet to finish one
 
     def __init__(
         self, device: DeviceWorkers, ownership: Ownership, *, priority: Priority, most_workers: int, gauge: MemoryGauge
@@ -118,17 +125,34 @@ class StepSet:
         await self._prepare(self.home, request, [file], can_wait=self.ownership.can_wait)
 
     async def load(self, request: to_worker.Prepare, held: Sequence[HeldFile]) -> None:
-        """Later workers get only what has succeeded here: a crash would repeat for ever."""
+        self.keep(await self.load_first(request, held), request, held)
+
+    async def load_first(self, request: to_worker.Prepare, held: Sequence[HeldFile]) -> Worker:
         assert self.home is not None
         if self.home in self._keepers:  # it is loaded anew, as another device has failed at its part
             self._keepers.pop(self.home).cancel()
-        worker = await self._prepare_first(self.home, request, descriptors(held))
+        return await self._prepare_first(self.home, request, descriptors(held))
+
+    def keep(self, worker: Worker, request: to_worker.Prepare, held: Sequence[HeldFile]) -> None:
+        """Later workers get only what has succeeded in the first: a crash would repeat for ever."""
+        assert self.home is not None
         request = msgspec.structs.replace(request, options=msgspec.structs.replace(request.options, deadline=math.inf))
         self._held[self.home] = worker
         self.device.add_tenant(self)
         for each in self._family:
             each.take_files(request, held)
         self._start_keeping(self.home)
+
+    async def load_instances(self) -> None:
+        """Up to `least_workers`. One at a time, as a constructor may fetch files that the next then finds."""
+        while len(self._keepers) < self.least_workers:
+            lane = self.device.further_lane(self, self.ownership, self._priority, taken=self._lanes)
+            if lane is None:
+                raise ResourceExhaustedError(f"device {self.device.name!r} allows only {len(self._keepers)} instances")
+            self._keepers[lane] = LateScope()  # so that `close` finds it
+            self._held[lane] = await self._prepare_first(lane, self.request, descriptors(self.files))
+            self._start_keeping(lane)
+            self._announce()
 
     def move_to(self, request: to_worker.Prepare, held: Sequence[HeldFile]) -> None:
         """The same steps, from other files. Each worker serves until a new one has loaded those."""
@@ -188,20 +212,22 @@ class StepSet:
         workers = [worker for each in self._family for worker in each.workers]
         size = max((self._gauge.of(worker.process.pid) for worker in workers), default=0)
         room = int(machine.usable_memory() * _MOST_MEMORY // max(1, size)) - len(workers)
-        return max(0, room, len(Priority) - len(self._keepers) if self.home else 0)
+        return max(0, room, max(len(Priority), self.least_workers) - len(self._keepers) if self.home else 0)
 
     def close(self) -> None:
         if self.home:
             self.device.remove_tenant(self)
             for other in self._family[1:]:
                 other.close()
-        self.failure, self.files, self._is_loaded = None, (), False
+        self.failure, self.files, self.streams, self._is_loaded = None, (), (), False
         for lane in {*filter(None, [self.home]), *self._lanes}:
             self._leave(lane)
         self._announce()
 
     def tidy(self) -> None:
         """To be called once a second, for the one that has a home."""
+        if len(self._keepers) < self.least_workers:
+            self.add_workers(self.least_workers, self._priority, can_wait=True)
         idle = min((worker.process.seconds_idle for each in self._family for worker in each.workers), default=0)
         for each in self._family:
             is_brief = each is not self or (self.device.is_cpu and idle >= _STAYS_IF_IDLE)
@@ -213,7 +239,7 @@ class StepSet:
             self._seconds_until_it_may_grow -= 1
             self._announce()
         for lane, worker in list(self._held.items()):
-            is_last = self.home is not None and len(self._held) == 1
+            is_last = self.home is not None and len(self._held) <= self.least_workers
             if (
                 lane is not self.home
                 and not is_last
@@ -243,9 +269,13 @@ class StepSet:
             worker = await lane.ready(can_wait=can_wait)
             await anyio.lowlevel.checkpoint_if_cancelled()
             with self.device.listener.errand(worker.process, can_wait=can_wait):
-                call = worker.process.call(request, files)
+                start, call = time.monotonic(), worker.prepare(request, [*files, *self.streams])
                 step = await call.failed_step()
-                await call.result(messages.Ok)
+                if request.whole:
+                    self._check((await call.result(to_worker.Loaded)).interface)
+                    self.seconds_to_load = time.monotonic() - start
+                else:
+                    await call.result(messages.Ok)
         except (DeviceLostError, ResourceExhaustedError) as error:
             if step is None and isinstance(error, ResourceExhaustedError):  # no other device would fare better
                 raise
@@ -253,6 +283,11 @@ class StepSet:
             is_refusal = step is not None and isinstance(error, DeviceLostError)
             raise DeviceFailedError(error, self.device.name, steps, is_refusal=is_refusal) from None
         return worker
+
+    def _check(self, interface: Interface) -> None:
+        first = self._family[0].interface = self._family[0].interface or interface
+        if (first.inputs, first.outputs) != (interface.inputs, interface.outputs):
+            raise DeviceLostError(f"device {self.device.name!r} has loaded it again, with other inputs or outputs")
 
     def _start_keeping(self, lane: Lane, *, can_wait: bool = False) -> None:
         scope = self._keepers[lane] = LateScope()

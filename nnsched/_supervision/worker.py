@@ -3,18 +3,22 @@
 import functools
 import math
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
+from nnsched._graph import FUNCTION
 from nnsched._loop import Loop
 from nnsched._memory.pool import Segment
+from nnsched._os.descriptors import Descriptor
 from nnsched._protocol import to_worker
-from nnsched._supervision.process import Process
+from nnsched._supervision.process import Call, Process
 
 # Seconds of processor time. A job that has had less since it was aborted is not being slow to stop.
 _SIGN_OF_LIFE = 0.1
 # The next job pays for new pages, which can take longer than the job itself. So a model in steady use keeps them, and
 # one with deadlines does for longer.
 _SECONDS_UNTIL_TRIMMED, _SECONDS_UNTIL_TRIMMED_AFTER_A_DEADLINE = 4, 60
+# Seconds. A function may well wait for a subprocess or a network. If it has a deadline, that says for how long.
+_FUNCTION_PATIENCE = 60
 
 
 class Worker:
@@ -29,10 +33,18 @@ class Worker:
         self._mapped: dict[int, weakref.finalize[..., Segment]] = {}
         self._cpu_at_last_look = 0.0
         self._had_deadline = False  # its latest job
+        self._has_function = False
 
     @property
     def is_doomed(self) -> bool:
         return self.process.is_doomed
+
+    def prepare(self, request: to_worker.Prepare, files: Sequence[Descriptor]) -> Call:
+        call = self.process.call(request, files)
+        if request.takes_turn:
+            self.process.tell_between_jobs(to_worker.TakeTurn())
+        self._has_function |= request.whole is not None and request.whole.format.name == FUNCTION.name
+        return call
 
     def run(self, request: to_worker.Run | to_worker.Store, segments: Iterable[Segment]) -> None:
         for segment in segments:
@@ -46,8 +58,10 @@ class Worker:
         """Those that it has kept for want of a slot."""
         self.process.tell_between_jobs(to_worker.Store({}))
 
-    def trim_if_idle(self) -> None:
+    def tidy(self) -> None:
         """To be called once a second."""
+        if self._has_function:
+            self.process.patience = math.inf if self._had_deadline and self.process.has_job else _FUNCTION_PATIENCE
         due = _SECONDS_UNTIL_TRIMMED_AFTER_A_DEADLINE if self._had_deadline else _SECONDS_UNTIL_TRIMMED
         if self.process.seconds_idle == due:
             self.process.tell_between_jobs(to_worker.Trim())

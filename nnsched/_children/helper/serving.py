@@ -4,15 +4,17 @@ import contextlib
 import functools
 import gc
 import os
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 
 from nnsched import _model
 from nnsched._children.adapter import AdaptedDriver
 from nnsched._children.helper.planner import Planner, at_home, presumable
+from nnsched._children.helper.recognising import recognise
 from nnsched._children.helper.remote_driver import RemoteDriver
 from nnsched._children.helper.splitter import Shared
-from nnsched._errors import DeviceLostError, FilesWantedError, InvalidModelError
+from nnsched._errors import DeviceLostError, FilesWantedError, InvalidModelError, InvalidRequestError
 from nnsched._memory import values
 from nnsched._os import process as linux
 from nnsched._os.descriptors import Memfd
@@ -109,10 +111,15 @@ class HelperLoop:
         fd, given, *held = self._descriptors = self._take(2 + len(request.held))
         folder = None if request.folder is None else Path(os.fsdecode(request.folder))
         external = _model.ExternalData(folder, dict(zip(request.held, held, strict=True)), can_ask=request.can_ask)
-        data, file = _model.read_model(given), _model.ModelFile(fd)
         try:
+            data, file = _model.read_model(given), _model.ModelFile(fd)
             with _model.memory_cap(_MEMORY + _MEMORY_PER_BYTE * len(data)):
                 model = _model.load(data, file, external, options=request.options, at_home=at_home)
+        except (InvalidModelError, InvalidRequestError):
+            # Only now, since asking drivers takes importing them.
+            if stat.S_ISREG(os.fstat(given).st_mode) and (summary := recognise(given, request.devices)):
+                return to_helper.Loaded(summary, {})
+            raise
         except FilesWantedError as wanted:
             return to_helper.Loaded(to_helper.Summary("onnx", [], wanted.locations), {})
         self._loaded = model, file

@@ -18,7 +18,7 @@ from nnsched._os.descriptors import Descriptor, Memfd, reopen, write_whole
 from nnsched._os.held import Stamp, stamp
 from nnsched._planning.plan import Step
 from nnsched._protocol import to_worker
-from nnsched.driver import CacheFiles, PreparedStep, PrepareOptions, StepModel
+from nnsched.driver import CacheFiles, PreparedStep, PrepareOptions, StepModel, WholeModel
 
 
 class _File(NamedTuple):
@@ -31,6 +31,9 @@ def prepare(driver: AdaptedDriver, request: to_worker.Prepare, descriptors: list
     if request.is_source:
         driver.load_source(request.model, descriptors[0], request.options)
         yield None
+        return
+    if request.whole:
+        yield _load_whole(driver, request, request.whole, descriptors)
         return
     remaining, model_file = _files(request, descriptors), []
     weights = memoryview(b"")
@@ -61,6 +64,33 @@ def prepare(driver: AdaptedDriver, request: to_worker.Prepare, descriptors: list
                 masks=step.masks if step.is_guest else None,
                 padding=step.padding,
             )
+
+
+def _load_whole(
+    driver: AdaptedDriver, request: to_worker.Prepare, whole: to_worker.Whole, descriptors: list[int]
+) -> AdaptedStep:
+    given = list(itertools.islice(_files(request, descriptors), len(request.contents) + whole.streams))
+    files, streams = given[: len(request.contents)], given[len(request.contents) :]
+    options = msgspec.structs.replace(request.options, threads=request.steps[0].threads)
+
+    def load() -> PreparedStep:
+        nonlocal options
+        # Only the first time is a compile waiting, with its deadline.
+        current, options = options, msgspec.structs.replace(options, deadline=math.inf)
+        _check(files)
+        path, *others = (f"/proc/self/fd/{file.descriptor.fileno()}" for file in files)
+        model = WholeModel(
+            format=whole.format,
+            path=path,
+            companions=dict(zip(whole.format.companions, others, strict=True)),
+            shapes=whole.shapes,
+            streams=tuple(file.descriptor.fileno() for file in streams),
+        )
+        return driver.load(model, current)
+
+    exposed = [file for file in files if file.stamp]
+    check = functools.partial(_check, exposed) if exposed else None
+    return AdaptedStep(load, None, driver.description.level, check_files=check)
 
 
 def _files(request: to_worker.Prepare, descriptors: list[int]) -> Iterator[_File]:
@@ -97,6 +127,7 @@ class _Recipe:
         self._driver, self._step, self._options = driver, step, options
         self._model_files, self._data_files = model_files, data_files
         graph = bytes(weights[step.offset : step.offset + step.length])
+        assert isinstance(step.format, str)
         self.model = StepModel(
             graph=graph, weights=weights, inputs=step.inputs, outputs=step.outputs, format=step.format
         )

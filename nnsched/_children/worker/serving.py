@@ -22,7 +22,7 @@ from nnsched._children.worker.batch import Batch
 from nnsched._children.worker.buffers import Buffers
 from nnsched._children.worker.carried import Carried
 from nnsched._children.worker.step import AdaptedStep
-from nnsched._errors import DeviceLostError, ExecutionError, ResourceExhaustedError, describe
+from nnsched._errors import DeviceLostError, ExecutionError, InvalidModelError, ResourceExhaustedError, describe
 from nnsched._graph import ValueInfo
 from nnsched._memory import values
 from nnsched._os import process as linux
@@ -49,6 +49,8 @@ class WorkerLoop:
         self._segments: dict[int, mmap.mmap] = {}
         self._models: dict[int, dict[int, AdaptedStep]] = {}
         self._errands: queue.SimpleQueue[tuple[_Errand, list[int]]] = queue.SimpleQueue()
+        self._for_its_turn: queue.SimpleQueue[tuple[to_worker.Prepare, list[int]]] = queue.SimpleQueue()
+        self._from_its_turn: queue.SimpleQueue[to_worker.Reply] = queue.SimpleQueue()
         self._lock = threading.Lock()  # keeps an abort from reaching the next job
         self._running: tuple[int, AdaptedStep] | None = None
         self._aborted: collections.deque[int] = collections.deque(maxlen=4)  # the latest
@@ -104,7 +106,10 @@ class WorkerLoop:
         while True:
             request, descriptors = self._errands.get()
             try:
-                if isinstance(request, to_worker.Prepare):
+                if isinstance(request, to_worker.Prepare) and request.takes_turn:
+                    self._for_its_turn.put((request, descriptors))
+                    reply = self._from_its_turn.get()
+                elif isinstance(request, to_worker.Prepare):
                     reply = self._prepare(request, descriptors)
                 elif isinstance(request, questions.Consult):
                     reply = answering.answer(self._driver, *descriptors)
@@ -126,11 +131,17 @@ class WorkerLoop:
             try:
                 if (step := next(steps)) is not None:
                     model[number] = step
+                    if step.interface:
+                        return to_worker.Loaded(step.interface)
             except Exception as error:
+                if request.whole and not isinstance(error, DeviceLostError | MemoryError):
+                    return messages.Failure.of(error, InvalidModelError, f"device {self._name!r} cannot load it: ")
                 text = f"device {self._name!r} cannot prepare step {number} of {request.name}: {describe(error)}"
                 kind = ResourceExhaustedError if isinstance(error, MemoryError) else DeviceLostError
                 return messages.Failure(kind.__name__, text, number)
-        return messages.Ok()
+        return (
+            messages.Failure(DeviceLostError.__name__, "the compile was given up") if request.whole else messages.Ok()
+        )
 
     def _abort(self, request: to_worker.Abort) -> None:
         # Again and again, because the first call may come just before the engine starts.
@@ -160,6 +171,8 @@ class WorkerLoop:
                     del self._segments[request.segment]
                 case to_worker.Trim():
                     self._trim()
+                case to_worker.TakeTurn():
+                    self._from_its_turn.put(self._prepare(*self._for_its_turn.get()))
             # Outputs that wait for memory may lie in the engine's, which the next job would write over.
             while waiting and self._unplaced is None:
                 self._jobs.send(self._run(job := waiting.popleft()))

@@ -4,18 +4,18 @@ import math
 import threading
 import time
 from collections.abc import Callable, Container, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from nnsched._arrays.odd_numbers import has_odd_numbers
 from nnsched._children import contract
 from nnsched._errors import DeviceLostError, ExecutionError, describe
-from nnsched._graph import Shape
+from nnsched._graph import Interface, Shape
 from nnsched._memory.values import INLINE_BYTES, PACKED, pack
 from nnsched._planning.padding import Padding
 from nnsched._wire import dtype_name
-from nnsched.driver import Level, PreparedStep, StepModel
+from nnsched.driver import Level, LoadedModel, PreparedStep, StepModel
 
 # Seconds for which an abort may be held back. Well within the time after which an aborted job's worker is killed.
 _LONGEST_REPRIEVE = 0.25
@@ -27,7 +27,7 @@ class AdaptedStep:
     def __init__(
         self,
         prepare: Callable[[], PreparedStep],
-        model: StepModel,
+        model: StepModel | None,
         level: Level,
         *,
         check_files: Callable[[], None] | None = None,
@@ -38,7 +38,8 @@ class AdaptedStep:
     ) -> None:
         """`check_files` raises if the files that the engine has mapped are not what they were.
 
-        Only a guest has `masks`: see `Step`.
+        Only a guest has `masks`: see `Step`. With no `model`, `prepare` gives a `LoadedModel`, whose word on itself
+        becomes `interface`.
         """
         self._masks, self.is_guest = masks, masks is not None
         self._check_files, self._is_single_use, self._is_at_home = check_files, is_single_use, is_at_home
@@ -46,13 +47,16 @@ class AdaptedStep:
         prepared = prepare()
         self._reprieve = min(time.monotonic() - start, _LONGEST_REPRIEVE)
         self._prepared: PreparedStep | None = prepared
-        self.survives_errors = getattr(prepared, "survives_errors", False)
+        edges = model or contract.interface(cast(LoadedModel, prepared))
+        self.interface = edges if isinstance(edges, Interface) else None
+        self.keeps_state = self.interface is not None and self.interface.keeps_state
+        self.survives_errors = self.keeps_state or getattr(prepared, "survives_errors", False)
         self._prepare = prepare
         self._renewing = threading.Lock()
         self.is_spoilt = False
 
         self._model = model  # the engine may point into its weights
-        self.inputs, self.outputs, self.padding = model.inputs, model.outputs, padding
+        self.inputs, self.outputs, self.padding = edges.inputs, edges.outputs, padding
         self.dtype_names = [dtype_name(info.dtype) if info.is_numeric else PACKED for info in self.outputs]
         # These get no shared memory, but a driver may count on an offer for every output whose shape is fixed.
         self.small_and_fixed = [
@@ -67,7 +71,7 @@ class AdaptedStep:
         doubts_shapes = is_at_home and self.survives_errors
         self._dynamic = [doubts_shapes or output.fixed_shape is None for output in self.outputs]
         self._checked: list[Shape | None] = [None] * len(self.outputs)
-        self._takes_guesses = True
+        self._takes_guesses = not self.keeps_state  # a wrong one costs a second run
         self._aborted = False
         self._largest_quick = -1  # the most input elements of a run that took less than `_reprieve`
         self._spared_until = -math.inf
@@ -91,7 +95,8 @@ class AdaptedStep:
         try:
             return self._execute(inputs, offers)
         except MemoryError:
-            self.is_spoilt = True  # after one, ONNX Runtime's arena asks for as much again, for any request
+            # After one, ONNX Runtime's arena asks for as much again, for any request.
+            self.is_spoilt = not self.keeps_state
             raise
         finally:
             self.is_spoilt |= self._is_single_use

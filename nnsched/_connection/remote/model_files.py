@@ -11,7 +11,7 @@ from nnsched._errors import InvalidModelError, InvalidRequestError, ResourceExha
 from nnsched._memory import values
 from nnsched._os.descriptors import Descriptor, Memfd, write_whole
 from nnsched._os.held import HeldFile
-from nnsched._protocol.client import ModelData
+from nnsched._protocol.client import ModelData, path_of
 from nnsched._protocol.to_server import MOST_FILES
 
 
@@ -23,10 +23,11 @@ class OpenFiles:
 
     def __init__(self, model: ModelData, samples: list[Mapping[str, Any]]) -> None:
         self._name, self._external = model.name, dict[str, HeldFile]()
-        self._folder: str | None = None
+        self._path: str | None = None
+        self.streams = model.streams
         if isinstance(model.content, str):
             self._name, self._model = model.where, self._open(model.content, f"{model.where}: cannot read it")
-            self._folder = os.path.dirname(os.path.join(os.getcwd(), model.content))
+            self._path = os.path.join(os.getcwd(), model.content)
         else:
             self._model = HeldFile(self._in_memory(model.content))
         try:
@@ -37,11 +38,11 @@ class OpenFiles:
 
     @property
     def external(self) -> list[str] | None:
-        return None if self._folder is None else list(self._external)
+        return None if self._path is None else list(self._external)
 
     def descriptors(self) -> list[Descriptor]:
         contents = (file.content for file in (self._model, self._samples, *self._external.values()))
-        return [each if isinstance(each, Descriptor) else self._in_memory(each) for each in contents]
+        return [*(each if isinstance(each, Descriptor) else self._in_memory(each) for each in contents), *self.streams]
 
     def add(self, locations: Iterable[str]) -> None:
         if len(wanted := self._external.keys() | locations) > MOST_FILES:
@@ -50,12 +51,11 @@ class OpenFiles:
                 "save it with all_tensors_to_one_file=True"
             )
         for location in wanted - self._external.keys():
-            path = os.path.normpath(location)
             # The server has checked this too, but may be another user's.
-            if self._folder is None or os.path.isabs(path) or path.split(os.sep)[0] == os.pardir:
+            path = None if self._path is None else path_of(location, self._path)
+            if path is None:
                 raise InvalidModelError(f"{self._name}: the external file {location!r} is outside the model's folder")
-            subject = f"{self._name}: cannot read the external file {location!r} in {self._folder}"
-            self._external[location] = self._open(os.path.join(self._folder, path), subject)
+            self._external[location] = self._open(path, f"{self._name}: cannot read the external file {path!r}")
 
     def _open(self, path: str, subject: str) -> HeldFile:
         try:

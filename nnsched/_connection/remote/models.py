@@ -81,6 +81,7 @@ class RemoteModels:
                 token=options.token,
                 deadline=deadline,
                 pins=pins,
+                streams=len(files.streams),
             )
             match await server.call(request, await in_thread(files.descriptors)):
                 case to_server.WantsFiles(locations):
