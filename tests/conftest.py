@@ -1,3 +1,5 @@
+import gc
+import math
 import os
 import sys
 
@@ -9,11 +11,44 @@ import pytest
 import nnsched
 import real_models  # noqa: F401  (it settles where downloads go, before `own_cache` moves the cache folder)
 from nnsched import Device, Gate
+from nnsched._compiling import writer
 from tests.graphs import RELU, X
 from tests.serving import OwnServer
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+# Each goes to one process as a whole. At the end of a run, it would leave the others idle.
+LONGEST_FIRST = "supervision/test_chaos.py", "devices/test_torch.py", "devices/test_conformance.py"
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.nodeid.partition("::")[0].endswith(LONGEST_FIRST))
+
+
+def pytest_collection_finish():
+    # A full collection over all that the tests import takes a quarter of a second, which is longer than many timeouts.
+    gc.collect()
+    gc.freeze()
+
+
+# A write in the background adds files and processes, and moves its model to a new worker, in whichever test is running
+# by then. So in this process the cache is written only for a compile that needs it, and as a runtime closes.
+WHEN_DUE = {name: getattr(writer, name) for name in ("_CHECKS_UNTIL_IDLE", "_SECONDS_AT_MOST")}
+vars(writer).update(dict.fromkeys(WHEN_DUE, math.inf))
+
+
+@pytest.fixture
+def cache_written_when_due(monkeypatch):
+    for name, value in WHEN_DUE.items():
+        monkeypatch.setattr(writer, name, value)
+
+
+@pytest.fixture(autouse=True)
+def no_write_left_for_the_next_test():
+    yield
+    writer._unwritten.clear()
 
 
 @pytest.fixture(scope="session", autouse=True)

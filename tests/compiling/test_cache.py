@@ -43,10 +43,7 @@ async def cached(tmp_path_factory):
 
 
 @pytest.fixture
-async def empty(cached):
-    writer = cached[0]._client.connection._core._writer
-    while writer.unwritten:  # or what an earlier test compiled would arrive in the middle of this one
-        await writer.hurry(writer.unwritten[0].key)
+def empty(cached):
     for path in cached[1].glob("*/*"):
         path.unlink()
     return cached

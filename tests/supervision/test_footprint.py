@@ -37,7 +37,9 @@ async def idle_until(runtime, condition, seconds=30):
             return
         runtime._client.connection._core._tidy()
         await asyncio.sleep(0.05)
-    assert condition()
+    async with asyncio.timeout(20):  # what those rounds have begun takes real time
+        while not condition():
+            await asyncio.sleep(0.05)
 
 
 def pids(runtime, name="onnxruntime"):
@@ -45,20 +47,22 @@ def pids(runtime, name="onnxruntime"):
 
 
 async def test_nothing_runs_that_is_not_needed():
-    others = processes.descendants()
+    others = processes.children()
     async with nnsched.Runtime() as runtime:
-        await idle_until(runtime, lambda: len(processes.descendants() - others) == 1)
+        (root,) = processes.children() - others
+        await idle_until(runtime, lambda: not processes.descendants(root))
         assert {"onnxruntime", "openvino", "litert", "reference"} <= runtime.devices.keys()
         assert all(info.version and (info.status, info.pids) == ("available", ()) for info in runtime.devices.values())
         model = await runtime.compile(RELU)
         for priority in Priority:
             await model.run(X, priority=priority)
         assert [len(info.pids) for info in runtime.devices.values() if info.pids] == [1]
-        await idle_until(runtime, lambda: len(processes.descendants() - others) == 3)
+        await idle_until(runtime, lambda: len(processes.descendants(root)) == 2)
         await model.aclose()
-        await idle_until(runtime, lambda: len(processes.descendants() - others) == 1)
+        await idle_until(runtime, lambda: not processes.descendants(root))
 
 
+@pytest.mark.usefixtures("cache_written_when_due")
 async def test_a_second_worker_comes_for_a_second_priority_shares_the_weights_and_goes(tmp_path):
     ids = np.random.default_rng(0).integers(1000, 20000, (8, 128))
     inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
