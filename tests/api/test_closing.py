@@ -6,6 +6,7 @@ import select
 import signal
 import subprocess
 import sys
+import time
 import warnings
 from pathlib import Path
 
@@ -62,6 +63,7 @@ def in_shared_memory():
     return {name for name in os.listdir("/dev/shm") if not name.startswith(("nnsched-test-", "sem."))}
 
 
+@pytest.mark.local_only("its program has a runtime of its own")
 @pytest.mark.parametrize(
     ("program", "end", "last_words"),
     [
@@ -106,6 +108,9 @@ def test_nothing_is_left_behind(tmp_path, program, end, last_words):
     assert printed == ("" if end in (signal.SIGTERM, signal.SIGKILL) else "[1.]\n")
     assert (complaints.splitlines() or [None])[-1] == last_words
     assert not any(word in complaints for word in ("Warning", "Group", "ignored", "never retrieved"))
+    until = time.monotonic() + 60
+    while in_shared_memory() - shared and time.monotonic() < until:  # another test's files go when it ends
+        time.sleep(0.1)
     assert (list(tmp_path.iterdir()), in_shared_memory() - shared) == ([], set())
 
 
@@ -171,6 +176,7 @@ socket.socket()
 """
 
 
+@pytest.mark.local_only("its program has a runtime of its own")
 def test_a_default_run_opens_no_network_socket():
     environment = {name: value for name, value in os.environ.items() if "TELEMETRY" not in name and name != "CI"}
     finished = subprocess.run([sys.executable, "-c", NO_NETWORK], env=environment, capture_output=True, text=True)

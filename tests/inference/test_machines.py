@@ -35,8 +35,8 @@ def tokens(number, rows=1):
     return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
 
 
-@pytest.fixture
-def three(tmp_path_factory):
+@pytest.fixture(scope="module")
+def start_three(tmp_path_factory):
     """In network namespaces, where this user may make them. Only the last is quick at the model `uneven`."""
     folder = tmp_path_factory.mktemp("models")
     (folder / "minilm.onnx").symlink_to(real_models.minilm())
@@ -45,13 +45,24 @@ def three(tmp_path_factory):
     (folder / "vad/config.pbtxt").write_text(SILERO)
     write_model(folder / "uneven", RELU, UNEVEN)
     with contextlib.ExitStack() as stack:
-        started, is_apart = [], servers.has_namespaces()
-        for number, latency in enumerate([3, 3, 0]):
-            host, prefix = stack.enter_context(servers.namespace(number)) if is_apart else ("127.0.0.1", [])
-            devices = ["onnxruntime", json.dumps({"driver": "simulated", "ops": ["Relu"], "delay": latency})]
-            server = servers.inference_server(folder, "--no-token", host=host, prefix=prefix, devices=devices)
-            started.append(stack.enter_context(server))
-        yield started
+        is_apart, started = servers.has_namespaces(), {}
+        places = [stack.enter_context(servers.namespace(n)) if is_apart else ("127.0.0.1", []) for n in range(3)]
+
+        def start():
+            """Only those that are not running."""
+            for number, ((host, prefix), latency) in enumerate(zip(places, [3, 3, 0], strict=True)):
+                if number not in started or started[number].poll() is not None:
+                    devices = ["onnxruntime", json.dumps({"driver": "simulated", "ops": ["Relu"], "delay": latency})]
+                    server = servers.inference_server(folder, "--no-token", host=host, prefix=prefix, devices=devices)
+                    started[number] = stack.enter_context(server)
+            return list(started.values())
+
+        yield start
+
+
+@pytest.fixture
+def three(start_three):
+    return start_three()
 
 
 @pytest.fixture
