@@ -7,6 +7,7 @@ import pytest
 import nnsched
 from nnsched import Device, Fence, Level, Priority, UnsupportedError
 from tests.graphs import assert_matches, layout, parse, plain_run
+from tests.misses import miss_of
 
 EVERY_LEVEL = parse(
     """(float[2, 2] x, float[N] free, string[1] text) => (float[2, 2] y, float[N] z, string[1] same) {
@@ -80,8 +81,7 @@ async def test_deadlines_priorities_and_fences_hold_at_the_lowest_level():
     hold, filled, x = Fence(), Fence(), {"x": np.float32([1, -1])}
     async with nnsched.Runtime([Device("simulated", level=Level.L1, hold=hold)]) as runtime:
         model = await runtime.compile(parse("(float[2] x) => (float[2] y) { y = Relu(x) }"))
-        with pytest.raises(nnsched.DeadlineMissedError, match="while running"):
-            await model.run(x, timeout=0.02)
+        assert (await miss_of(lambda seconds: model.run(x, timeout=seconds), 0.02)).phase == "running"
         low, high = model.submit(x, priority=Priority.LOW), model.submit(x, priority=Priority.HIGH)
         fenced = model.submit(x, priority=Priority.HIGH, wait_for=[filled])
         hold.signal()

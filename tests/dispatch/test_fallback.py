@@ -12,6 +12,7 @@ from nnsched._dispatch import model as open_model
 from tests.api.test_real_models import minilm_inputs
 from tests.graphs import CHAIN, DOUBLE, RELU, RELU_OF_X, X, assert_matches, layout, parse, plain_run, where
 from tests.logs import Log
+from tests.misses import miss_of
 
 CHAIN_OF_X = [0, -2, 0, -4]
 POISON = {"x": np.float32([1, np.nan, 1, 1])}
@@ -74,8 +75,7 @@ async def test_fallback_keeps_to_the_deadline(shaky):
 async def test_after_a_hang_has_cost_a_deadline_the_next_request_goes_elsewhere(shaky):
     runtime, log = shaky
     model = await runtime.compile(RELU, devices=["hang", "onnxruntime"])
-    with pytest.raises(DeadlineMissedError):
-        await model.run(X, timeout=0.2)
+    await miss_of(lambda seconds: model.run(X, timeout=seconds), 0.2)
     await log.until("fallback", device="hang")
     assert where(await model.run(X)) == ["onnxruntime"]
 

@@ -12,6 +12,7 @@ import real_models
 from nnsched import Device, Fence, Gate, Preference, Priority
 from nnsched._os.machine import usable_cores
 from tests.graphs import NEG, X, assert_matches, parse, plain_run
+from tests.misses import miss_of
 
 LOOP = parse(
     """(float[1] x, int64 n) => (float[1] y) {
@@ -101,9 +102,8 @@ async def test_throughput_runs_narrow_jobs_side_by_side_and_latency_one_wide_job
         narrow.submit(ENDLESS)
     assert (await narrow.run(BRIEF))["y"] == -1
     narrow.submit(ENDLESS)  # or a narrow worker for the other model might be ready in time to take the last core
-    with pytest.raises(nnsched.DeadlineMissedError) as caught:
-        await wide.run(BRIEF, priority=Priority.LOW, timeout=0.05)
-    assert caught.value.phase == "queued"
+    missed = await miss_of(lambda seconds: wide.run(BRIEF, priority=Priority.LOW, timeout=seconds), 0.05)
+    assert missed.phase == "queued"
     await narrow.aclose()
 
 

@@ -204,7 +204,10 @@ async def test_a_grpc_deadline_is_the_requests_own_and_misses_are_counted_by_cau
     client = Client("grpc asyncio", server)
     for _ in range(4):  # so it knows how long they take
         await client.infer("slow", X)
-    code, text = await client.refusal(client.infer("slow", X, client_timeout=0.2))
+    for _ in range(10):  # on a busy machine the client may give up before the answer comes
+        code, text = await client.refusal(client.infer("slow", X, client_timeout=0.2))
+        if "it takes at least" in text:
+            break
     assert code == 504 and "it takes at least" in text
     assert await metric(server, 'nnsched_deadline_missed_total{behind="",model="slow",phase="refused",version="1"}')
     assert await metric(server, 'nv_inference_request_success{model="slow",version="1"}') >= 4

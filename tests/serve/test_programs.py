@@ -16,6 +16,7 @@ from nnsched._api.settings import checked_settings
 from nnsched._memory.pool import segment_at
 from tests.graphs import CHAIN, NEG, RELU, RELU_OF_X, X, alternating, layout, parse
 from tests.logs import Log
+from tests.misses import miss_of
 from tests.serving import ThreadedServer
 
 
@@ -96,9 +97,7 @@ async def test_priority_holds_across_programs_and_a_miss_names_the_culprit(two, 
     server.gate.shut()
     low = [bulk.submit(X, priority="low") for _ in range(3)]
     two[0].stats()  # so the server has them
-    with pytest.raises(DeadlineMissedError) as missed:
-        await camera.run(X, timeout=0.05)
-    assert list(missed.value.behind) == ["b"]
+    assert list((await miss_of(lambda seconds: camera.run(X, timeout=seconds))).behind) == ["b"]
     high = camera.submit(X, priority="high")
     two[1].stats()
     server.gate.open()

@@ -1,6 +1,7 @@
 """A miss says where its time went, and who held it up."""
 
 import pickle
+import re
 
 import pytest
 import structlog
@@ -8,6 +9,7 @@ import structlog
 import nnsched
 from nnsched import DeadlineMissedError, Device, Fence
 from tests.graphs import NEG, RELU, X
+from tests.misses import miss_of
 
 pytestmark = pytest.mark.both_kinds
 
@@ -17,26 +19,23 @@ async def test_the_culprit_is_in_the_error_and_in_the_log():
     async with nnsched.Runtime([Device("simulated", hold=Fence())], logger=log) as runtime:
         camera, vad = await runtime.compile(RELU, name="camera"), await runtime.compile(NEG, name="vad")
         camera.submit(X)
-        with pytest.raises(DeadlineMissedError, match=r"^a request to vad .* behind camera \(") as caught:
-            await vad.run(X, timeout=0.2)
-    missed = pickle.loads(pickle.dumps(caught.value))
-    assert list(missed.behind) == list(log.calls[0].kwargs["behind"]) == ["camera"]
+        missed = pickle.loads(pickle.dumps(await miss_of(lambda seconds: vad.run(X, timeout=seconds), 0.2)))
+    assert re.match(r"a request to vad .* behind camera \(", str(missed))
+    assert list(missed.behind) == list(log.calls[-1].kwargs["behind"]) == ["camera"]
     assert 0 < missed.behind["camera"] <= missed.timing.queued == missed.timing.total >= 0.2
 
 
 async def test_the_timing_has_the_step_that_was_cut_short(held):
     _, _, model = held
-    with pytest.raises(DeadlineMissedError) as caught:
-        await model.run(X, timeout=0.2)
-    assert [step.device for step in caught.value.timing.steps] == ["held"]
-    assert caught.value.timing.on_device > 0 and not caught.value.behind
+    missed = await miss_of(lambda seconds: model.run(X, timeout=seconds))
+    assert [step.device for step in missed.timing.steps] == ["held"]
+    assert missed.timing.on_device > 0 and not missed.behind
 
 
 async def test_the_timing_has_the_wait_for_a_fence(held):
     _, _, model = held
-    with pytest.raises(DeadlineMissedError) as caught:
-        await model.run(X, timeout=0.2, wait_for=[Fence()])
-    assert caught.value.timing.fenced > 0 == caught.value.timing.on_device
+    missed = await miss_of(lambda seconds: model.run(X, timeout=seconds, wait_for=[Fence()]))
+    assert missed.timing.fenced > 0 == missed.timing.on_device
 
 
 async def test_a_wait_for_room_is_behind_its_own_model(held, monkeypatch):

@@ -1,6 +1,7 @@
 """Each way to end a request, in each phase. The device is held, so no outcome depends on how fast anything is."""
 
 import asyncio
+import re
 import time
 
 import pytest
@@ -16,6 +17,7 @@ from nnsched import (
     Gate,
 )
 from tests.graphs import RELU, RELU_OF_X, X, parse
+from tests.misses import miss_of
 
 pytestmark = pytest.mark.both_kinds
 
@@ -39,19 +41,24 @@ async def assert_still_works(gate, model):
 @pytest.mark.parametrize("cause", ["timeout", "deadline", "timeout before deadline", "deadline before timeout"])
 async def test_a_deadline_passes(held, phase, cause):
     _, gate, model = held
-    now = time.monotonic()
-    options = {
-        "timeout": {"timeout": SOON},
-        "deadline": {"deadline": now + SOON},
-        "timeout before deadline": {"timeout": SOON, "deadline": now + 1000},
-        "deadline before timeout": {"timeout": 1000, "deadline": now + SOON},
-    }
-    with pytest.raises(DeadlineMissedError, match=f"model 'test' missed its deadline .* while {phase}") as caught:
-        await enter(model, phase, **options[cause])
-    assert time.monotonic() >= now + SOON
+    due = None
+
+    def request(seconds):
+        nonlocal due
+        due = time.monotonic() + seconds
+        options = {
+            "timeout": {"timeout": seconds},
+            "deadline": {"deadline": due},
+            "timeout before deadline": {"timeout": seconds, "deadline": due + 1000},
+            "deadline before timeout": {"timeout": 1000, "deadline": due},
+        }
+        return enter(model, phase, **options[cause])
+
+    missed = await miss_of(request)
+    assert time.monotonic() >= due and re.search(f"model 'test' missed its deadline .* while {phase}", str(missed))
     is_hopeless = phase == "running" and not cause.startswith("deadline")  # a moment may be what a chain has left
-    assert (caught.value.phase, caught.value.transient) == (phase, not is_hopeless)
-    assert isinstance(caught.value, TimeoutError)
+    assert (missed.phase, missed.transient) == (phase, not is_hopeless)
+    assert isinstance(missed, TimeoutError)
     await assert_still_works(gate, model)
 
 
@@ -168,19 +175,17 @@ async def test_a_runaway_loop_frees_its_device(runtime, engine, heeds_abort):
     text = """(float[1] x, int64 n) => (float[1] y) {
         y = Loop(n, yes, x) <body = l(int64 i, bool go, float[1] v) => (bool on, float[1] w) {
             on = Identity(go)  w = Neg(v) }> }"""
+    others = runtime.devices[engine].pids  # those of earlier tests may go at any moment
     model = await runtime.compile(parse(text, yes=True), devices=[engine])
-    pids = runtime.devices[engine].pids
-    with pytest.raises(DeadlineMissedError) as caught:
-        await model.run({"x": [1], "n": 2**31 - 1}, timeout=SOON)
-    assert caught.value.phase == "running"
+    (worker,) = set(runtime.devices[engine].pids) - set(others)
+    missed = await miss_of(lambda seconds: model.run({"x": [1], "n": 2**31 - 1}, timeout=seconds))
+    assert missed.phase == "running"
     assert (await model.run({"x": [1], "n": 3}, timeout=30))["y"].tolist() == [-1]
-    assert (runtime.devices[engine].pids == pids) is heeds_abort
+    assert (worker in runtime.devices[engine].pids) is heeds_abort
 
 
 async def test_a_hung_device_delays_no_deadline_and_no_close():
     async with nnsched.Runtime([Device("simulated", fail="hang")]) as runtime:
         model = await runtime.compile(RELU)
         for phase in "running", "queued":
-            with pytest.raises(DeadlineMissedError) as caught:
-                await model.run(X, timeout=SOON)
-            assert caught.value.phase == phase
+            assert (await miss_of(lambda seconds: model.run(X, timeout=seconds))).phase == phase

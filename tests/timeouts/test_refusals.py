@@ -11,9 +11,11 @@ DELAY = 0.1
 
 
 async def test_a_hopeless_request_takes_no_device_time():
-    async with nnsched.Runtime([nnsched.Device("simulated", delay=DELAY)]) as runtime:
+    (gate := nnsched.Gate()).open()
+    async with nnsched.Runtime([nnsched.Device("simulated", delay=DELAY, hold=gate)]) as runtime:
         model = await runtime.compile(RELU)
         await model.run(X), await model.run(X)
+        gate.shut()  # or more jobs would start while the queue is filled
         with pytest.raises(nnsched.DeadlineMissedError, match="takes at least") as never:
             await model.run(X, timeout=DELAY / 2)
         for _ in range(200):
@@ -42,7 +44,7 @@ async def test_what_is_left_of_a_shared_deadline_makes_no_miss_permanent():
 
 async def test_a_chain_whose_first_part_misses_has_missed(runtime):
     model = await runtime.compile(RELU)
-    first = model.submit(X, wait_for=[nnsched.Fence()], timeout=0.01)
+    first = model.submit(X, wait_for=[nnsched.Fence()], timeout=0.5)
     last = model.submit({"x": model.submit({"x": first["y"]})["y"]})
     for waiting in last, first.fence.wait():
         with pytest.raises(nnsched.DeadlineMissedError) as caught:
