@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import io
+import linecache
+import marshal
 import os
 import pickle
 import pkgutil
@@ -18,6 +20,7 @@ import cloudpickle
 from nnsched._errors import InvalidRequestError
 
 _NAME = re.compile(r"\w+(\.\w+)*:\w+(\.\w+)*")
+_STEADY_MARSHAL = 2  # what later versions write depends on reference counts
 _registering = threading.RLock()  # cloudpickle has one list of the modules that go by value
 
 
@@ -70,6 +73,14 @@ def _resolve(name: str, folders: list[str]) -> Any:
     return pkgutil.resolve_name(name)
 
 
+def _restore_code(marshalled: bytes, cell: Any) -> Any:
+    """`cell` is the source of a notebook's cell, as `linecache` holds it."""
+    code = marshal.loads(marshalled)
+    if cell:
+        linecache.cache[code.co_filename] = cell
+    return code
+
+
 def _find(package: str) -> ModuleSpec | None:
     """Where a fresh process would find it. `importlib.util.find_spec` would answer from `sys.modules`."""
     return next(filter(None, (finder.find_spec(package, None) for finder in sys.meta_path)), None)
@@ -95,6 +106,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._can_import = functools.cache(_can_import)
 
     def reducer_override(self, thing: object) -> Any:
+        if isinstance(thing, types.CodeType):  # cloudpickle would drop its file's name, and tracebacks their lines
+            cached = linecache.cache.get(thing.co_filename, ())
+            has_no_file = len(cached) == 4 and cached[1] is None and not os.path.exists(thing.co_filename)
+            return _restore_code, (marshal.dumps(thing, _STEADY_MARSHAL), cached if has_no_file else None)
         if isinstance(thing, types.ModuleType):
             self._choose_for(thing.__name__)
         elif isinstance(thing, type | types.FunctionType):
