@@ -21,7 +21,7 @@ from nnsched._wire import dtype_name, dtype_named
 
 PACKED = "packed"
 INLINE_BYTES = 4096
-_QUICKLY_COPIED = 1 << 20  # bytes. Up to here, copying costs less than mapping.
+QUICKLY_COPIED = 1 << 20  # bytes. Up to here, copying costs less than mapping.
 
 
 class Handle(msgspec.Struct, frozen=True, array_like=True, gc=False, tag=0):
@@ -101,7 +101,7 @@ class Value(msgspec.Struct, frozen=True):
         value = self.read()
         if self.handle.dtype == PACKED:  # each reading unpacks it anew
             return value
-        if value.nbytes <= _QUICKLY_COPIED:
+        if value.nbytes <= QUICKLY_COPIED:
             return value.copy()
         pages = CopyOnWrite(self.segment.fileno(), self.handle.offset, value.nbytes, self)
         return np.ndarray(value.shape, value.dtype, np.asarray(pages))

@@ -14,6 +14,7 @@ _munmap.argtypes = ctypes.c_void_p, ctypes.c_size_t
 _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 # Each call holds locks that a page fault in the same file would wait for.
 _BYTES_A_CALL = 1 << 23
+_MADV_POPULATE_WRITE = 23
 
 
 def release_pages(address: int, size: int) -> None:
@@ -38,10 +39,16 @@ class CopyOnWrite:
         if address == -1:
             raise OSError(number := ctypes.get_errno(), os.strerror(number))
         weakref.finalize(self, _munmap, address, before + size).atexit = False
-        self._owner = owner
+        self._owner, self._address, self._size = owner, address, before + size
         self.__array_interface__: dict[str, Any] = {
             "version": 3,
             "shape": (size,),
             "typestr": "|u1",
             "data": (address + before, False),
         }
+
+    def copy_all(self) -> None:
+        """From now on no page shows the file."""
+        if _madvise(self._address, self._size, _MADV_POPULATE_WRITE):  # before Linux 5.14
+            content = memoryview((ctypes.c_char * self._size).from_address(self._address)).cast("B")
+            content[:: mmap.PAGESIZE] = bytes(content[:: mmap.PAGESIZE])

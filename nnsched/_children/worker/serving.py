@@ -21,10 +21,12 @@ from nnsched._children.worker import answering, preparing
 from nnsched._children.worker.batch import Batch
 from nnsched._children.worker.buffers import Buffers
 from nnsched._children.worker.carried import Carried
+from nnsched._children.worker.own_inputs import OwnInputs
 from nnsched._children.worker.step import AdaptedStep
 from nnsched._errors import DeviceLostError, ExecutionError, InvalidModelError, ResourceExhaustedError, describe
-from nnsched._graph import ValueInfo
+from nnsched._graph import FUNCTION, ValueInfo
 from nnsched._memory import values
+from nnsched._memory.pool import Segment
 from nnsched._os import process as linux
 from nnsched._protocol import messages, questions, to_worker
 from nnsched._protocol.channel import BlockingEnd
@@ -68,6 +70,7 @@ class WorkerLoop:
             )
             self._driver.check_available()
             self._buffers, self._carried = Buffers(self._driver), Carried(self._driver)
+            self._own_inputs = OwnInputs() if FUNCTION in self._driver.description.formats else None
             if self._driver.description.type == "cpu":
                 linux.give_way()
             self._control.send(to_worker.Described(self._driver.description))
@@ -165,6 +168,8 @@ class WorkerLoop:
                     self._jobs.send(self._store(request))
                 case to_worker.Store():
                     self._unplaced = None
+                case to_worker.Map() if self._own_inputs:  # which needs the descriptor, to map parts of it again
+                    self._segments[request.segment] = Segment.adopt(self._jobs.descriptors.popleft())
                 case to_worker.Map():
                     self._segments[request.segment] = _map(self._jobs.descriptors.popleft(), writable=request.writable)
                 case to_worker.Unmap():
@@ -175,7 +180,10 @@ class WorkerLoop:
                     self._from_its_turn.put(self._prepare(*self._for_its_turn.get()))
             # Outputs that wait for memory may lie in the engine's, which the next job would write over.
             while waiting and self._unplaced is None:
-                self._jobs.send(self._run(job := waiting.popleft()))
+                reply = self._run(job := waiting.popleft())
+                if self._own_inputs:
+                    self._own_inputs.settle()
+                self._jobs.send(reply)
                 self._renew_if_spoilt(job)
 
     def _trim(self) -> None:
@@ -215,6 +223,8 @@ class WorkerLoop:
                     offers[index] = self._buffers.make(buffer, ValueInfo("", step.outputs[index].dtype, shape))
                 if job.carry:
                     self._carried.substitute(job, step, inputs, offers)
+            if self._own_inputs:
+                inputs = list(map(self._own_inputs.own, inputs))
             if step.is_spoilt:
                 step.renew()
             self._running = job.job, step
