@@ -21,6 +21,8 @@ class StepReport:
 
     `inexact` has the operations that its device is known to compute otherwise than the format's home engine, each with
     what differs. They are there because the caller insisted, or because no other device runs them.
+
+    A function `keeps_state`, and so may a whole model. A run of it that has started is never repeated.
     """
 
     device: str
@@ -33,6 +35,7 @@ class StepReport:
     max_batch: int
     subgraph: str
     inexact: tuple[tuple[Operation, str], ...] = dataclasses.field(default=(), repr=False)
+    keeps_state: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,6 +115,7 @@ def _steps(plan: Plan, max_batch: int, cached: Container[int]) -> tuple[StepRepo
             max_batch=max_batch if step.batches else 1,
             subgraph=step.subgraph,
             inexact=step.inexact,
+            keeps_state=step.keeps_state,
         )
 
     return tuple(map(report, on_devices))
