@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-_RTOL, _ATOL = 1e-3, 1e-4
+RTOL, ATOL = 1e-3, 1e-4
 # With reduced precision: of the largest magnitude in the output, or of the elements that are not floats.
-_REDUCED = 0.05
+REDUCED = 0.05
 
 
 def disagreement(
@@ -54,14 +54,14 @@ def _difference(given: Any, wanted: Any, reduced: bool, tolerance: float = 0.0) 
             np.abs(given.astype(np.float64) - wanted.astype(np.float64)) > tolerance if tolerance else given != wanted
         )
         wrong = np.count_nonzero(differs)
-        allowed = _REDUCED * wanted.size if reduced else 0
+        allowed = REDUCED * wanted.size if reduced else 0
         return f"differs in {wrong} of {wanted.size} elements" if wrong > allowed else None
     # A type narrower than float32 is reduced precision already.
     reduced |= wanted.dtype.itemsize < 4
     given, wanted = (each.astype(np.float32) if each.dtype.itemsize < 4 else each for each in (given, wanted))
     with np.errstate(all="ignore"):
-        room = _ATOL + tolerance
+        room = ATOL + tolerance
         if reduced:
-            room += _REDUCED * np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
-        off = ~np.isclose(given, wanted, _RTOL, room, equal_nan=True)
+            room += REDUCED * np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
+        off = ~np.isclose(given, wanted, RTOL, room, equal_nan=True)
         return f"is off by up to {np.abs(given[off] - wanted[off]).max():.3g}" if off.any() else None

@@ -1,5 +1,6 @@
 """Our drivers pass the kit, the kit fails bad ones, and the example package works once installed."""
 
+import contextlib
 import os
 import shutil
 import subprocess
@@ -11,7 +12,9 @@ import pytest
 
 import nnsched
 from nnsched import Device, Level
-from nnsched.conformance import Case, DriverTests, _hard_cases
+from nnsched.conformance import Case, DriverTests
+from nnsched.conformance._onnx_cases import hard_cases, standard_cases
+from tests.flawed_drivers import Half
 from tests.graphs import CUSTOM, DOUBLE, X, parse
 from tests.model.tflite.building import Model, chain
 
@@ -75,13 +78,25 @@ def test_the_kit_fails_a_driver_that_wrongly_says_that_it_survives_errors():
 
     device = Device("scripted", act="wrongly survive", kind="other")
     with nnsched.BlockingRuntime([device]) as runtime, pytest.raises(AssertionError, match="Not equal"):
-        Tests().test_a_good_request_after_a_rejected_one(runtime.compile(DOUBLE))
+        Tests().test_a_good_request_after_a_rejected_one(runtime, runtime.compile(DOUBLE))
 
 
 def test_the_kit_fails_a_driver_that_is_inexact_and_does_not_say_so():
-    case = next(case for case in _hard_cases() if case.name == "Div near the ends of int32")
+    case = next(case for case in hard_cases() if case.name == "Div near the ends of int32")
     with nnsched.BlockingRuntime([Device("silent")]) as runtime, pytest.raises(AssertionError, match="not equal"):
         DriverTests().test_it_is_exact_or_says_that_it_is_not(runtime, case)
+
+
+def test_the_kit_judges_a_float16_device_by_what_it_declares():
+    case = next(case for case in standard_cases() if case.name == "large weights")
+    # With no tolerance it calls its operations inexact, and gets 5%.
+    verdicts = {(0.01, 1): True, (0.01, 1.03): False, (1e-6, 1): False, (None, 1.03): True, (None, 1.1): False}
+    for (tolerance, off), passes in verdicts.items():
+        with (
+            nnsched.BlockingRuntime([Device(Half, tolerance=tolerance, off=off)], cache_dir=None) as runtime,
+            contextlib.nullcontext() if passes else pytest.raises(AssertionError, match="Not equal"),
+        ):
+            DriverTests().test_results_are_right_and_stay_so(runtime, runtime.compile(case.model), case)
 
 
 def test_the_example_package(tmp_path):

@@ -11,7 +11,8 @@ import nnsched
 import real_models
 from nnsched import Device, Priority
 from nnsched._os import process as linux
-from nnsched.conformance import DriverTests, _scores
+from nnsched.conformance import DriverTests
+from nnsched.conformance._onnx_cases import scores
 from nnsched.driver import PrepareOptions, StepModel, ValueInfo
 from tests.api.test_real_models import detector_inputs, minilm_inputs
 from tests.api.test_state import GROWING
@@ -34,7 +35,7 @@ if not IS_SOFTWARE and "onnxruntime-webgpu0" not in OnnxRuntimeDriver.discover()
 
 class TestWebGpu(DriverTests):
     device = GPU
-    sized_cases = tuple(map(_scores, (1, 4, 1000)))
+    sized_cases = tuple(map(scores, (1, 4, 1000)))
 
 
 @pytest.fixture(scope="module")
