@@ -102,12 +102,12 @@ class SimulatedDriver(driver.Driver):
     def prepare(self, model: driver.StepModel, options: driver.PrepareOptions) -> driver.PreparedStep:
         if self._fail == "prepare":
             raise driver.DeviceLostError("simulated failure to prepare")
-        return _Step(self, self._wrapped.prepare(model, msgspec.structs.replace(options, threads=1)))
+        return _Step(self, self._wrapped.prepare(model, self._narrowed(options)))
 
     def load(self, model: driver.WholeModel, options: driver.PrepareOptions) -> driver.LoadedModel:
         if self._fail == "prepare":
             raise driver.DeviceLostError("simulated failure to prepare")
-        return _Whole(self, self._wrapped.load(model, msgspec.structs.replace(options, threads=1)))
+        return _Whole(self, self._wrapped.load(model, self._narrowed(options)))
 
     def cache_files_needed(self) -> tuple[int, int]:
         return (0, 0) if self._fail == "prepare" else self._wrapped.cache_files_needed()
@@ -115,12 +115,12 @@ class SimulatedDriver(driver.Driver):
     def prepare_to_cache(
         self, model: driver.StepModel, options: driver.PrepareOptions, files: driver.CacheFiles
     ) -> None:
-        self._wrapped.prepare_to_cache(model, msgspec.structs.replace(options, threads=1), files)
+        self._wrapped.prepare_to_cache(model, self._narrowed(options), files)
 
     def prepare_from_cache(
         self, files: driver.CacheFiles, options: driver.PrepareOptions
     ) -> driver.PreparedStep | None:
-        wrapped = self._wrapped.prepare_from_cache(files, msgspec.structs.replace(options, threads=1))
+        wrapped = self._wrapped.prepare_from_cache(files, self._narrowed(options))
         return wrapped and _Step(self, wrapped)
 
     def allocate(self, value: driver.ValueInfo) -> driver.Buffer:
@@ -144,6 +144,10 @@ class SimulatedDriver(driver.Driver):
 
     def abort(self) -> None:
         os.eventfd_write(self._abort_signal, 1)
+
+    def _narrowed(self, options: driver.PrepareOptions) -> driver.PrepareOptions:
+        """Other hardware has no cores from the budget, so it takes as few as it can."""
+        return options if self._cpu else msgspec.structs.replace(options, threads=1)
 
     def _fail_if_due(self) -> None:
         self._jobs_before_failing -= 1
