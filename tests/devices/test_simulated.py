@@ -93,3 +93,22 @@ def test_a_gate_opens_and_shuts_however_often_it_is_told_to():
         act()
         seen.append(repr(gate) == "<Gate open>")
     assert seen == [False, True, True, False, False, True]
+
+
+async def test_it_wraps_a_function_with_its_state(nnsched_runtime, nnsched_hold):
+    class Counter:
+        calls = 0
+
+        def __call__(self):
+            self.calls += 1
+            return {"calls": self.calls}
+
+    model = await nnsched_runtime.compile(nnsched.Function(Counter, inputs={}, outputs={"calls": (int, ())}))
+    assert (await model.run({}))["calls"] == 1
+    assert [(step.device, step.keeps_state) for step in model.plan.steps] == [("simulated-python", True)]
+    nnsched_hold.shut()
+    following = model.submit({}, priority=Priority.HIGH)
+    with pytest.raises(nnsched.DeadlineMissedError):
+        await model.run({}, timeout=0.05)
+    nnsched_hold.open()
+    assert (await following)["calls"] == 2
