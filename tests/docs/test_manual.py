@@ -35,6 +35,8 @@ BLOCKS = {
     for page in PAGES
     for number, code in enumerate(re.findall(r"(?s)```python\n(.*?)```", page.read_text()))
 }
+# A block that starts with a file's name is run from that file, beside the others of its page.
+FILES = {name: named[1] for name, code in BLOCKS.items() if (named := re.match(r"# (\w+\.py)\n", code))}
 MODELS = {
     "model": RELU,
     "detector": parse("(float[1, 3, 320, 320] x) => (float[1, 3, 320, 320] map) { map = Relu(x) }"),
@@ -80,7 +82,7 @@ def run(*arguments):
     return finished.stdout
 
 
-@pytest.mark.parametrize("name", BLOCKS)
+@pytest.mark.parametrize("name", [name for name in BLOCKS if name not in FILES])
 async def test_a_block_of_code(context, name):
     if "asyncio.run(" in BLOCKS[name] or name.startswith("tutorial"):
         assert await asyncio.to_thread(run, "-c", BLOCKS[name])
@@ -89,8 +91,28 @@ async def test_a_block_of_code(context, name):
     code, scope = compile(BLOCKS[name], name, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), dict(context)
     if running := eval(code, scope):
         await running
-    for test in (value for key, value in scope.items() if key.startswith("test_")):
-        await test()
+
+
+def pasted(page, folder):
+    """Gives the output of plain `pytest`, in a folder with only the page's files."""
+    for name in (name for name in FILES if name.split()[0] == page):
+        (folder / FILES[name]).write_text(BLOCKS[name])
+    finished = subprocess.run([sys.executable, "-m", "pytest"], cwd=folder, capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stdout
+    return finished.stdout
+
+
+def test_the_page_on_timeouts_can_be_pasted_and_run(tmp_path):
+    assert "3 passed" in pasted("testing-timeouts", tmp_path)
+
+
+def test_the_vendors_format_from_start_to_end(tmp_path):
+    assert "13 passed, 2 skipped" in pasted("drivers", tmp_path)
+    with contextlib.chdir(tmp_path):
+        assert run("acme.py") == "[[31. 42.]]\n"
+        # With -P the folder is not on the path, as for the installed command.
+        command = re.search(r"`(nnsched run .*?)`", (ROOT / "docs/drivers.md").read_text())[1]
+        assert "on acme" in run("-P", "-m", *command.split())
 
 
 @pytest.mark.parametrize(("page", "stream"), [("load-testing", "camera"), ("tutorial", "queries")])
@@ -148,7 +170,7 @@ def test_every_public_name_has_a_docstring(module):
     bare = []
     for name in module.__all__:
         thing = getattr(module, name)
-        members = {key: value for key, value in vars(thing).items() if not key.startswith("_")}
+        members = {key: value for key, value in getattr(thing, "__dict__", {}).items() if not key.startswith("_")}
         calls = {key: each for key, each in members.items() if inspect.isroutine(each) or isinstance(each, property)}
         bare += [f"{name}.{key}" for key, each in ({"": thing} | calls).items() if not each.__doc__]
     assert not bare
