@@ -103,7 +103,9 @@ class Source:
     def request(self, into: Memfd, devices: Sequence[DeviceConfig] = ()) -> tuple[to_helper.Load, list[Descriptor]]:
         file = self._copy(self._file) if isinstance(self._file, bytes) else self._file
         folder = None if self._path is None else os.fsencode(os.path.dirname(self._path))
-        load = to_helper.Load(folder, list(self._held), self.options, self._can_ask, list(devices))
+        load = to_helper.Load(
+            folder, list(self._held), self.options, self._can_ask, list(devices), os.fsencode(self.where)
+        )
         return load, [into, file, *self._held.values()]
 
     def confirm(self, loaded: to_helper.Loaded) -> bytes:

@@ -2,14 +2,13 @@
 
 import mmap
 import os
-import re
 import stat
 
 import msgspec
 
 from nnsched._errors import InvalidModelError, InvalidRequestError, UnsupportedError, refusal
 from nnsched._graph import Format, LoadOptions
-from nnsched._model import limits
+from nnsched._model import limits, other_files
 from nnsched._model.external import ExternalData
 from nnsched._model.file import ModelFile
 from nnsched._model.onnx.reading.load import load as load_onnx
@@ -19,46 +18,30 @@ from nnsched._model.ort.view import OrtView
 from nnsched._model.view import AtHome, View
 from nnsched.driver import PreparedStep, StepModel
 
-# An ONNX model that any library wrote starts with its IR version, which none of these does.
-_OTHER_FILES = (
-    (rb"version https://git-lfs", "a Git LFS pointer; fetch the model itself with `git lfs pull`"),
-    (
-        rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|!--|\?xml)",
-        "an HTML or XML page; the download may have failed",
-    ),
-    (rb"(?s)PK\x03\x04.*\.pkl", "a PyTorch checkpoint; export it with torch.onnx.export"),
-    (rb"\x80[\x02-\x05]", "a pickle, such as an old PyTorch checkpoint; export it to ONNX"),
-    (rb"PK\x03\x04|\x1f\x8b", "a zip or gzip archive, such as a PyTorch or Keras checkpoint"),
-    (rb'(?s).{4}\0{4}\{\s*"', "a safetensors file, which has weights but no graph"),
-    (rb"GGUF", "a GGUF file"),
-    (rb"\x89HDF", "an HDF5 file, such as a Keras checkpoint"),
-    (rb'\s*\{\s*"[ -~]+"\s*:', "JSON"),
-)
-_HEAD_BYTES = 512
 _IDENTIFIERS: dict[bytes, Format] = {b"TFL3": "tflite", b"ORTM": "ort"}
 _AS_IT_IS = LoadOptions()
 Source = bytes | memoryview
 
 
-def read_model(fd: int) -> Source:
-    """`fd` need not be open for reading."""
-    status = os.fstat(fd)
+def read_model(fd: int, name: str) -> Source:
+    """`fd` need not be open for reading. `name` may help to tell what else the file is."""
+    status, path = os.fstat(fd), f"/proc/self/fd/{fd}"
     if stat.S_ISDIR(status.st_mode):
-        raise InvalidModelError("it is a folder, or directory; pass the model's file")
+        raise InvalidModelError(f"it is {other_files.describe_folder(path)}")
     if not stat.S_ISREG(status.st_mode):
         raise InvalidModelError("it is not a regular file; read it, and pass the bytes")
     try:
-        with open(f"/proc/self/fd/{fd}", "rb") as file:
-            _check_head(file.peek(_HEAD_BYTES)[:_HEAD_BYTES], status.st_size)
+        with open(path, "rb") as file:
+            head = file.peek(8)[:8]
+            if format_of(head) == "onnx" and (kind := other_files.describe_file(file, name)):
+                raise InvalidModelError(f"it is {kind}")
+            _check_size(head, status.st_size)
             return memoryview(mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE | mmap.MAP_POPULATE, mmap.PROT_READ))
     except OSError as error:
         raise refusal("cannot read it", error, InvalidModelError) from None
 
 
-def _check_head(head: bytes, size: int) -> None:
-    for pattern, kind in _OTHER_FILES:
-        if not head.startswith(b"\x08") and format_of(head) == "onnx" and re.match(pattern, head):
-            raise InvalidModelError(f"it is not an ONNX or TFLite model but {kind}")
+def _check_size(head: bytes, size: int) -> None:
     if not size:
         raise InvalidModelError("it is empty")
     if size > limits.GRAPH_BYTES:

@@ -20,6 +20,7 @@ class Load(Message, frozen=True):
     options: LoadOptions
     can_ask: bool
     devices: list[DeviceConfig]
+    name: bytes
 
 
 class Summary(msgspec.Struct, frozen=True):

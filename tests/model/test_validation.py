@@ -1,4 +1,7 @@
+import copy
+import io
 import os
+import zipfile
 
 import numpy as np
 import onnx
@@ -10,6 +13,7 @@ from onnx import TensorProto, helper
 import nnsched
 import real_models
 from nnsched import InvalidModelError, Level, _model, validate
+from nnsched._model import other_files
 from nnsched._os.descriptors import create_sealable
 from tests.graphs import CUSTOM, RELU, RELU_OF_X, X, parse
 
@@ -232,6 +236,13 @@ def test_at_the_limit_of_nesting():
     assert validate(nested_ifs(30)).level is Level.L4
 
 
+def zipped(*names):
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        for name in names:
+            archive.writestr(name, "")
+    return file.getvalue()
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -239,17 +250,67 @@ def test_at_the_limit_of_nesting():
         (RELU.SerializeToString()[:-6], "truncated"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 5\n", "Git LFS pointer"),
         (b"\xef\xbb\xbf\r\n<!DOCTYPE html><title>404</title>", "HTML"),
-        (b"PK\x03\x04" + bytes(26) + b"archive/data.pkl", "PyTorch checkpoint"),
+        (b'<?xml version="1.0"?>\n<Error><Code>NoSuchKey</Code></Error>', "the download may have failed"),
+        (b"PK\x03\x04" + bytes(26) + b"archive/data.pkl", "PyTorch checkpoint that is damaged"),
+        (zipped("m/data/0", "m/data.pkl"), "PyTorch checkpoint; export"),
+        (zipped("m/data.pkl", "m/code/__torch__.py", "m/constants.pkl"), "TorchScript"),
+        (zipped("config.json", "model.weights.h5"), "Keras"),
+        (zipped("model.onnx"), "unpack it"),
         (b"\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19.", "PyTorch checkpoint"),
         (b'\x50\x01\0\0\0\0\0\0{"w":{"dtype":"F32"}}', "safetensors"),
+        (b'\x08\x01\0\0\0\0\0\0{"w":{"dtype":"F32"}}', "safetensors.*nnsched.Function"),
+        (b"GGUF\3\0\0\0", "GGUF.*llama.cpp in an nnsched.Function"),
+        ((0x67676D6C).to_bytes(4, "little"), "ggml"),
+        ((0x01484546).to_bytes(4, "big") + bytes(8), "Hailo HEF"),
+        ((0x4E4E4B52).to_bytes(8, "little"), "Rockchip RKNN"),
+        ((1953657958).to_bytes(4, "little"), "TensorRT"),
+        (b'\x08\0\0\0{"a": 1}ftrt', "TensorRT"),
+        (b"\x38\0\0\0ET12eh00", "ExecuTorch"),
+        (b"7767517\r\n3 3\r\n", "ncnn"),
         (b'{"error": "Entry not found"}', "JSON"),
     ],
+    ids=lambda each: each if isinstance(each, str) else "",
 )
 def test_a_file_that_is_something_else(tmp_path, content, message):
     (path := tmp_path / "mon mod\u00e8le.onnx").write_bytes(content)
     for model in path, content:
         with pytest.raises(InvalidModelError, match=message):
             validate(model)
+
+
+@pytest.mark.parametrize(
+    ("content", "extra"),
+    [
+        (b'<?xml version="1.0"?>\n<net name="Model0" version="11">', "openvino"),
+        (zipped("m/data/sample_inputs/model.pt", "m/archive_format"), "torch"),
+    ],
+    ids=["IR", "pt2"],
+)
+def test_a_file_whose_driver_is_not_installed(content, extra):
+    assert f"install the extra '{extra}' of nnsched" in other_files.describe_file(io.BytesIO(content), "")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "given", "message"),
+    [
+        ("model.bin", bytes(9), "model.bin", "for an OpenVINO IR, pass the .xml"),
+        ("m.mlmodel", b"\x08\x04\x12\0", "m.mlmodel", "Core ML"),
+        ("Manifest.json", b"{}", "", "a folder with a Core ML"),
+        ("saved_model.pb", b"\x08\x01\x12\0", "saved_model.pb", "SavedModel"),
+        ("saved_model.pb", b"", "", "a folder with a TensorFlow SavedModel"),
+    ],
+)
+def test_a_format_that_is_known_by_its_name(tmp_path, name, content, given, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(InvalidModelError, match=message):
+        validate(tmp_path / given)
+
+
+@pytest.mark.parametrize("name", ["model.bin", "saved_model.pb", os.fsdecode(b"\xff.onnx")], ids=ascii)
+def test_an_onnx_model_is_one_whatever_its_name_and_its_producer(tmp_path, name):
+    (proto := copy.deepcopy(RELU)).producer_name = "ET12"
+    (tmp_path / name).write_bytes(proto.SerializeToString())
+    assert validate(tmp_path / name).opsets == {"": 14}
 
 
 def test_paths_that_cannot_be_read_as_a_model(tmp_path):

@@ -112,7 +112,7 @@ class HelperLoop:
         folder = None if request.folder is None else Path(os.fsdecode(request.folder))
         external = _model.ExternalData(folder, dict(zip(request.held, held, strict=True)), can_ask=request.can_ask)
         try:
-            data, file = _model.read_model(given), _model.ModelFile(fd)
+            data, file = _model.read_model(given, os.fsdecode(request.name)), _model.ModelFile(fd)
             with _model.memory_cap(_MEMORY + _MEMORY_PER_BYTE * len(data)):
                 model = _model.load(data, file, external, options=request.options, at_home=at_home)
         except (InvalidModelError, InvalidRequestError):
