@@ -7,13 +7,15 @@ import queue
 import socket
 import subprocess
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 from nnsched._compiling.source import Source
-from nnsched._errors import Error, InvalidModelError, ResourceExhaustedError
+from nnsched._errors import InvalidModelError, ResourceExhaustedError
 from nnsched._graph import Validation, WholeFormat
 from nnsched._options import Level
 from nnsched._os.descriptors import Memfd
+from nnsched._planning.setup import DeviceConfig
 from nnsched._protocol import messages, to_helper
 from nnsched._protocol.channel import BlockingEnd
 from nnsched._protocol.client import ModelData
@@ -23,13 +25,21 @@ from nnsched._supervision.spawner import check_interpreter
 
 # Starting it takes far longer than most models do, so it waits this long for the next.
 _LINGER = 1.0
-_Task = tuple[Source, concurrent.futures.Future[Validation | WholeFormat]]
+_Helper = tuple[subprocess.Popen[bytes], BlockingEnd]
+_Task = tuple[Callable[[_Helper], Any], concurrent.futures.Future[Any]]
+_Answer = TypeVar("_Answer")
 
 
-def check_model(model: ModelData) -> Validation:
+def recognise_model(model: ModelData, devices: Sequence[DeviceConfig]) -> to_helper.Summary:
+    """The drivers of these devices are asked about it before the installed ones. This call blocks."""
+    source = Source(model)
+    return _validator.submit(lambda helper: _load(helper, source, devices)).result()
+
+
+def check_model(model: ModelData, devices: Sequence[DeviceConfig] = ()) -> Validation:
     """This call blocks."""
     source = Source(model)
-    found = model.options.format or _validator.submit(source).result()
+    found = model.options.format or _validator.submit(lambda helper: _validate(helper, source, devices)).result()
     if isinstance(found, Validation):
         return found
     source.whole_files(found)
@@ -48,10 +58,10 @@ class _Validator:
         self._tasks: queue.SimpleQueue[_Task] = queue.SimpleQueue()
         self._is_running = False
 
-    def submit(self, source: Source) -> concurrent.futures.Future[Validation | WholeFormat]:
-        future: concurrent.futures.Future[Validation | WholeFormat] = concurrent.futures.Future()
+    def submit(self, ask: Callable[[_Helper], _Answer]) -> concurrent.futures.Future[_Answer]:
+        future: concurrent.futures.Future[_Answer] = concurrent.futures.Future()
         with self._lock:
-            self._tasks.put((source, future))
+            self._tasks.put((ask, future))
             if not self._is_running:
                 threading.Thread(target=self._serve, name="nnsched-validator", daemon=True).start()
                 self._is_running = True
@@ -68,20 +78,20 @@ class _Validator:
         with contextlib.ExitStack() as running:
             helper = None
             while task := self._next():
-                source, future = task
+                ask, future = task
                 try:
                     helper = helper or running.enter_context(_helper())
-                    future.set_result(_ask(*helper, source))
+                    future.set_result(ask(helper))
                 except Exception as error:
                     if helper and helper[0].poll() is not None:
                         running.close()
                         helper = None
                     future.set_exception(error)
-                del task, source, future
+                del task, ask, future
 
 
 @contextlib.contextmanager
-def _helper() -> Iterator[tuple[subprocess.Popen[bytes], BlockingEnd]]:
+def _helper() -> Iterator[_Helper]:
     check_interpreter()
     try:
         ours, theirs = socket.socketpair()
@@ -97,27 +107,33 @@ def _helper() -> Iterator[tuple[subprocess.Popen[bytes], BlockingEnd]]:
             child.kill()
 
 
-def _ask(child: subprocess.Popen[bytes], channel: BlockingEnd, source: Source) -> Validation | WholeFormat:
-    def call(request: to_helper.Request, *descriptors: int) -> to_helper.Reply:
-        try:
-            channel.send(request, descriptors)
-            reply: to_helper.Reply = next(iter(channel))
-        except (OSError, StopIteration):
-            raise InvalidModelError(f"while working on it, the helper process {describe_end(child.wait())}") from None
-        if isinstance(reply, messages.Failure):
-            raise reply.error()
-        return reply
+def _load(helper: _Helper, source: Source, devices: Sequence[DeviceConfig]) -> to_helper.Summary:
+    request, files = source.request(Memfd("model"), devices)
+    reply = _call(helper, source, request, [file.fileno() for file in files])
+    assert isinstance(reply, to_helper.Loaded)
+    return reply.summary
 
-    try:
-        request, files = source.request(Memfd("model"))
-        loaded = call(request, *(file.fileno() for file in files))
-        if isinstance(loaded, to_helper.Loaded) and isinstance(loaded.summary.format, WholeFormat):
-            return loaded.summary.format
-        reply = call(to_helper.Validate())
-    except Error as error:
-        raise type(error)(f"{source.where}: {error}") from None
+
+def _validate(helper: _Helper, source: Source, devices: Sequence[DeviceConfig]) -> Validation | WholeFormat:
+    if isinstance(format := _load(helper, source, devices).format, WholeFormat):
+        return format
+    reply = _call(helper, source, to_helper.Validate(), [])
     assert isinstance(reply, to_helper.Validated)
     return reply.validation
+
+
+def _call(helper: _Helper, source: Source, request: to_helper.Request, descriptors: list[int]) -> to_helper.Reply:
+    child, channel = helper
+    try:
+        channel.send(request, descriptors)
+        reply: to_helper.Reply = next(iter(channel))
+    except (OSError, StopIteration):
+        end = describe_end(child.wait())
+        raise InvalidModelError(f"{source.where}: while working on it, the helper process {end}") from None
+    if isinstance(reply, messages.Failure):
+        error = reply.error()
+        raise type(error)(f"{source.where}: {error}")
+    return reply
 
 
 _validator = _Validator()

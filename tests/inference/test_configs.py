@@ -14,6 +14,7 @@ from nnsched import Priority
 from nnsched._serve.inference import config, layout, settings
 from nnsched._serve.inference.classification import classified
 from nnsched._serve.inference.exchange import RefusedError
+from nnsched._serve.inference.recogniser import Recogniser
 from tests.graphs import RELU, parse
 from tests.inference.clients import write_model
 from tests.inference.direct import Direct, request
@@ -34,7 +35,7 @@ ZIPMAP = parse(
 def read(folder, text, versions=(1,)):
     for version in versions:
         write_model(folder, RELU, text, version)
-    return config.read([folder])
+    return config.read([folder], Recogniser({}))
 
 
 def fields(message, prefix=""):
@@ -72,16 +73,16 @@ def test_which_entries_are_models(tmp_path):
     for name in "a", "__b", ".git", "__pycache__", "lost+found":
         (tmp_path / name).mkdir()
     (tmp_path / "c.ONNX").touch(), (tmp_path / "README.md").touch(), (tmp_path / "d.onnx").symlink_to("gone")
-    assert list(layout.scan(tmp_path)) == ["__b", "a", "c", "d"]
+    assert list(layout.scan(tmp_path, Recogniser({})).models) == ["__b", "a", "c", "d"]
 
 
 def test_an_onnx_file_beside_another_back_ends_is_not_served_for_it(tmp_path):
     write_model(tmp_path, RELU)
     (tmp_path / "1/model.onnx").rename(tmp_path / "1/inner.onnx")
-    assert config.read([tmp_path]).files[1].name == "inner.onnx"
+    assert config.read([tmp_path], Recogniser({})).files[1].path.name == "inner.onnx"
     (tmp_path / "1/model.py").touch()
     with pytest.raises(nnsched.UnsupportedError, match="'python'"):
-        config.read([tmp_path])
+        config.read([tmp_path], Recogniser({}))
 
 
 def test_parameters_are_compile_options_and_the_rest_is_named(tmp_path):

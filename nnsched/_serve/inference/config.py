@@ -16,6 +16,7 @@ from nnsched._arrays.examples import read_arrays
 from nnsched._options import BatchIfAllowed
 from nnsched._serve.inference import layout, settings
 from nnsched._serve.inference.layout import inside
+from nnsched._serve.inference.recogniser import Recogniser
 
 _OPTIONS = set(inspect.signature(nnsched.Runtime.compile).parameters) - {"self", "model", "name", "placement"}
 _LISTS = "devices", "outputs", "overridable"
@@ -27,25 +28,25 @@ class Configured:
     """`config` is Triton's message. `files` is by version, and `options` are those of the compile."""
 
     config: Any
-    files: dict[int, Path]
+    files: dict[int, layout.Version]
     options: dict[str, Any]
     labels: dict[str, list[str]]
     initial_data: dict[str, bytes]  # by the input of a state
     ignored: list[str]
 
 
-def read(paths: list[Path]) -> Configured:
+def read(paths: list[Path], recognise: Recogniser) -> Configured:
     """It blocks."""
     if len(paths) > 1:
         raise InvalidModelError(f"{' and '.join(path.name for path in paths)} would have one name; rename one")
     (path,), config = paths, model_config_pb2.ModelConfig()
     try:
         if not path.is_dir():
-            return Configured(config, {1: path}, _WITH_NO_CONFIG, {}, {}, [])
+            return Configured(config, {1: layout.version_of(path, recognise)}, _WITH_NO_CONFIG, {}, {}, [])
         if has_config := (path / "config.pbtxt").exists():
             text_format.Parse(_text(path, "config.pbtxt"), config)
         ignored = _ignored(config)
-        files = layout.files(path, config)
+        files = layout.files(path, config, recognise)
         _check_numbers(config)
         # Only a newline ends a label. `splitlines` knows of more, and would shift all that follow.
         labels = {each.name: _text(path, name).split("\n") for each in config.output if (name := each.label_filename)}

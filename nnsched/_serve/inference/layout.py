@@ -3,16 +3,19 @@
 import os
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from nnsched import InvalidModelError, UnsupportedError
+from nnsched._serve.inference.recogniser import Recogniser, Whole
 
 ONNX, TFLITE = "onnxruntime_onnx", "tensorflow_lite"
 _PLATFORMS = {".onnx": ONNX, ".ort": ONNX, ".tflite": TFLITE}
 _BACKENDS = {"onnxruntime": ONNX, "tflite": TFLITE, "armnn_tflite": TFLITE}
+# These are code that may change what goes into a model's file and what comes out, so no file can stand for them.
+_WRAPPERS = "python", "ensemble"
+_DRIVERS = {"pytorch": "torch"}  # where Triton has another name for a driver's engine
 # By these Triton tells the back end of a model whose config names none.
 _OTHERS_FILES = {
-    "model.py": "python",
     "model.plan": "tensorrt",
     "model.pt": "pytorch",
     "model.xml": "openvino",
@@ -20,20 +23,56 @@ _OTHERS_FILES = {
     "model.graphdef": "tensorflow",
     "model.dali": "dali",
 }
-_LEFT_BY_TOOLS = "__pycache__", "__MACOSX", "lost+found"
+_NO_MODELS = "__pycache__", "__MACOSX", "lost+found", "config.pbtxt"
+_ENDS_OF_COPIES = "~", ".bak", ".old", ".orig", ".part", ".tmp"  # which a driver would take for the model itself
 
 
-def scan(folder: Path) -> dict[str, list[Path]]:
-    """By name, the folder or the file of each model. Names that clients give are only ever looked up in this."""
-    found: dict[str, list[Path]] = {}
-    for path in sorted(folder.iterdir()):
-        if path.name.startswith(".") or path.name in _LEFT_BY_TOOLS or not path.name.isprintable():
-            continue
+class Version(NamedTuple):
+    path: Path
+    platform: str
+    is_whole: bool
+
+
+class Contents(NamedTuple):
+    """`models` has the folder or the file of each, by name. Names that clients give are only ever looked up in that."""
+
+    models: dict[str, list[Path]]
+    skipped: list[str]  # why each other file is none
+
+
+def scan(folder: Path, recognise: Recogniser) -> Contents:
+    """It blocks."""
+    models: dict[str, list[Path]] = {}
+    others = []
+    for path in _entries(folder):
         if os.path.isdir(path):
-            found.setdefault(path.name, []).append(path)
+            models.setdefault(path.name, []).append(path)
         elif path.suffix.lower() in _PLATFORMS:
-            found.setdefault(path.stem, []).append(path)
-    return found
+            models.setdefault(path.stem, []).append(path)
+        else:
+            others.append(path)
+    skipped, companions, taken = {}, set(), set(models)
+    for path in others:
+        if path.stem in taken:  # an export leaves such files beside the ONNX model
+            skipped[path] = f"{path}: {models[path.stem][0].name} has its name"
+        elif isinstance(found := recognise(path), str):
+            skipped[path] = found
+        else:
+            companions |= {path.with_name(path.stem + suffix) for suffix in found.format.companions}
+            if found.has_device:
+                models.setdefault(path.stem, []).append(path)
+            else:
+                skipped[path] = f"{path}: it is {found.format.title}, which no device takes; allow {found.driver!r}"
+    return Contents(models, [reason for path, reason in skipped.items() if path not in companions])
+
+
+def _entries(folder: Path) -> list[Path]:
+    names = (name for name in sorted(os.listdir(folder)) if name.isprintable() and name not in _NO_MODELS)
+    return [
+        folder / name
+        for name in names
+        if not name.startswith(".") and (os.path.isdir(folder / name) or not name.endswith(_ENDS_OF_COPIES))
+    ]
 
 
 def inside(folder: Path, name: str) -> Path:
@@ -42,21 +81,25 @@ def inside(folder: Path, name: str) -> Path:
     return folder / name
 
 
-def platform_of(path: Path) -> str:
-    return _PLATFORMS.get(path.suffix.lower(), ONNX)
+def version_of(path: Path, recognise: Recogniser) -> Version:
+    """A file that is no model passes for ONNX, as its compile will say what is wrong with it."""
+    if path.suffix.lower() not in _PLATFORMS and isinstance(found := recognise(path), Whole):
+        return Version(path, found.format.name, is_whole=True)
+    return Version(path, _PLATFORMS.get(path.suffix.lower(), ONNX), is_whole=False)
 
 
-def files(folder: Path, config: Any) -> dict[int, Path]:
+def files(folder: Path, config: Any, recognise: Recogniser) -> dict[int, Version]:
     """By version. A folder with no versions is itself version 1."""
     platform, policy = _platform_asked_for(config), config.version_policy
     if config.name not in ("", folder.name):
         raise InvalidModelError(f"config.pbtxt has the name {config.name!r}, but its folder is {folder.name!r}")
     numbered = (each for each in folder.iterdir() if re.fullmatch("0|[1-9][0-9]*", each.name) and each.is_dir())
     versions = {int(each.name): each for each in numbered}
-    if not versions and not (config.default_model_filename or _models_in(folder, None)):
+    has_model = versions or config.default_model_filename or _models_in(folder, None) or _whole_in(folder, recognise)
+    if not has_model:
         raise InvalidModelError(
             f"the folder {folder.name} has no model; expected one in a folder whose name is its version, "
-            "with no leading zero, as in 1/model.onnx"
+            f"with no leading zero, as in 1/model.onnx{_what_is_in(folder, recognise)}"
         )
     versions = versions or {1: folder}
     if policy.HasField("specific"):
@@ -64,43 +107,100 @@ def files(folder: Path, config: Any) -> dict[int, Path]:
             raise InvalidModelError(f"config.pbtxt asks for the versions {wanted}, and there are {sorted(versions)}")
     else:
         wanted = sorted(versions, reverse=True)[: None if policy.HasField("all") else policy.latest.num_versions or 1]
-    return {number: _file_in(versions[number], config.default_model_filename, platform) for number in sorted(wanted)}
+    return {number: _version_in(versions[number], config, platform, recognise) for number in sorted(wanted)}
 
 
 def _platform_asked_for(config: Any) -> str | None:
-    if config.backend not in ("", *_BACKENDS):
-        raise _foreign(f"config.pbtxt has the backend {config.backend!r}")
-    if config.platform not in ("", ONNX, TFLITE):
-        raise _foreign(f"config.pbtxt has the platform {config.platform!r}")
-    if config.backend and config.platform not in ("", _BACKENDS[config.backend]):
+    """Any but ONNX and TFLite is the engine of a whole model."""
+    for field in "backend", "platform":
+        if getattr(config, field) in _WRAPPERS:
+            raise _foreign(f"config.pbtxt has the {field} {getattr(config, field)!r}")
+    platforms = {_BACKENDS.get(config.backend, config.backend), config.platform} - {""}
+    if len(platforms) > 1 and platforms & {ONNX, TFLITE}:
         raise InvalidModelError(f"config.pbtxt has the backend {config.backend!r} for the platform {config.platform!r}")
-    return config.platform or _BACKENDS.get(config.backend)
+    return _BACKENDS.get(config.backend) or config.backend or config.platform or None
 
 
 def _foreign(what: str) -> UnsupportedError:
-    return UnsupportedError(f"{what}; nnsched serves only ONNX and TFLite models, with nothing around them")
+    return UnsupportedError(f"{what}; nnsched serves only the files that its drivers take, with nothing around them")
 
 
 def _models_in(folder: Path, platform: str | None) -> list[Path]:
-    found = (each for each in sorted(folder.iterdir()) if each.suffix.lower() in _PLATFORMS and each.name[0] != ".")
-    return [each for each in found if platform in (None, platform_of(each))]
+    platforms = {each: _PLATFORMS.get(each.suffix.lower()) for each in _entries(folder)}
+    return [each for each, its in platforms.items() if its and platform in (None, its)]
 
 
-def _file_in(folder: Path, named: str, platform: str | None) -> Path:
-    if named:
-        found = [inside(folder, named)]
-        if platform and _PLATFORMS.get(found[0].suffix.lower(), platform) != platform:
-            raise InvalidModelError(f"config.pbtxt has the platform {platform!r} for the file {named!r}")
+def _other_files(folder: Path) -> list[Path]:
+    return [each for each in _entries(folder) if each.suffix.lower() not in _PLATFORMS and not each.is_dir()]
+
+
+def _whole_in(folder: Path, recognise: Recogniser, *, only_usual: bool = False) -> list[Path]:
+    paths = (each for each in _other_files(folder) if each.stem == "model" or not only_usual)
+    return [each for each in paths if isinstance(recognise(each), Whole)]
+
+
+def _what_is_in(folder: Path, recognise: Recogniser) -> str:
+    """For an error. Of a folder's files, the one that was meant for its model is named so, or else is the largest."""
+    paths = (each for each in _other_files(folder) if each.exists() and each.suffix != ".bin")
+    likely = max(paths, key=lambda path: (path.stem == "model", path.stat().st_size), default=None)
+    return f"; {found}" if likely and isinstance(found := recognise(likely), str) else ""
+
+
+def _is_for(engine: str, found: Whole | str) -> bool:
+    """A back end that is not the file's own engine may do anything around it."""
+    words = {engine, engine.partition("_")[0]}  # a platform is an engine and a format, as in tensorrt_plan
+    return isinstance(found, Whole) and any(
+        _DRIVERS.get(word, word) in (found.format.name, found.driver) for word in words
+    )
+
+
+def _version_in(folder: Path, config: Any, platform: str | None, recognise: Recogniser) -> Version:
+    named = [inside(folder, config.default_model_filename)] if config.default_model_filename else []
+    if platform in (ONNX, TFLITE):
+        found = named or _usual(_models_in(folder, platform))
+        if not found:
+            suffixes = [suffix for suffix, its in _PLATFORMS.items() if its == platform]
+            raise InvalidModelError(f"the folder {folder.name} has no file that ends in {' or '.join(suffixes)}")
+    elif platform:
+        _check_for_wrapper(folder)
+        found = _usual([each for each in named or _other_files(folder) if _is_for(platform, recognise(each))])
+        if not found:
+            field = "backend" if config.backend else "platform"
+            asked = f"config.pbtxt has the {field} {platform!r}"
+            raise _foreign(f"{asked}, and the folder {folder.name} has no model for it{_what_is_in(folder, recognise)}")
     else:
-        found = _models_in(folder, platform)
-        usual = [each for each in found if each.stem == "model"]
-        others = [name for name in _OTHERS_FILES if (folder / name).exists()]
-        if others and not usual and not platform:  # any ONNX file here is only a part of that model
-            raise _foreign(f"the folder {folder.name} has {others[0]}, for the backend {_OTHERS_FILES[others[0]]!r}")
-        found = usual or found
+        found = named or _of_any_format(folder, recognise)
     if len(found) > 1:
         raise InvalidModelError(f"the folder {folder.name} has {len(found)} models; name one as default_model_filename")
-    if not found:
-        suffixes = [suffix for suffix, its in _PLATFORMS.items() if platform in (None, its)]
-        raise InvalidModelError(f"the folder {folder.name} has no file that ends in {' or '.join(suffixes)}")
-    return found[0] / "model.onnx" if found[0].is_dir() else found[0]  # which is how Triton keeps external data
+    # A folder is how Triton keeps external data.
+    version = version_of(found[0] / "model.onnx" if found[0].is_dir() else found[0], recognise)
+    has_sure_format = version.is_whole or version.path.suffix.lower() in _PLATFORMS
+    if platform in (ONNX, TFLITE) and has_sure_format and version.platform != platform:
+        raise InvalidModelError(f"config.pbtxt has the platform {platform!r} for the file {found[0].name!r}")
+    return version
+
+
+def _usual(paths: list[Path]) -> list[Path]:
+    return [each for each in paths if each.stem == "model"] or paths
+
+
+def _check_for_wrapper(folder: Path) -> None:
+    if (folder / "model.py").exists():
+        raise _foreign(f"the folder {folder.name} has model.py, for the backend 'python'")
+
+
+def _of_any_format(folder: Path, recognise: Recogniser) -> list[Path]:
+    graphs = _usual(_models_in(folder, None))
+    if graphs and graphs[0].stem == "model":
+        return graphs
+    _check_for_wrapper(folder)
+    if usual := _whole_in(folder, recognise, only_usual=True):
+        return usual
+    for name, backend in _OTHERS_FILES.items():
+        if (folder / name).exists():  # any other file here is only a part of that model
+            raise _foreign(
+                f"the folder {folder.name} has {name}, for the backend {backend!r}; {recognise(folder / name)}"
+            )
+    if not (found := graphs or _whole_in(folder, recognise)):
+        raise InvalidModelError(f"the folder {folder.name} has no model{_what_is_in(folder, recognise)}")
+    return found

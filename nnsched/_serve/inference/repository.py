@@ -13,8 +13,10 @@ from nnsched._api.model import submitter_of
 from nnsched._errors import describe
 from nnsched._loop import in_thread
 from nnsched._observing.log import Log, report_fault
+from nnsched._options import BatchIfAllowed
 from nnsched._serve.inference import config, layout
 from nnsched._serve.inference.exchange import RefusedError, Status
+from nnsched._serve.inference.recogniser import Recogniser
 from nnsched._serve.inference.served import Served
 
 
@@ -32,7 +34,11 @@ class Entry:
 class Repository:
     def __init__(self, folder: Path, runtime: Runtime, log: Log) -> None:
         self._folder, self._runtime, self._log = folder, runtime, log
-        self.entries = {name: Entry() for name in self.names()}
+        self._recognise = Recogniser(runtime.devices)
+        contents = self._scan()
+        for reason in contents.skipped:
+            log.write("info", "file_skipped", reason=reason)
+        self.entries = {name: Entry() for name in contents.models}
         self.phase: Literal["starting", "serving", "stopping"] = "starting"
         self._loads: collections.defaultdict[str, itertools.count[int]] = collections.defaultdict(itertools.count)
         self._said: set[tuple[str, str]] = set()
@@ -45,8 +51,12 @@ class Repository:
         )
 
     def names(self) -> dict[str, list[Path]]:
+        """It blocks."""
+        return self._scan().models
+
+    def _scan(self) -> layout.Contents:
         try:
-            return layout.scan(self._folder)
+            return layout.scan(self._folder, self._recognise)
         except OSError as error:
             raise RefusedError(Status.INTERNAL, f"cannot read the folder of models: {error.strerror}") from None
 
@@ -74,7 +84,7 @@ class Repository:
         async with (entry := self.entries.setdefault(name, Entry())).lock:
             entry.state = "LOADING"
             try:
-                configured = await in_thread(config.read, paths)
+                configured = await in_thread(config.read, paths, self._recognise)
                 versions = [await self._compile(name, number, configured) for number in configured.files]
                 entry.versions, entry.has_failed = {each.version: each for each in versions}, False
             except Exception as error:
@@ -94,9 +104,11 @@ class Repository:
             entry.versions, entry.reason, entry.has_failed = {}, "unloaded", False
 
     async def _compile(self, name: str, version: int, configured: config.Configured) -> Served:
-        own, path, ignored = f"{name}/{version}", configured.files[version], list(configured.ignored)
+        own, (path, _, is_whole), ignored = f"{name}/{version}", configured.files[version], list(configured.ignored)
         options: dict[str, Any] = {"name": f"{own} #{count}" if (count := next(self._loads[own])) else own}
         options |= configured.options | {"max_queued": sys.maxsize}  # the front bounds the queue
+        if is_whole and configured.config.max_batch_size and isinstance(options.get("max_batch"), BatchIfAllowed):
+            options["max_batch"] = int(options["max_batch"])  # nothing can check that its rows are independent
         model = await self._runtime.compile(path, **options)
         listed = [each.name for each in configured.config.input]
         if defaulted := [each for each in listed if each in submitter_of(model).info.overridable]:

@@ -11,7 +11,7 @@ from tritonclient.grpc import model_config_pb2
 from nnsched import CompiledModel, InvalidModelError, InvalidRequestError, Priority, UnsupportedError
 from nnsched._api import arguments
 from nnsched._api.model import submitter_of
-from nnsched._serve.inference import layout, ports
+from nnsched._serve.inference import ports
 from nnsched._serve.inference.classification import classified
 from nnsched._serve.inference.config import Configured, priority_of
 from nnsched._serve.inference.exchange import Inference, Output, Terms, parameter
@@ -39,7 +39,7 @@ class Served:
         self.inputs, self._optional = self._inputs(given)
         self.outputs = self._outputs(given)
         self._absent = {name: None for name in self._optional if model.inputs[name].kind == "optional"}
-        self.config = self._completed(given, layout.platform_of(configured.files[version]))
+        self.config = self._completed(given, given.platform or configured.files[version].platform)
         # Where a config gives no shapes, Triton takes a free first axis that all tensors have for a batch.
         shapes = [port.own_shape or () for port in (*self.inputs.values(), *self.outputs.values())]
         has_dims = any(each.dims for each in (*given.input, *given.output))
