@@ -6,6 +6,8 @@ import os
 import weakref
 from typing import Any
 
+import numpy as np
+
 _libc = ctypes.CDLL(None, use_errno=True)
 _mmap, _munmap, _madvise = _libc.mmap, _libc.munmap, _libc.madvise
 _mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long
@@ -15,6 +17,7 @@ _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 # Each call holds locks that a page fault in the same file would wait for.
 _BYTES_A_CALL = 1 << 23
 _MADV_POPULATE_WRITE = 23
+_PRESENT_OR_SWAPPED, _OF_A_FILE = 3 << 62, 1 << 61  # see proc_pid_pagemap(5)
 
 
 def release_pages(address: int, size: int) -> None:
@@ -52,3 +55,14 @@ class CopyOnWrite:
         if _madvise(self._address, self._size, _MADV_POPULATE_WRITE):  # before Linux 5.14
             content = memoryview((ctypes.c_char * self._size).from_address(self._address)).cast("B")
             content[:: mmap.PAGESIZE] = bytes(content[:: mmap.PAGESIZE])
+
+    def may_be_written(self) -> bool:
+        """Whether any page may have ceased to show the file. Asking costs far less than mapping them anew."""
+        first, count = self._address // mmap.PAGESIZE, -(-self._size // mmap.PAGESIZE)
+        try:
+            with open("/proc/self/pagemap", "rb", buffering=0) as file:
+                entries = np.frombuffer(os.pread(file.fileno(), 8 * count, 8 * first), np.uint64)
+        except OSError:
+            return True
+        is_own = (entries & _PRESENT_OR_SWAPPED).astype(bool) & ~(entries & _OF_A_FILE).astype(bool)
+        return len(entries) < count or bool(is_own.any())

@@ -80,6 +80,21 @@ async def test_an_input_is_the_functions_own_to_keep_and_to_write(either, compil
         assert result[0] == -1 and (result[1:] == max(number - 1, 0)).all()
 
 
+async def test_a_large_input_is_not_copied_and_what_is_written_to_it_reaches_no_later_call(either, compile):
+    def look(x):
+        last = x[-1]
+        if x[0]:
+            x[-1] = -1
+        return {"y": [last, x.flags.owndata]}
+
+    model = await compile(look, {"x": VECTOR}, {"y": VECTOR})
+    frame = either.empty(LARGE + 1, "float32")[1:]
+    for number, writes in enumerate([0, 0, 1, 0, 1, 1, 0]):
+        frame[0], frame[-1] = writes, number
+        assert (await model.run({"x": frame}))["y"].tolist() == [number, 0]
+        assert frame[-1] == number
+
+
 async def test_an_input_that_is_kept_by_a_call_that_fails_stays_as_it_was(either, compile):
     kept = []
 

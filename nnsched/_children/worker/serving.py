@@ -174,6 +174,8 @@ class WorkerLoop:
                     self._segments[request.segment] = _map(self._jobs.descriptors.popleft(), writable=request.writable)
                 case to_worker.Unmap():
                     del self._segments[request.segment]
+                    if self._own_inputs:
+                        self._own_inputs.drop_spares()
                 case to_worker.Trim():
                     self._trim()
                 case to_worker.TakeTurn():
@@ -182,8 +184,10 @@ class WorkerLoop:
             while waiting and self._unplaced is None:
                 reply = self._run(job := waiting.popleft())
                 if self._own_inputs:
-                    self._own_inputs.settle()
+                    self._own_inputs.copy_what_is_kept()
                 self._jobs.send(reply)
+                if self._own_inputs:
+                    self._own_inputs.save_what_is_unwritten()
                 self._renew_if_spoilt(job)
 
     def _trim(self) -> None:
