@@ -16,7 +16,9 @@ import numpy as np
 import nnsched
 import real_models
 from benchmarks import peers
+from benchmarks.bare_worker import bare_worker
 from benchmarks.harness import Call, closed_loop, medians, open_loop, remark, report
+from benchmarks.overhead import RELU
 from benchmarks.sharing import FPS, every, frame_for, rate_beside
 
 VECTOR = {"x": ("float32", (None,))}
@@ -69,10 +71,15 @@ async def function_call() -> None:
     with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         async with nnsched.Runtime() as runtime:
             model = await runtime.compile(nnsched.Function(same, inputs=VECTOR, outputs=VECTOR))
+            relu = await runtime.compile(RELU)
             calls = {"ours": lambda: model.run({"x": small}), "thread": lambda: asyncio.to_thread(same, small)}
-            ms = await medians(calls, rounds=20, repeats=300)
+            with bare_worker(RELU, {"x": small}) as bare:
+                ms = await medians(
+                    calls | {"Relu": lambda: relu.run({"x": small}), "bare": bare}, rounds=15, repeats=300
+                )
             detail = f"{ms['ours'] * 1000:.0f} µs against {ms['thread'] * 1000:.0f}"
             report("16 bytes through a function against to_thread", ms["ours"] / ms["thread"], detail, at_most=1.2)
+            remark(f"a Relu: {ms['Relu'] / ms['thread']:.2f}x, and in a bare worker {ms['bare'] / ms['thread']:.2f}x")
 
             shared = runtime.empty(large.shape, large.dtype)
             shared[...] = large
