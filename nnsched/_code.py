@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import io
 import linecache
 import marshal
@@ -12,6 +13,7 @@ import re
 import sys
 import threading
 import types
+from collections.abc import Iterator
 from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
@@ -31,17 +33,32 @@ def dumps(thing: object) -> bytes:
     be. Raises whatever pickling does.
     """
     file = io.BytesIO()
-    pickle.dump([os.path.abspath(folder) for folder in sys.path], file)
-    with _registering, contextlib.ExitStack() as undo:
-        _Pickler(file, undo).dump(thing)
+    with pickling() as pickler:
+        pickler(file).dump((SearchPath(), thing))
     return file.getvalue()
 
 
 def loads(code: bytes | memoryview) -> Any:
-    file = io.BytesIO(code)
-    # First, so that a name means what it does to the program, even if a server has a module of that name too.
-    sys.path[:] = dict.fromkeys([*pickle.load(file), *sys.path])
-    return pickle.load(file)
+    return pickle.loads(code)[1]
+
+
+@contextlib.contextmanager
+def pickling() -> Iterator[Any]:
+    """The class that `dumps` pickles with, for a library that has a file of its own. Dump a `SearchPath` first."""
+    with _registering, contextlib.ExitStack() as undo:
+        yield type("Pickler", (_Pickler,), {"_undo": undo})
+
+
+class SearchPath:
+    """Whoever loads it gets this program's `sys.path`."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _search_first, ([os.path.abspath(folder) for folder in sys.path],)
+
+
+def _search_first(folders: list[str]) -> None:
+    # So a name means what it does to the program, even if a server has a module of that name too.
+    sys.path[:] = dict.fromkeys([*folders, *sys.path])
 
 
 def named(name: str) -> object:
@@ -100,9 +117,10 @@ def _can_import(package: str) -> bool:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO, undo: contextlib.ExitStack) -> None:
-        super().__init__(file)
-        self._undo = undo
+    _undo: contextlib.ExitStack
+
+    def __init__(self, file: io.BytesIO, protocol: int | None = None) -> None:
+        super().__init__(file, protocol)
         self._can_import = functools.cache(_can_import)
 
     def reducer_override(self, thing: object) -> Any:
@@ -112,6 +130,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _restore_code, (marshal.dumps(thing, _STEADY_MARSHAL), cached if has_no_file else None)
         if isinstance(thing, types.ModuleType):
             self._choose_for(thing.__name__)
+            # cloudpickle knows only the plain class, and a module such as `torch.backends.cudnn` has one of its own.
+            if type(thing) is not types.ModuleType and thing.__name__ in sys.modules:
+                return importlib.import_module, (thing.__name__,)
         elif isinstance(thing, type | types.FunctionType):
             self._choose_for(thing.__module__)
         reduced = super().reducer_override(thing)
