@@ -1,4 +1,4 @@
-"""OpenVINO, on any of its targets, for ONNX and TFLite models.
+"""OpenVINO, on any of its targets, for its own IR and for ONNX and TFLite models.
 
 It is imported late. That takes longer than all the rest of a runtime's start, and most programs never use it.
 """
@@ -9,7 +9,7 @@ import importlib.util
 import mmap
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, BinaryIO, Literal
 
 import numpy as np
 
@@ -19,10 +19,13 @@ from .._faults import raise_if_devices_fault, raise_if_out_of_memory
 from .._hazards import first_of
 from .engine import as_tensor, engine
 from .graphs import is_quantised, read, stays_exact, unfuse_reductions
+from .ir import IR, LoadedIr, read_ir, version_of
 from .step import Step
 
 # It builds kernels for each new shape, of about 125 kB each, and would keep 5,000.
 _KERNELS_KEPT = 512
+# What float16's 11 bits come to over the layers of a network, as a part of an output's largest value.
+_FLOAT16_ERROR = 0.01
 # Without one of these, its only target is the CPU: for GPUs, for NPUs, and for either under WSL.
 _DEVICE_FILES = "/dev/dri", "/dev/accel", "/dev/dxg"
 
@@ -61,7 +64,8 @@ class OpenVinoDriver(driver.Driver):
             type="cpu" if self._target == "CPU" else "gpu" if self._target.startswith("GPU") else "accelerator",
             level=driver.Level.L5,
             extensions=("com.microsoft", "org.openvinotoolkit"),
-            formats=("onnx", "tflite"),
+            formats=("onnx", "tflite", IR),
+            tolerance=_FLOAT16_ERROR if self._target.startswith("NPU") else None,
             hardware=None if self._target == "CPU" else self._pci_address(),
         )
 
@@ -71,6 +75,20 @@ class OpenVinoDriver(driver.Driver):
         except RuntimeError:
             is_well = False
         return "available" if is_well else "offline"
+
+    @classmethod
+    def recognise(cls, file: BinaryIO) -> driver.WholeFormat | None:
+        return None if version_of(file) is None else IR
+
+    def load(self, model: driver.WholeModel, options: driver.PrepareOptions) -> driver.LoadedModel:
+        def compile_graph(graph: Any) -> Any:
+            try:
+                return self._core.compile_model(graph, self._target, self._config(options))
+            except RuntimeError as error:
+                self._raise_if_at_fault(error)
+                raise driver.UnsupportedError(f"OpenVINO cannot compile it for {self._target}: {error}") from None
+
+        return LoadedIr(read_ir(self._core, model), model.shapes, compile_graph, self._raise_if_at_fault)
 
     def supported_operations(self, model: driver.Model) -> Sequence[bool]:
         # One question settles most models. One for each kind of operation is slower, and finds the culprits.

@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 
@@ -32,4 +33,15 @@ def linked(paths: Mapping[str, str]) -> Iterator[str]:
 
 
 def as_tensor(array: NDArray[Any]) -> Any:
-    return engine().Tensor(array, shared_memory=bool(array.size and array.ndim))
+    """It shares the array's memory where it can."""
+    ov = engine()
+    if array.dtype.kind == "O":
+        return ov.Tensor(array.astype(str))
+    if array.dtype.isbuiltin == 2:  # bfloat16, the only type of another package's that a port may have
+        return ov.Tensor(array.view(np.uint16), ov.Shape(array.shape), ov.Type.bf16)
+    return ov.Tensor(array, shared_memory=bool(array.size and array.ndim))
+
+
+def as_array(tensor: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
+    array: NDArray[Any] = tensor.str_data.astype(object) if dtype.kind == "O" else tensor.data
+    return array.view(dtype) if dtype.isbuiltin == 2 else array

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from nnsched import driver
 
-from .engine import as_tensor
+from .engine import as_array, as_tensor
 
 _INT32 = np.iinfo(np.int32)
 # Exporters write the ends of int64's range for "no bound". Cutting those to int32's keeps their meaning.
@@ -37,7 +37,7 @@ class Step(driver.PreparedStep):
 
     def __init__(
         self,
-        model: driver.StepModel | driver.CacheFiles,
+        model: driver.StepModel | driver.CacheFiles | driver.LoadedModel,
         compile_for: Callable[[tuple[int, ...]], Any],
         raise_if_at_fault: Callable[[Exception], None],
     ) -> None:
@@ -78,7 +78,7 @@ class Step(driver.PreparedStep):
         results: list[NDArray[Any] | None] = []
         for index, (shape, offer, info) in enumerate(zip(shapes, outputs, self._model.outputs, strict=True)):
             # A binding lasts, so an output is bound every time or never.
-            if shape:
+            if shape and info.is_numeric:
                 target = offer if offer is not None and offer.shape == shape else np.empty(shape, info.dtype)
                 request.set_output_tensor(index, as_tensor(target))
                 results.append(target)
@@ -90,7 +90,8 @@ class Step(driver.PreparedStep):
         else:
             request.infer(share_outputs=True)
         return [
-            request.get_output_tensor(index).data if bound is None else bound for index, bound in enumerate(results)
+            as_array(request.get_output_tensor(index), info.dtype) if bound is None else bound
+            for index, (bound, info) in enumerate(zip(results, self._model.outputs, strict=True))
         ]
 
     def trim(self) -> None:
