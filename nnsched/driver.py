@@ -55,6 +55,10 @@ __all__ = [
     "find_driver",
 ]
 
+# What `compile` makes of PyTorch's objects. They are no part of the contract.
+TORCH_PROGRAM = WholeFormat(name="pt2", title="a PyTorch exported program")
+TORCH_MODULE = WholeFormat(name="torch-module", title="a PyTorch module")
+
 _GROUP = "nnsched.drivers"
 # The options of a program's session that a worker applies, by the start of their names. They choose optimisations and
 # kernels. Any other might write a file, or outlast the session in its process, as `set_denormal_as_zero` does.

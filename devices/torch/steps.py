@@ -2,38 +2,20 @@
 
 import collections
 import contextlib
-import functools
-import math
 import threading
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from nnsched import driver
 
+from .cuda import TYPES, GpuBuffer, blaming_the_device, launching, set_switches, streams
 from .program import Program, Trace, check
 
 MOST_TRACES = 8
-_TYPES = {
-    np.dtype(name): getattr(torch, name)
-    for name in ["bool", "float16", "float32", "float64", "int8", "int32", "int64", "uint8"]
-}
-# PyTorch's switches hold for the whole process, and only one capture may be under way.
-_launching = threading.RLock()
-
-
-@functools.cache
-def _streams(device: torch.device) -> tuple[Any, Any]:
-    """One to run on, and one to capture on.
-
-    Streams come from a pool of 32, so with one for each step, a step might run on the very stream that another
-    thread is capturing.
-    """
-    return torch.cuda.Stream(device), torch.cuda.Stream(device)
 
 
 @contextlib.contextmanager
@@ -77,52 +59,6 @@ class CpuStep(driver.PreparedStep):
         return [each.numpy() for each in results]
 
 
-@contextlib.contextmanager
-def blaming_the_device() -> Iterator[None]:
-    """Any other error counts against the request."""
-    try:
-        yield
-    except RuntimeError as error:
-        names_a_library = any(word in str(error) for word in ("CUDA", "cuDNN", "CUDNN", "CUBLAS"))
-        if names_a_library or isinstance(error, torch.OutOfMemoryError | torch.AcceleratorError):
-            raise driver.DeviceLostError(str(error).partition("\n")[0]) from None
-        raise
-
-
-class GpuBuffer:
-    """`driver.Buffer`. A step has finished with it before it answers, so these copies wait for nothing."""
-
-    def __init__(self, value: driver.ValueInfo, device: torch.device) -> None:
-        self.shape: tuple[int, ...] = value.fixed_shape or ()
-        self.dtype = value.dtype
-        self._room = torch.empty(math.prod(self.shape), dtype=_TYPES[value.dtype], device=device)
-
-    def tensor(self) -> Tensor:
-        return self._room[: math.prod(self.shape)].view(self.shape)
-
-    def take(self, tensor: Tensor) -> bool:
-        """Whether it fits."""
-        if fits := tensor.numel() <= self._room.numel():
-            self.shape = tuple(tensor.shape)
-            self.tensor().copy_(tensor)
-        return bool(fits)
-
-    def read(self) -> NDArray[Any]:
-        with blaming_the_device():
-            array: NDArray[Any] = self.tensor().to("cpu", copy=True).numpy()
-        return array
-
-    def write(self, array: NDArray[Any]) -> None:
-        with blaming_the_device():
-            self.take(torch.from_numpy(np.asarray(array, order="C")))
-
-
-def allocate(value: driver.ValueInfo, device: torch.device) -> GpuBuffer | None:
-    with contextlib.suppress(torch.OutOfMemoryError):
-        return GpuBuffer(value, device) if value.dtype in _TYPES else None
-    return None
-
-
 class _Variant:
     """A trace, with the memory that its graph reads and writes.
 
@@ -134,7 +70,7 @@ class _Variant:
         self.trace = Trace(program, program.settings(inputs))
         # The libraries set themselves up for each thread, and cannot do that during a capture.
         self.of_thread = threading.local()
-        self.inputs = [torch.empty(each.shape, dtype=_TYPES[each.dtype], device=program.device) for each in inputs]
+        self.inputs = [torch.empty(each.shape, dtype=TYPES[each.dtype], device=program.device) for each in inputs]
         self.graph: Any = None
         self.results: tuple[list[Tensor], list[Tensor]] = [], []
         self._pinned: dict[Hashable, Tensor] = {}
@@ -148,13 +84,13 @@ class _Variant:
 class GpuStep(driver.PreparedStep):
     def __init__(self, model: driver.StepModel, options: driver.PrepareOptions, device: torch.device) -> None:
         torch.set_num_threads(1)  # this worker has no share of the cores
-        self._precision = "tf32" if options.reduced_precision else "ieee"
+        self._is_reduced = options.reduced_precision
         self._is_fixed = all(value.fixed_shape is not None for value in model.inputs)
         self._variants = _Traces()
         # A blocking event puts the thread to sleep, where the default would spin.
         self._start, self._end = (torch.cuda.Event(enable_timing=True, blocking=True) for _ in range(2))
-        with _launching, blaming_the_device():
-            self._stream, self._capturing = _streams(device)
+        with launching, blaming_the_device():
+            self._stream, self._capturing = streams(device)
             with torch.cuda.stream(self._stream):
                 self._program = Program(model, device)
         if self._is_fixed:  # so that no request waits for the libraries to load, or for the capture
@@ -182,7 +118,7 @@ class GpuStep(driver.PreparedStep):
 
     def trim(self) -> None:
         """Each graph has memory of its own, and PyTorch keeps what is freed until it is told otherwise."""
-        with _launching:
+        with launching:
             self._variants.clear()
             torch.cuda.empty_cache()
 
@@ -212,9 +148,8 @@ class GpuStep(driver.PreparedStep):
 
     def _compute(self, variant: _Variant) -> None:
         if variant.graph is None:
-            with _launching:
-                torch.backends.cuda.matmul.fp32_precision = torch.backends.cudnn.conv.fp32_precision = self._precision
-                torch.backends.cudnn.benchmark = self._is_fixed  # it tries every algorithm on each new shape
+            with launching:
+                set_switches(is_reduced=self._is_reduced, has_fixed_shapes=self._is_fixed)
                 if not (hasattr(variant.of_thread, "is_warm") and variant.trace.is_static):
                     variant.results = variant.trace(variant.inputs)
                     variant.of_thread.is_warm = True

@@ -1,5 +1,6 @@
 """The runtime as its user holds it."""
 
+import dataclasses
 import functools
 import math
 import os
@@ -188,7 +189,9 @@ class Runtime:
         deadline, name = time.monotonic() + seconds, client.names.take(name, default_name)
         try:
             with anyio.move_on_after(seconds) as limit:
-                data = await in_thread(model_data, model, name, loading)
+                data = await in_thread(model_data, model, name, loading, options.samples)
+                if data.options.format:  # what it needs of them is in its content
+                    options = dataclasses.replace(options, samples=[])
                 client.check_open()
                 info = await client.connection.compile(data, options, ask, deadline)
             if limit.cancelled_caught:

@@ -2,20 +2,20 @@
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import anyio
 import msgspec
 
-from nnsched._api import arguments
+from nnsched._api import arguments, torch_objects
 from nnsched._api.function import Function, function_file, function_name, program_streams
 from nnsched._connection import ModelData, check_model
 from nnsched._errors import InvalidModelError, InvalidRequestError
 from nnsched._graph import FUNCTION, LoadOptions, Operation, Validation
 from nnsched._text import printable
 
-# Or an onnx.ModelProto, which is not imported.
+# Or an onnx.ModelProto, or PyTorch's Module or ExportedProgram, which are not imported.
 ModelLike = str | os.PathLike[str] | bytes | bytearray | memoryview | Function | Any
 Placement = Callable[[Operation], str | None]
 
@@ -47,16 +47,19 @@ def model_name(model: ModelLike) -> str:
         return "the model"
     if isinstance(model, Function):
         return printable(function_name(model))
+    if torch_objects.format_of(model):
+        return printable(type(model).__name__)
     if type(model).__name__ == "ModelProto":
         return f"model {model.graph.name!r}"
     advice = "; wrap it, as in nnsched.Function(it, inputs=..., outputs=...)" if callable(model) else ""
     raise InvalidRequestError(
-        f"a model is a path, bytes, an onnx.ModelProto or a Function, not a {type(model).__name__}{advice}"
+        "a model is a path, bytes, an onnx.ModelProto, a Function, or a PyTorch module or exported program, "
+        f"not a {type(model).__name__}{advice}"
     )
 
 
-def model_data(model: ModelLike, name: str, options: LoadOptions) -> ModelData:
-    """It may block."""
+def model_data(model: ModelLike, name: str, options: LoadOptions, samples: Sequence[Any] | None = None) -> ModelData:
+    """It may block. One that is only to be validated has None for its `samples`."""
     if isinstance(model, str | os.PathLike):
         return ModelData(name, os.fsdecode(model), options)
     if isinstance(model, bytes | bytearray | memoryview):
@@ -64,6 +67,10 @@ def model_data(model: ModelLike, name: str, options: LoadOptions) -> ModelData:
     if isinstance(model, Function):
         options = msgspec.structs.replace(options, format=FUNCTION)
         return ModelData(name, function_file(model, name), options, program_streams())
+    if format := torch_objects.format_of(model):
+        return ModelData(
+            name, torch_objects.saved(model, name, samples), msgspec.structs.replace(options, format=format)
+        )
     try:
         return ModelData(name, model.SerializeToString(), options)
     except Exception as error:

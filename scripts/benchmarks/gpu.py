@@ -20,7 +20,9 @@ from nnsched import Priority
 
 async def gpu() -> None:
     async with nnsched.Runtime(cache_dir=None) as runtime:
-        device = next((name for name, info in runtime.devices.items() if info.driver == "torch"), None)
+        device = next(
+            (name for name, info in runtime.devices.items() if (info.driver, info.type) == ("torch", "gpu")), None
+        )
         if device is None:
             raise CannotRunError("PyTorch finds no CUDA device")
         remark(runtime.devices[device].version)

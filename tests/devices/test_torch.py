@@ -19,7 +19,7 @@ from tests.api.test_real_models import detector_inputs, minilm_inputs
 from tests.graphs import assert_matches, layout, parse, plain_run
 
 torch = pytest.importorskip("torch")
-from nnsched_devices.torch import operations, program, steps  # noqa: E402
+from nnsched_devices.torch import cuda, operations, program, steps  # noqa: E402
 
 from tests.devices import fake_cuda  # noqa: E402
 
@@ -164,7 +164,7 @@ def test_trimming_frees_the_graphs_and_what_pytorch_has_kept(gpu_step, monkeypat
 
 
 def test_steps_share_two_streams_and_graphs_no_workspace(gpu_step):
-    steps._streams.cache_clear()
+    cuda.streams.cache_clear()
     for _ in range(40):
         _, run = gpu_step(GATHER)
         assert run([0]) == run([0]) == [1] and not fake_cuda.Graph.workspace
@@ -190,7 +190,7 @@ def test_sizes_from_the_data(gpu_step):
 def test_buffers_stay_on_the_device(gpu_step):
     step, _ = gpu_step(parse("(float[N] x) => (float[N] y) { y = Add(x, x) }"))
     room = functools.partial(driver.ValueInfo, "", np.dtype("float32"))
-    old, new, small = (steps.allocate(room((size,)), torch.device("cpu")) for size in (4, 4, 1))
+    old, new, small = (cuda.allocate(room((size,)), torch.device("cpu")) for size in (4, 4, 1))
     old.write(np.float32([1, 2]))
     for _ in range(4):
         assert step.execute([old], [new]) == [new]
