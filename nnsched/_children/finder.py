@@ -1,6 +1,7 @@
 """A short-lived process that asks one driver for its devices, and has them describe themselves."""
 
 import contextlib
+import inspect
 import os
 import sys
 
@@ -40,7 +41,8 @@ def _revision() -> bytes:
     """Changes with any file that has been imported. Nobody raises the version of a driver that is being written."""
     stamps = set()
     for module in list(sys.modules.values()):
-        with contextlib.suppress(KeyError, OSError, TypeError):
-            status = os.stat(file := vars(module)["__file__"])
+        with contextlib.suppress(AttributeError, OSError, TypeError):
+            file = inspect.getattr_static(module, "__file__")  # any other look would load a lazy module
+            status = os.stat(file)
             stamps.add((os.fsencode(file), status.st_size, status.st_mtime_ns))
     return tokens.digest(sorted(stamps))
