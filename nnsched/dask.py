@@ -14,6 +14,7 @@ from distributed import WorkerPlugin
 
 from nnsched._api import shared_runtime
 from nnsched._api.blocking import BlockingModel, BlockingRuntime
+from nnsched._api.function import Function
 from nnsched._errors import ClosedError, InvalidRequestError
 
 __all__ = ["Model", "Plugin", "map_partitions"]
@@ -49,11 +50,11 @@ class Plugin(WorkerPlugin):
 class Model:
     """A model that any task can call, with a mapping of inputs. Each worker compiles it once, at LOW priority.
 
-    `source` is its bytes, or a path that every worker has. The options are those of `Runtime.compile`.
+    `source` is its bytes, a path that every worker has, or a `Function`. The options are those of `Runtime.compile`.
     """
 
-    def __init__(self, source: str | os.PathLike[str] | bytes, **compile_options: Any) -> None:
-        self._source = source if isinstance(source, bytes) else os.path.abspath(source)
+    def __init__(self, source: str | os.PathLike[str] | bytes | Function, **compile_options: Any) -> None:
+        self._source = source if isinstance(source, bytes | Function) else os.path.abspath(source)
         self._options = {"priority": "low", **compile_options}
         content = hashlib.sha256(source).hexdigest() if isinstance(source, bytes) else self._source
         self._token: str = dask.base.tokenize(content, self._options)
@@ -71,7 +72,7 @@ class Model:
 
     def _compiled(self) -> BlockingModel:
         # A file that has been replaced is another model.
-        key = self._token if isinstance(self._source, bytes) else f"{self._token} {_stamp(self._source)}"
+        key = f"{self._token} {_stamp(self._source)}" if isinstance(self._source, str) else self._token
         with _opening:
             if (runtime := _shared.get()) is not _open.get(key, [None])[0]:
                 _open[key] = runtime, runtime.compile(self._source, **self._options)
@@ -82,7 +83,7 @@ class Model:
 
 
 def map_partitions(
-    model: Model | str | os.PathLike[str] | bytes,
+    model: Model | str | os.PathLike[str] | bytes | Function,
     partitions: Any,
     *,
     before: Callable[[Any], Mapping[str, Any]] | None = None,

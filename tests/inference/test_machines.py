@@ -191,3 +191,14 @@ def test_an_array_gives_whole_rows_however_it_is_chunked(chunks):
     if chunks[1:] != (4, 3):
         with pytest.raises(nnsched.InvalidRequestError, match="is a grid of"):
             nnsched.dask.map_partitions(b"", array.to_delayed())
+
+
+def test_a_function_is_a_model_for_dask_too():
+    numbers = {"x": ("float32", (None,))}
+    negate = nnsched.Function(lambda x: {"x": -x}, inputs=numbers, outputs=numbers)
+    (plugin := nnsched.dask.Plugin("/absent", devices=["python"])).setup(None)
+    try:
+        results = dask.compute(*nnsched.dask.map_partitions(negate, [{"x": [1]}, {"x": [2]}]), scheduler="synchronous")
+    finally:
+        plugin.teardown(None)
+    assert [each["x"].tolist() for each in results] == [[-1], [-2]]
