@@ -1,5 +1,6 @@
 """Python code as a model."""
 
+import copy
 import functools
 import inspect
 import numbers
@@ -57,6 +58,11 @@ class Function:
 
 def function_name(function: Function) -> str:
     return function._name
+
+
+def function_target(function: Function) -> tuple[Any, tuple[Any, ...]]:
+    """With its arguments, for a caller that is to run it itself."""
+    return copy.copy(function._target), function._args  # a copy of a name is what that names
 
 
 def _name_of(target: object) -> str:

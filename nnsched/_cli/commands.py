@@ -10,13 +10,17 @@ import msgspec
 import numpy as np
 import typer
 
-import nnsched
 from nnsched import _cache
+from nnsched._api.arguments import load_options
 from nnsched._api.blocking import BlockingRuntime
+from nnsched._api.device import configure
+from nnsched._api.source import model_data, model_name
 from nnsched._cli import arrays, execute
-from nnsched._connection import PlanReport
+from nnsched._cli.devices import Devices, devices_named
+from nnsched._connection import PlanReport, check_model
 from nnsched._errors import InvalidRequestError
 from nnsched._graph import ValueInfo
+from nnsched._model_names import model_named
 from nnsched._options import Preference
 from nnsched._text import format_table, printable, printable_json
 
@@ -29,8 +33,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX or TFLite file.")]
-Devices = Annotated[list[str] | None, typer.Option("--device", help="A driver to use; repeat it. Default: all.")]
+Model = Annotated[str, typer.Argument(metavar="MODEL", help="A model's file, or module:name of a Function.")]
 Files = Annotated[list[str] | None, typer.Option("--input", help="FILE.npz, FILE.npy or NAME=FILE.npy.")]
 Shapes = Annotated[list[str] | None, typer.Option("--shape", help="NAME=1x3x320x320, for a random input.")]
 NoCache = Annotated[bool, typer.Option("--no-cache", help="Neither read nor write the cache.")]
@@ -44,9 +47,9 @@ def _set_up() -> None:
 
 
 @app.command()
-def devices(as_json: Json = False) -> None:
-    """List the devices that the installed drivers find."""
-    with BlockingRuntime() as runtime:
+def devices(device: Devices = None, as_json: Json = False) -> None:
+    """List the devices that the installed drivers find, or those that are named."""
+    with BlockingRuntime(devices_named(device)) as runtime:
         found = runtime.devices
     if as_json:
         _print_json({"devices": [{"name": name, **msgspec.to_builtins(info)} for name, info in found.items()]})
@@ -59,9 +62,15 @@ def devices(as_json: Json = False) -> None:
 
 
 @app.command()
-def validate(model: Model, signature: Signature = None, as_json: Json = False) -> None:
-    """Check a model, and show the lowest level and opsets that it needs, with what forces each."""
-    found = nnsched.validate(model, signature=signature)
+def validate(
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help="A model's file.")],
+    device: Annotated[list[str] | None, typer.Option(help="module:Class of a driver that is not installed.")] = None,
+    signature: Signature = None,
+    as_json: Json = False,
+) -> None:
+    """Check a model, and show the lowest level and opsets that it needs, with what forces each. It runs no model."""
+    configs = [configure(each)[0] for each in devices_named(device) or ()]
+    found = check_model(model_data(model, model_name(model), load_options(signature)), configs)
     if as_json:
         _print_json({"level": found.level.name, "opsets": found.opsets, "reasons": found.reasons, "notes": found.notes})
     else:
@@ -83,11 +92,12 @@ def plan(
     as_json: Json = False,
 ) -> None:
     """Show how a model is split into steps, and why. --input or --shape gives a sample to measure with."""
-    with BlockingRuntime(device, cache_dir=None if no_cache else ...) as runtime:
+    source = model_named(model, Path())
+    with BlockingRuntime(devices_named(device), cache_dir=None if no_cache else ...) as runtime:
         options = {"preference": preference, "reduced_precision": reduced_precision, "signature": signature}
-        compiled = runtime.compile(model, **options)
+        compiled = runtime.compile(source, **options)
         if files or shapes:
-            compiled = runtime.compile(model, sample=_inputs(files, shapes, compiled.inputs), **options)
+            compiled = runtime.compile(source, sample=_inputs(files, shapes, compiled.inputs), **options)
         steps = compiled.plan
     if as_json:
         _print_json({"plan": _plan_fields(steps)})
@@ -108,8 +118,9 @@ def run(
     as_json: Json = False,
 ) -> None:
     """Run a model once, and print its plan, outputs and timing."""
-    with BlockingRuntime(device, cache_dir=None if no_cache else ...) as runtime:
-        compiled = runtime.compile(model, signature=signature)
+    source = model_named(model, Path())
+    with BlockingRuntime(devices_named(device), cache_dir=None if no_cache else ...) as runtime:
+        compiled = runtime.compile(source, signature=signature)
         result = compiled.run(_inputs(files, shapes, compiled.inputs), timeout=timeout)
     if output:
         arrays.write_outputs(output, result)

@@ -1,7 +1,6 @@
 """The command that starts the server."""
 
 import grp
-import json
 import logging
 import os
 import re
@@ -12,8 +11,8 @@ import anyio
 import typer
 
 from nnsched._api import arguments
-from nnsched._api.device import Device
 from nnsched._api.settings import checked_settings
+from nnsched._cli.devices import Devices, devices_named
 from nnsched._errors import InvalidRequestError
 from nnsched._os import process, sockets
 from nnsched._serve.front import Address, Front, FrontOptions
@@ -25,7 +24,6 @@ Socket = Annotated[
     Path | None, typer.Option("--socket", help="Default: NNSCHED_SOCKET, or one in the user's runtime folder.")
 ]
 _ADDRESS = "[HOST:]PORT|unix:PATH"
-_DEVICE = 'A driver, or JSON such as {"driver": "onnxruntime", "custom_ops": ["ops.so"]}; repeat it. Default: all.'
 
 
 def serve(
@@ -34,7 +32,7 @@ def serve(
     allow_code: Annotated[
         bool, typer.Option("--allow-code", help="Let programs open functions, and models whose loading runs code.")
     ] = False,
-    device: Annotated[list[str] | None, typer.Option(help=_DEVICE)] = None,
+    device: Devices = None,
     program_memory: Annotated[
         str | None, typer.Option(help="Each program's shared memory, such as 512M. Default: half of all.")
     ] = None,
@@ -54,8 +52,7 @@ def serve(
     model_control: Annotated[bool, typer.Option("--model-control", help="Let clients load and unload models.")] = False,
 ) -> None:
     """Schedule the models of all the programs that connect, until SIGTERM or Ctrl-C."""
-    devices = list(map(_device, device)) if device else None
-    settings = checked_settings(devices, cache_dir=cache_dir or ..., min_share=min_share)
+    settings = checked_settings(devices_named(device), cache_dir=cache_dir or ..., min_share=min_share)
     limits = Limits(
         memory=settings.memory_limit if program_memory is None else _bytes("--program-memory", program_memory),
         models=arguments.count("--program-models", program_models),
@@ -92,15 +89,6 @@ def serve(
     logging.basicConfig(level=logging.INFO, format="%(levelname)s %(message)s")
     process.allow_all_descriptors()
     anyio.run(run_until_signalled, lambda: Server(path, settings, limits, group=members, front=front), front)
-
-
-def _device(text: str) -> Device:
-    if not text.lstrip().startswith("{"):
-        return Device(text.strip())
-    try:
-        return Device(**json.loads(text))
-    except (json.JSONDecodeError, TypeError) as error:
-        raise InvalidRequestError(f'--device is {text}; expected JSON with a "driver": {error}') from None
 
 
 def _token(path: Path | None) -> str | None:

@@ -4,18 +4,18 @@ import asyncio
 import concurrent.futures
 import contextlib
 import enum
-import functools
 import math
 import os
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from pathlib import Path
 
 from nnsched._errors import UnsupportedError, describe
 from nnsched._loadtest import engines, traffic
 from nnsched._loadtest.progress import Progress
-from nnsched._loadtest.scenario import Scenario, beside
+from nnsched._loadtest.scenario import Scenario, Stream, model_of
+from nnsched._loadtest.serving import devices_of
 from nnsched._loadtest.traffic import Miss, Run, Values
 from nnsched._loadtest.workload import Workload
 from nnsched._options import Priority
@@ -46,11 +46,15 @@ async def play(
         run.memory.append(linux.memory_use(os.getpid()).proportional)
         progress.playing(run)
 
-    @functools.cache
-    def load(model: str, signature: str | None, outputs: tuple[str, ...] | None, pool: object) -> engines.Infer:
-        """In a thread of that pool, whose nice value the engine's threads inherit."""
-        return engines.load(beside(path, model), signature, outputs, spins=kind is Baseline.THREADS)
+    loaded: dict[Hashable, engines.Infer] = {}
 
+    def load(stream: Stream, pool: object) -> engines.Infer:
+        """In a thread of that pool, whose nice value the engine's threads inherit."""
+        if (key := (stream.model, stream.signature, stream.outputs, pool)) not in loaded:
+            loaded[key] = engines.load(model_of(stream, path), stream, devices, spins=kind is Baseline.THREADS)
+        return loaded[key]
+
+    devices = devices_of(scenario)
     humble = less_urgent(scenario) if kind is Baseline.NICE else set()
     loop, serves = asyncio.get_running_loop(), {}
     with (
@@ -61,7 +65,7 @@ async def play(
             stream, pool = work.stream, nice if name in humble else usual
             try:
                 async with progress.doing(f"loading the model of {name} for {kind.value}", note_memory):
-                    infer = await loop.run_in_executor(pool, load, stream.model, stream.signature, stream.outputs, pool)
+                    infer = await loop.run_in_executor(pool, load, stream, pool)
                     for _ in range(scenario.warmup):
                         await _InThreads(work, infer, pool, run).request(math.inf, {})
             except Exception as error:  # the engines' errors share no other base
@@ -70,7 +74,7 @@ async def play(
             serves[name] = _InThreads(work, infer, pool, run).request
         before = time.process_time()
         await traffic.Player(run, scenario.streams, serves).play(offsets, tick)
-    load.cache_clear()
+    loaded.clear()
 
 
 def less_urgent(scenario: Scenario) -> set[str]:

@@ -1,20 +1,77 @@
 """The engines as they come, for the baselines. Nowhere else does one run in the caller's process."""
 
+import contextlib
 import os
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import numpy as np
+
+from nnsched import Device, Function, UnsupportedError
+from nnsched._api.function import function_target
+from nnsched._loadtest.scenario import Stream
 from nnsched._loadtest.traffic import Values
 from nnsched._os.machine import usable_cores
+from nnsched.driver import Driver, PrepareOptions, WholeFormat, WholeModel, find_driver, installed_drivers
 
 Infer = Callable[[Values], Values]
 
 
-def load(path: Path, signature: str | None, outputs: Sequence[str] | None, *, spins: bool) -> Infer:
-    with path.open("rb") as file:
-        is_tflite = file.read(8).endswith(b"TFL3")
-    return _on_litert(path, signature) if is_tflite else _on_onnx_runtime(path, outputs, spins=spins)
+def load(source: object, stream: Stream, devices: Sequence[Device] | None, *, spins: bool) -> Infer:
+    if isinstance(source, Function):
+        return _on_python(source)
+    if not isinstance(source, Path):
+        raise UnsupportedError(f"there is none for a {type(source).__name__}; save it as a file")
+    with source.open("rb") as file:
+        head = file.read(8)
+    if head.endswith(b"TFL3"):
+        return _on_litert(source, stream.signature)
+    if head.startswith(b"\x08") or head.endswith(b"ORTM") or source.suffix == ".onnx":
+        return _on_onnx_runtime(source, stream.outputs, spins=spins)
+    for device in map(Device, installed_drivers()) if devices is None else devices:
+        if device.name in (stream.devices or [device.name]) and (found := _recognised(source, device)):
+            return _on_its_driver(source, found[1], found[0](**device.options), stream)
+    raise UnsupportedError(f"none of its devices has a driver that can read {source.name} by itself")
+
+
+def _on_python(function: Function) -> Infer:
+    target, args = function_target(function)
+    # An instance may keep state, so it serves one thread at a time.
+    lock: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
+    if isinstance(target, type):
+        target, args, lock = target(*args), (), threading.Lock()
+
+    def infer(inputs: Values) -> Values:
+        with lock:
+            return dict(target(*args, **inputs))
+
+    return infer
+
+
+def _recognised(path: Path, device: Device) -> tuple[type[Driver], WholeFormat] | None:
+    # A driver may lack its engine, or stumble over a file that is none of its business.
+    with contextlib.suppress(Exception), path.open("rb") as file:
+        kind = find_driver(device.driver) if isinstance(device.driver, str) else device.driver
+        if format := kind.recognise(file):
+            return kind, format
+    return None
+
+
+def _on_its_driver(path: Path, format: WholeFormat, driver: Driver, stream: Stream) -> Infer:
+    """Nothing else knows how to run a whole model."""
+    companions = {suffix: os.fspath(path.with_name(path.stem + suffix)) for suffix in format.companions}
+    options = PrepareOptions(threads=usable_cores(), reduced_precision=stream.reduced_precision)
+    model = driver.load(WholeModel(format=format, path=os.fspath(path), companions=companions), options)
+    lock = threading.Lock()
+
+    def infer(inputs: Values) -> Values:
+        given = [np.asarray(inputs[info.name], order="C") for info in model.inputs]
+        with lock:  # it runs one request at a time, and may use its outputs' memory again
+            results = model.execute(given, [None] * len(model.outputs))
+            return {info.name: np.array(each) for info, each in zip(model.outputs, results, strict=True)}
+
+    return infer
 
 
 def _on_onnx_runtime(path: Path, outputs: Sequence[str] | None, *, spins: bool) -> Infer:

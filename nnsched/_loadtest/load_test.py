@@ -15,6 +15,7 @@ from nnsched._loadtest.scenario import Scenario
 from nnsched._loadtest.serving import serving
 from nnsched._loadtest.traffic import Offsets, Run
 from nnsched._loadtest.workload import Workload
+from nnsched._model_names import import_also_from
 
 
 class Service(Protocol):
@@ -38,6 +39,7 @@ class LoadTest:
     failure: UnsupportedError | None = None  # of a baseline; the other figures are still wanted
 
     def follow(self, *, target: str | None, find: str | None, baselines: Sequence[baseline.Baseline]) -> None:
+        import_also_from(self.path.parent)  # for the drivers that it names
         workloads = asyncio.run(self._serve(target, find))
         seconds, offsets = arrivals.schedule(self.scenario, self.path)
         for kind in dict.fromkeys(baselines):

@@ -13,6 +13,7 @@ from msgspec import Meta
 
 from nnsched._errors import Error, InvalidRequestError
 from nnsched._graph import Operation
+from nnsched._model_names import model_named
 from nnsched._options import Preference, Priority
 
 _DAY = 24 * 3600
@@ -192,6 +193,11 @@ def _check_ranges(stream: Stream) -> None:
 def beside(scenario: Path, name: str) -> Path:
     """A file that a scenario names."""
     return scenario.parent / Path(name).expanduser()
+
+
+def model_of(stream: Stream, scenario: Path) -> object:
+    """Its path, or the Python object that it names."""
+    return model_named(stream.model, scenario.parent)
 
 
 @contextlib.contextmanager

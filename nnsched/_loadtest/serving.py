@@ -16,7 +16,7 @@ from nnsched import CompiledModel, Device, InvalidRequestError, Runtime, State
 from nnsched._graph import Operation, ValueInfo
 from nnsched._loadtest import traffic, workload
 from nnsched._loadtest.progress import Progress
-from nnsched._loadtest.scenario import After, Scenario, Stream, beside, blaming
+from nnsched._loadtest.scenario import After, Scenario, Stream, blaming, model_of
 from nnsched._loadtest.shares import StreamWork
 from nnsched._loadtest.traffic import Miss, Run, Values
 from nnsched._loadtest.workload import Inputs, Workload
@@ -26,7 +26,7 @@ _SECONDS_TO_WARM = 3600
 
 @contextlib.asynccontextmanager
 async def serving(scenario: Scenario, path: Path, progress: Progress) -> AsyncIterator["RuntimeService"]:
-    async with Runtime(_devices(scenario)) as runtime:
+    async with Runtime(devices_of(scenario)) as runtime:
         service = RuntimeService(runtime, scenario, path, progress)
         for stream in scenario.streams:
             with blaming(stream):
@@ -113,23 +113,29 @@ class RuntimeService:
             "signature",
             "outputs",
         )
-        path, options = beside(self._path, stream.model), {name: getattr(stream, name) for name in names}
-        if (
-            key := (path.resolve(), stream.placement, frozenset(stream.pad.items()), *options.values())
-        ) in self._compiled:
+        source, options = model_of(stream, self._path), {name: getattr(stream, name) for name in names}
+        identity = source.resolve() if isinstance(source, Path) else id(source)
+        key = identity, stream.placement, frozenset(stream.pad.items()), *options.values()
+        if key in self._compiled:
             return self._compiled[key]
         options |= {"priority": stream.priority, "placement": placement if stream.placement else None}
         async with self._doing(f"compiling the model of {stream.name}"):
-            model = await self._runtime.compile(path, **options)
+            model = await self._runtime.compile(source, **options)
         allowed = {name: info for name, info in self._runtime.devices.items() if name in (stream.devices or [name])}
         rivals = [name for name, info in allowed.items() if not info.capabilities.is_last_resort]
-        if len(rivals) > 1 or stream.pad:  # both need a sample, which can be made only once the inputs are known
+        # Both need a sample, which can be made only once the inputs are known.
+        if (len(rivals) > 1 and not self._is_whole(model)) or stream.pad:
             await model.aclose()
             sample = next(make(model.inputs).requests())
             async with self._doing(f"measuring the model of {stream.name} on {', '.join(rivals)}"):
-                model = await self._runtime.compile(path, sample=sample, pad=stream.pad, **options)
+                model = await self._runtime.compile(source, sample=sample, pad=stream.pad, **options)
         self._compiled[key] = model
         return model
+
+    def _is_whole(self, model: CompiledModel) -> bool:
+        """Then it has no plans to be measured. Its one operation is named for its format."""
+        steps, devices = model.plan.steps, self._runtime.devices
+        return any(each.type in devices[step.device].formats for step in steps for each in step.operations)
 
     def _shared(self, array: Any) -> Any:
         (shared := self._runtime.empty(array.shape, array.dtype))[...] = array
@@ -194,11 +200,11 @@ def _add_jobs(run: Run, trace: Path) -> None:
             run.add_span(traffic.Span(tracks[each["pid"]], tracks[each["tid"]], each["name"], start, end))
 
 
-def _devices(scenario: Scenario) -> list[str | Device] | None:
-    devices: list[str | Device] = []
+def devices_of(scenario: Scenario) -> list[Device] | None:
+    devices = []
     for entry in scenario.devices or ():
         if isinstance(entry, str):
-            devices.append(entry)
+            devices.append(Device(entry))
         elif misplaced := entry.options.keys() & {"driver", "name", "cores"}:
             raise InvalidRequestError(f"`{min(misplaced)}` belongs beside a device's `options`, not among them")
         else:

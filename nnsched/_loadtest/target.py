@@ -22,7 +22,7 @@ from nnsched._errors import describe
 from nnsched._graph import ValueInfo
 from nnsched._loadtest import traffic, workload
 from nnsched._loadtest.progress import Progress
-from nnsched._loadtest.scenario import Scenario, Stream, blaming
+from nnsched._loadtest.scenario import Scenario, Stream, beside, blaming
 from nnsched._loadtest.traffic import Miss, Values
 from nnsched._loadtest.workload import Inputs, Workload
 
@@ -100,7 +100,7 @@ class TargetService:
         if stream.feed or stream.state is not None or stream.turns:
             raise InvalidRequestError("--target sends the same request each time, so it takes no feed, state or turns")
         is_binary = "binary_tensor_data" in (await _metadata(self._session, self._url)).extensions
-        model = f"{self._url}/models/{urllib.parse.quote(_model_name(stream.model), safe='')}"
+        model = f"{self._url}/models/{urllib.parse.quote(_model_name(stream.model, path), safe='')}"
         expected = (await _metadata(self._session, model)).inputs
         infos = {each.name: _info(each) for each in expected}
         work = self.workloads[stream.name] = workload.make(stream, infos, path=path, seed=self._scenario.seed, fed={})
@@ -143,10 +143,10 @@ async def _send(session: aiohttp.ClientSession, request: _Request, deadline: flo
     return {}
 
 
-def _model_name(model: str) -> str:
+def _model_name(model: str, scenario: Path) -> str:
     """A name as it is; or that which a server gives this file, alone or in a repository."""
     path = PurePosixPath(model)
-    if path.suffix.lower() not in (".onnx", ".ort", ".tflite"):
+    if path.suffix.lower() not in (".onnx", ".ort", ".tflite") and not os.path.isfile(beside(scenario, model)):
         return model
     return path.parts[-3] if len(path.parts) > 2 and path.parts[-2].isdecimal() else path.stem
 

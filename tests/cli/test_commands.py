@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 
@@ -6,6 +7,7 @@ import numpy as np
 import onnx
 import pytest
 
+from tests import vendor_driver
 from tests.graphs import RELU, parse
 
 ORT = ["--device", "onnxruntime"]
@@ -20,7 +22,7 @@ def cli(tmp_path):
 
     def run(*arguments):
         return subprocess.run(
-            [sys.executable, "-m", "nnsched", *arguments], cwd=tmp_path, capture_output=True, text=True
+            [sys.executable, "-P", "-m", "nnsched", *arguments], cwd=tmp_path, capture_output=True, text=True
         )
 
     return run
@@ -103,3 +105,36 @@ def test_no_name_from_a_file_steers_the_terminal(tmp_path, steering):
         done = subprocess.run([sys.executable, "-m", "nnsched", *command], cwd=tmp_path, capture_output=True)
         shown = (done.stdout + done.stderr).decode()
         assert steering not in shown and "\\" in shown and "Traceback" not in shown, shown
+
+
+VENDOR = ["--device", "acme:Vendor"]
+FUNCTIONS = """
+import nnsched
+
+numbers = {"x": ("float32", (None,))}
+double = nnsched.Function(lambda x: {"x": 2 * x}, inputs=numbers, outputs=numbers)
+"""
+
+
+def test_a_vendors_file_with_a_driver_that_is_in_this_folder(cli, tmp_path):
+    shutil.copy(vendor_driver.__file__, tmp_path / "acme.py")
+    vendor_driver.save(tmp_path / "m:1.any", 3)
+    assert "scale, script" in cli("devices", *VENDOR).stdout
+    assert "it is a scaler" in cli("validate", "m:1.any", *VENDOR).stdout
+    (step,) = json.loads(cli("plan", "m:1.any", "--shape", "2", "--json", *VENDOR).stdout)["plan"]["steps"]
+    assert (step["device"], step["operations"][0]["type"]) == ("vendor", "scale")
+    device = json.dumps({"driver": "acme:Vendor", "name": "npu", "type": "accelerator"})
+    np.save(tmp_path / "x.npy", [1.0, 2.0])
+    assert "step 0 on npu" in cli("run", "m:1.any", "--input", "x.npy", "--output", "y.npz", "--device", device).stdout
+    with np.load(tmp_path / "y.npz") as outputs:
+        assert outputs["y"].tolist() == [3, 6]
+
+
+def test_a_function_by_its_name(cli, tmp_path):
+    (tmp_path / "mine.py").write_text(FUNCTIONS)
+    finished = cli("run", "mine:double", "--input", "x.npy", "--output", "y.npz", "--device", "python")
+    assert "step 0 on python" in finished.stdout, finished.stderr
+    with np.load(tmp_path / "y.npz") as outputs:
+        assert outputs["x"].tolist() == [-2, 4]
+    (line,) = cli("run", "mine:triple").stderr.splitlines()
+    assert "mine:triple is no file, and cannot be imported: AttributeError" in line

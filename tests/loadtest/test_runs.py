@@ -1,14 +1,17 @@
 import asyncio
 import html.parser
 import json
+import shutil
 import subprocess
 import sys
 
 import onnx
 import pytest
 
-from nnsched._loadtest import summary, traffic
+from nnsched import Device, UnsupportedError
+from nnsched._loadtest import engines, summary, traffic
 from nnsched._loadtest.scenario import Periodic, Scenario, Stream
+from tests import vendor_driver
 from tests.graphs import RELU
 
 NAME = "<script>alert(1)</script> & [b]é"
@@ -86,3 +89,58 @@ async def test_latency_counts_from_the_intended_arrival():
     (figures,) = summary.summarise("", Scenario([stream]), [run]).runs[0].streams
     assert (figures.completed, figures.misses) == (1, {"late": 1})
     assert figures.latency["max"] >= 10
+
+
+WHOLE = """
+duration = 0.2
+warmup = 1
+devices = ["acme:Vendor", "python"]
+
+[[streams]]
+name = "vendor"
+model = "model.any"
+shapes = { x = [2] }
+arrivals = { kind = "periodic", rate = 20 }
+
+[[streams]]
+name = "function"
+model = "mine:check"
+feed = { x = "y" }
+arrivals = { kind = "after", stream = "vendor" }
+"""
+CHECK = """
+import nnsched
+
+class Check:
+    def __init__(self, log):
+        with open(log, "a") as file:
+            file.write("made ")
+
+    def __call__(self, x):
+        assert x.tolist() == [0, 0]
+        return {"x": x}
+
+numbers = {"x": ("float32", (None,))}
+check = nnsched.Function("mine:Check", args=[__file__ + ".log"], inputs=numbers, outputs=numbers)
+"""
+
+
+def test_a_vendors_file_and_a_function_from_beside_the_scenario_with_their_baseline(load, tmp_path):
+    shutil.copy(vendor_driver.__file__, tmp_path / "acme.py")
+    vendor_driver.save(tmp_path / "model.any", 0)
+    (tmp_path / "mine.py").write_text(CHECK)
+    finished = load(WHOLE, "--json", "--baseline", "threads")
+    assert finished.returncode == 0, finished.stderr
+    runs = json.loads(finished.stdout)["runs"]
+    assert [[each["completed"] for each in run["streams"]] for run in runs] == [[4, 4], [4, 4]]
+    assert (tmp_path / "mine.py.log").read_text() == "made made "  # once for each run
+
+
+def test_where_there_can_be_no_baseline(tmp_path):
+    stream, path = Stream("s", "", Periodic(1)), vendor_driver.save(tmp_path / "model.any")
+    for source, message in (
+        (path, "none of its devices has a driver that can read model.any"),
+        ({}, "save it as a file"),
+    ):
+        with pytest.raises(UnsupportedError, match=message):
+            engines.load(source, stream, [Device("simulated")], spins=True)
