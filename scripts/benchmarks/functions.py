@@ -101,11 +101,12 @@ async def two_functions() -> None:
             first, second = [(await runtime.compile(function)).run for _ in range(2)]
             groups = {"one": [first], "two": [first, second], "pool": [pool, pool], "threads": [threads, threads]}
             rates = collections.defaultdict(list)
-            for _ in range(6):
+            for _ in range(15):
                 for name, group in groups.items():
-                    loops = (closed_loop(functools.partial(each, STEPS), 1, 1) for each in group)
+                    loops = (closed_loop(functools.partial(each, STEPS), 1, 0.4) for each in group)
                     rates[name].append(sum(await asyncio.gather(*loops)))
-    gain = {name: statistics.median(each) / statistics.median(rates["one"]) for name, each in rates.items()}
+    # Round by round, because the speed of a virtual machine's cores changes from second to second.
+    gain = {name: float(np.median(np.divide(each, rates["one"]))) for name, each in rates.items()}
     detail = f"a process pool {gain['pool']:.2f}x, threads {gain['threads']:.2f}x"
     report("two functions of pure Python against one", gain["two"], detail, at_least=1.8)
 
@@ -148,7 +149,7 @@ async def camera_beside(
                 await closed_loop(work, 2 * peers.CORES, 0.2)
                 capacities[name].append(await closed_loop(work, 2 * peers.CORES, seconds / 4))
                 latencies, rate = await rate_beside(open_loop(detect, frames), work, callers=2 * peers.CORES)
-                in_time[name] += [each is not None and each <= 1 / FPS for each in latencies]
+                in_time[name] += [each is not None and float(each) <= 1 / FPS for each in latencies]
                 rates[name].append(rate)
         used = (cameras_time() - before) / (rounds * seconds)
     left, met = max(map(statistics.mean, capacities.values())) * (1 - used), in_time["nnsched"]
