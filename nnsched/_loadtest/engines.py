@@ -31,7 +31,7 @@ def load(source: object, stream: Stream, devices: Sequence[Device] | None, *, sp
         return _on_onnx_runtime(source, stream.outputs, spins=spins)
     for device in map(Device, installed_drivers()) if devices is None else devices:
         if device.name in (stream.devices or [device.name]) and (found := _recognised(source, device)):
-            return _on_its_driver(source, found[1], found[0](**device.options), stream)
+            return _on_its_driver(source.absolute(), found[1], found[0](**device.options), stream)
     raise UnsupportedError(f"none of its devices has a driver that can read {source.name} by itself")
 
 
