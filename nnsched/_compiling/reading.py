@@ -10,7 +10,7 @@ from nnsched import _wire
 from nnsched._cache import Cache
 from nnsched._compiling.source import Source
 from nnsched._errors import InvalidModelError
-from nnsched._graph import WholeFormat
+from nnsched._graph import Format, WholeFormat
 from nnsched._loop import in_thread
 from nnsched._os import machine
 from nnsched._os.descriptors import Memfd
@@ -56,7 +56,7 @@ class Reading:
         known = await in_thread(self._source.recall, abandon_on_cancel=True)
         if known and not isinstance(known[0].format, WholeFormat):
             self._settle(*known)
-        elif known and any(is_home(each.config, each.description, known[0].format) for each in self._devices):
+        elif known and known[0].revision == self._revision() and self._has_device_for(known[0].format):
             self.summary = known[0]
         else:  # with no device for the format that it once had, another driver may know it
             await self.helper()
@@ -70,12 +70,20 @@ class Reading:
             request, files = self._source.request(self._file, readers)
             loaded = await helper.ask(request, to_helper.Loaded, *files)
             if isinstance(loaded.summary.format, WholeFormat):
-                await in_thread(self._source.note_whole, loaded.summary, abandon_on_cancel=True)
-                self.summary = loaded.summary
+                self.summary = msgspec.structs.replace(loaded.summary, revision=self._revision())
+                await in_thread(self._source.note_whole, self.summary, abandon_on_cancel=True)
             else:
                 self._settle(loaded.summary, await in_thread(self._source.confirm, loaded, abandon_on_cancel=True))
             self._is_loaded = True
         return helper
+
+    def _has_device_for(self, format: Format | WholeFormat) -> bool:
+        return any(is_home(each.config, each.description, format) for each in self._devices)
+
+    def _revision(self) -> bytes:
+        """A driver that is not installed may recognise other files after each change to it."""
+        configs = (each.config for each in self._devices)
+        return tokens.digest(sorted({(config.code, config.revision) for config in configs if config.code}))
 
     async def _take_turn(self) -> Helper:
         self._helper = self._helper or await self._take_helper()

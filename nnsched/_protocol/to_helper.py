@@ -27,12 +27,14 @@ class Summary(msgspec.Struct, frozen=True):
     """What a compile needs of a model before it has a plan. `external` has the locations of its other files.
 
     Of a whole model it has only the format, and the `driver` that has recognised it, if any had to.
+    In the cache, `revision` stands for the code of those that were asked and are not installed.
     """
 
     format: Format | WholeFormat
     operations: list[Operation]
     external: list[str]
     driver: str | None = None
+    revision: bytes = b""
 
 
 class Loaded(Message, frozen=True):

@@ -12,6 +12,7 @@ from nnsched import Device, driver
 from nnsched._api.device import configure
 from nnsched._planning.setup import DeviceFacts, Setup
 from tests.graphs import RELU, X
+from tests.tally_driver import CONTENT, Tally
 
 SOURCE = """
 from nnsched import driver
@@ -122,6 +123,21 @@ async def test_the_cache_does_not_outlast_a_module_that_the_driver_imports(tmp_p
     assert [await run(), await run()] == [(1, False), (1, True)]
     (tmp_path / "acme_parts.py").write_text(SOURCE.format(answer=22))
     assert await run() == (22, False)
+
+
+async def test_nor_does_what_an_earlier_class_recognised(tmp_path):
+    class Choosy(Tally):
+        @classmethod
+        def recognise(cls, file):
+            return None
+
+    (path := tmp_path / "model.tally").write_bytes(CONTENT)
+    path.with_suffix(".start").write_text("0\n")
+    async with nnsched.Runtime([Device(Tally)], cache_dir=tmp_path / "cache") as runtime:
+        await runtime.compile(path)
+    async with nnsched.Runtime([Device(Choosy)], cache_dir=tmp_path / "cache") as runtime:
+        with pytest.raises(nnsched.InvalidModelError):
+            await runtime.compile(path)
 
 
 def test_a_class_cannot_pass_for_the_home_engine():
