@@ -168,7 +168,7 @@ import nnsched
 with nnsched.BlockingRuntime() as runtime:
     models = {{"onnx": {RELU.SerializeToString()!r}, "tflite": {bytes(chain("RELU", shape=(1,)))!r}}}
     for name, device in runtime.devices.items():
-        for kind in device.formats:
+        for kind in models.keys() & device.formats:
             runtime.compile(models[kind], devices=[name]).run({{"x": [1]}})
     lost = sum(each["workers_lost"] for each in runtime.stats()["devices"].values())
     print(sorted(runtime.devices), lost, flush=True)
@@ -180,7 +180,8 @@ socket.socket()
 def test_a_default_run_opens_no_network_socket():
     environment = {name: value for name, value in os.environ.items() if "TELEMETRY" not in name and name != "CI"}
     finished = subprocess.run([sys.executable, "-c", NO_NETWORK], env=environment, capture_output=True, text=True)
-    assert finished.stdout.endswith("'litert', 'onnxruntime', 'openvino', 'reference'] 0\n"), finished.stderr
+    assert "'litert', 'onnxruntime', 'openvino', 'python', 'reference'" in finished.stdout, finished.stderr
+    assert finished.stdout.endswith("] 0\n")
     assert finished.returncode == -signal.SIGSYS, "the filter would not have noticed"
 
 
