@@ -14,7 +14,7 @@ from pathlib import Path
 from nnsched._errors import UnsupportedError, describe
 from nnsched._loadtest import engines, traffic
 from nnsched._loadtest.progress import Progress
-from nnsched._loadtest.scenario import Scenario, Stream, model_of
+from nnsched._loadtest.scenario import Scenario, model_of
 from nnsched._loadtest.serving import devices_of
 from nnsched._loadtest.traffic import Miss, Run, Values
 from nnsched._loadtest.workload import Workload
@@ -48,10 +48,11 @@ async def play(
 
     loaded: dict[Hashable, engines.Infer] = {}
 
-    def load(stream: Stream, pool: object) -> engines.Infer:
+    def load(work: Workload, pool: object) -> engines.Infer:
         """In a thread of that pool, whose nice value the engine's threads inherit."""
-        if (key := (stream.model, stream.signature, stream.outputs, pool)) not in loaded:
-            loaded[key] = engines.load(model_of(stream, path), stream, devices, spins=kind is Baseline.THREADS)
+        stream, spins = work.stream, kind is Baseline.THREADS
+        if (key := (stream.model, stream.signature, stream.outputs, work.device, pool)) not in loaded:
+            loaded[key] = engines.load(model_of(stream, path), stream, devices, on=work.device, spins=spins)
         return loaded[key]
 
     devices = devices_of(scenario)
@@ -62,10 +63,10 @@ async def play(
         concurrent.futures.ThreadPoolExecutor(thread_name_prefix="nice thread", initializer=_be_nice) as nice,
     ):
         for name, work in workloads.items():
-            stream, pool = work.stream, nice if name in humble else usual
+            pool = nice if name in humble else usual
             try:
                 async with progress.doing(f"loading the model of {name} for {kind.value}", note_memory):
-                    infer = await loop.run_in_executor(pool, load, stream, pool)
+                    infer = await loop.run_in_executor(pool, load, work, pool)
                     for _ in range(scenario.warmup):
                         await _InThreads(work, infer, pool, run).request(math.inf, {})
             except Exception as error:  # the engines' errors share no other base

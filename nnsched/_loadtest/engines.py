@@ -3,7 +3,7 @@
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +18,8 @@ from nnsched.driver import Driver, PrepareOptions, WholeFormat, WholeModel, find
 Infer = Callable[[Values], Values]
 
 
-def load(source: object, stream: Stream, devices: Sequence[Device] | None, *, spins: bool) -> Infer:
+def load(source: object, stream: Stream, devices: Sequence[Device] | None, *, on: str | None, spins: bool) -> Infer:
+    """A whole model goes `on` the device that nnsched has put it on, if that is known."""
     if isinstance(source, Function):
         return _on_python(source)
     if not isinstance(source, Path):
@@ -29,10 +30,18 @@ def load(source: object, stream: Stream, devices: Sequence[Device] | None, *, sp
         return _on_litert(source, stream.signature)
     if head.startswith(b"\x08") or head.endswith(b"ORTM") or source.suffix == ".onnx":
         return _on_onnx_runtime(source, stream.outputs, spins=spins)
-    for device in map(Device, installed_drivers()) if devices is None else devices:
-        if device.name in (stream.devices or [device.name]) and (found := _recognised(source, device)):
+    for device in _default_devices() if devices is None else devices:
+        if on in (None, device.name) and (found := _recognised(source, device)):
             return _on_its_driver(source.absolute(), found[1], found[0](**device.options), stream)
-    raise UnsupportedError(f"none of its devices has a driver that can read {source.name} by itself")
+    raise UnsupportedError(f"its device has no driver that can read {source.name} by itself")
+
+
+def _default_devices() -> Iterator[Device]:
+    for driver in installed_drivers():
+        with contextlib.suppress(UnsupportedError):  # its engine is not installed
+            yield from (
+                Device(driver, name=name, **options) for name, options in find_driver(driver).discover().items()
+            )
 
 
 def _on_python(function: Function) -> Infer:

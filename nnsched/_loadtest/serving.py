@@ -51,6 +51,8 @@ class RuntimeService:
         make = functools.partial(workload.make, stream, path=self._path, seed=self._scenario.seed, fed=fed)
         model = self._models[stream.name] = await self._compile(stream, make)
         work = make(model.inputs)
+        if self._is_whole(model):
+            work = dataclasses.replace(work, device=model.plan.steps[0].device)
         if stream.turns:  # a decoder reads the same large inputs at each turn, and nobody would copy them each time
             shared = {name: self._shared(each) for name, each in work.inputs.items() if model.inputs[name].is_numeric}
             work = dataclasses.replace(work, inputs=work.inputs | shared)

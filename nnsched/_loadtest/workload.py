@@ -29,6 +29,7 @@ class Workload:
     shapes: Mapping[str, Sequence[int | Range]]
     seed: int
     carry: dict[str, str] = dataclasses.field(default_factory=dict)
+    device: str | None = None  # of a whole model
 
     def requests(self) -> Iterator[Inputs]:
         """The inputs of one request after another. Each pass draws the same sizes, so a baseline has the same work."""

@@ -139,8 +139,8 @@ def test_a_vendors_file_and_a_function_from_beside_the_scenario_with_their_basel
 def test_where_there_can_be_no_baseline(tmp_path):
     stream, path = Stream("s", "", Periodic(1)), vendor_driver.save(tmp_path / "model.any")
     for source, message in (
-        (path, "none of its devices has a driver that can read model.any"),
+        (path, "its device has no driver that can read model.any"),
         ({}, "save it as a file"),
     ):
         with pytest.raises(UnsupportedError, match=message):
-            engines.load(source, stream, [Device("simulated")], spins=True)
+            engines.load(source, stream, [Device("simulated")], on=None, spins=True)
