@@ -1,12 +1,15 @@
 """Public models for the demo, the tests and the benchmarks. Each is downloaded once, into the user's cache."""
 
+import contextlib
 import functools
 import os
 import subprocess
 import sys
 import tempfile
 import zipfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -15,6 +18,16 @@ from huggingface_hub import hf_hub_download, try_to_load_from_cache
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nnsched-models"
 _MINILM = "Xenova/all-MiniLM-L6-v2"
 _WHISPER = "Xenova/whisper-tiny"
+# With those of its dependencies that the development tools lack, or have in another version.
+_TRANSFORMERS = (
+    "transformers==5.27.1",
+    "tokenizers==0.23.3",
+    "regex",
+    "safetensors",
+    "kernels==0.19.3",
+    "lazy-importer",
+    "tomlkit",
+)
 MEDIAPIPE = {
     "face": "face_detection/face_detection_short_range",
     "sparse face": "face_detection/face_detection_full_range_sparse",
@@ -49,6 +62,14 @@ def piper() -> Path:
 
 def piper_settings() -> Path:
     return _from_hub("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx.json")
+
+
+def whisper() -> Path:
+    """The folder of Whisper tiny, for transformers."""
+    settings = "config", "generation_config", "preprocessor_config", "tokenizer", "tokenizer_config"
+    for name in settings:
+        _from_hub("openai/whisper-tiny", f"{name}.json")
+    return _from_hub("openai/whisper-tiny", "model.safetensors").parent
 
 
 def whisper_encoder() -> Path:
@@ -129,9 +150,72 @@ def smollm2() -> Path:
     return path
 
 
+def transformers_folder() -> Path:
+    """To go first on the path. It lies apart because it needs an older `tokenizers` than the development tools."""
+
+    def install(path: Path) -> None:
+        options = ["-qq", "--no-deps", "--no-compile", "--target", path]
+        subprocess.run([sys.executable, "-m", "pip", "install", *options, *_TRANSFORMERS], check=True)
+
+    return _made(f"{_TRANSFORMERS[0]}-{sys.implementation.cache_tag}", install)
+
+
+@contextlib.contextmanager
+def finding_transformers() -> Iterator[None]:
+    """For this process, and for the workers of the runtimes that it starts meanwhile."""
+    sys.path.insert(0, folder := str(transformers_folder()))
+    try:
+        yield
+    finally:
+        sys.path.remove(folder)
+
+
+def trained_resnet50() -> Any:
+    """An `nn.Module` that takes "pixel_values", and gives "logits". This and the next two need transformers."""
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    _from_hub("microsoft/resnet-50", "config.json")
+    folder = _from_hub("microsoft/resnet-50", "model.safetensors").parent
+    return transformers.ResNetForImageClassification.from_pretrained(folder)
+
+
+def trained_resnet50_pt2() -> Path:
+    def export(path: Path) -> None:
+        import torch
+
+        torch.export.save(torch.export.export(trained_resnet50(), (torch.zeros(1, 3, 224, 224),)), path)
+
+    return _made("resnet-50.pt2", export)
+
+
+def trained_resnet50_ir() -> Path:
+    """As OpenVINO saves it by default, with its weights in float16."""
+
+    def convert(folder: Path) -> None:
+        import openvino
+        import torch
+
+        example = {"pixel_values": torch.zeros(1, 3, 224, 224)}
+        model = openvino.convert_model(trained_resnet50(), example_input=example, input=[1, 3, 224, 224])
+        openvino.save_model(model, folder / "resnet-50.xml")
+
+    return _made("resnet-50-ir", convert) / "resnet-50.xml"
+
+
 def mediapipe(name: str) -> Path:
     """Such as "face_landmark/face_landmark"."""
     return _from_wheel("mediapipe==0.10.14", f"mediapipe/modules/{name}.tflite")
+
+
+def _made(name: str, make: Callable[[Path], None]) -> Path:
+    """A file or a folder that is there whole, or not at all."""
+    if not (path := CACHE / name).exists():
+        CACHE.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=CACHE) as folder:
+            make(draft := Path(folder, name))
+            draft.rename(path)
+    return path
 
 
 def _from_hub(repository: str, name: str) -> Path:

@@ -22,6 +22,7 @@ from benchmarks import (
     serving,
     sharing,
     tflite,
+    whole,
     widths,
 )
 
@@ -44,6 +45,7 @@ BENCHMARKS = {
         devices,
         planning,
         tflite,
+        whole,
         gpu,
         coverage,
         faults,
