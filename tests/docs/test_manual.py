@@ -4,12 +4,10 @@ import ast
 import asyncio
 import contextlib
 import inspect
-import json
 import re
 import runpy
 import subprocess
 import sys
-import wave
 from pathlib import Path
 
 import huggingface_hub
@@ -25,8 +23,9 @@ import nnsched.driver
 import nnsched.ort
 import real_models
 from servers import server_process
-from tests.graphs import RELU, X, parse, plain_run
+from tests.graphs import RELU, X, parse
 from tests.model.tflite.building import quantised
+from tests.speech import save_clip
 
 ROOT = Path(__file__).parents[2]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
@@ -144,14 +143,7 @@ def test_the_producer_example():
 
 
 def test_the_transcribing_example_writes_down_what_piper_says():
-    ids = json.loads(real_models.piper_settings().read_text())["phoneme_id_map"]
-    sounds = [number for each in "^ðə kˈæmɹə ɪz wˈɜːkɪŋ tədˈeɪ.$" for number in ids[each] + ids["_"]]  # noqa: RUF001
-    inputs = {"input": np.int64([sounds]), "input_lengths": np.int64([len(sounds)]), "scales": np.float32([0, 1.1, 0])}
-    said = plain_run(real_models.piper(), inputs)["output"].ravel()
-    resampled = np.interp(np.arange(0, len(said), 22050 / 16000), np.arange(len(said)), said)
-    with wave.open("clip.wav", "wb") as clip:
-        clip.setparams((1, 2, 16000, 0, "NONE", ""))
-        clip.writeframes(np.int16(np.pad(resampled, 32000) * 30000).tobytes())
+    save_clip("clip.wav")
     whisper = real_models.whisper_encoder(), real_models.whisper_decoder(), real_models.whisper_tokenizer()
     printed = run(ROOT / "docs/examples/transcribe.py", "clip.wav", real_models.silero_vad(), *whisper)
     assert re.fullmatch(r"from (1\.[89]|2\.[01]) s: The camera is working today\.\n", printed)
