@@ -74,12 +74,6 @@ class Program(chaos_run.Chaos):
             await asyncio.sleep(0.01)
 
 
-async def compiled(runtime: nnsched.Runtime, source: Any, **options: Any) -> nnsched.CompiledModel:
-    while True:
-        with contextlib.suppress(nnsched.DeviceLostError):
-            return await runtime.compile(source, **options)
-
-
 def run_program(
     path: Path, subjects: dict[str, Any], faults: Faults, served: Any, *, seed: str, most_late: float
 ) -> None:
@@ -90,8 +84,8 @@ def run_program(
         loop.set_exception_handler(lambda _, context: faults.append(str(context)))
         async with program.runtime as runtime, asyncio.TaskGroup() as tasks:
             for subject in subjects.values():
-                subject.model = await compiled(runtime, subject.source, **subject.options)
-            tasks.create_task(program.count(await compiled(runtime, chaos_states.COUNTER)))
+                subject.model = await chaos_run.compiled(runtime, subject.source, **subject.options)
+            tasks.create_task(program.count(await chaos_run.compiled(runtime, chaos_states.COUNTER)))
             tasks.create_task(program.recompile(random.Random(seed)))
             for number in range(CALLERS):
                 tasks.create_task(program.call(random.Random(f"{seed} {number}")))
@@ -225,7 +219,7 @@ def at_rest(pid: int) -> tuple[int, int, int]:
 def main(options: argparse.Namespace) -> list[str]:
     with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as running:
         folder = Path(name)
-        arguments = "--program-memory", str(PROGRAM_MEMORY), "--cache-dir", folder
+        arguments = "--program-memory", str(PROGRAM_MEMORY), "--cache-dir", folder, "--allow-code"
 
         def start_server() -> Any:
             return running.enter_context(servers.server_process((), folder / "socket", arguments))

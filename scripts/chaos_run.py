@@ -1,8 +1,8 @@
 """A seeded, mixed load on real engines, with random kills, stops, cancellations, timeouts and bad requests.
 
-It has the default devices, and so every engine that is installed. After each end it scribbles on the result and on the
-target, as a caller may. It exits with 1 on a wrong value, a scribble that was written over, a request left hanging, an
-error that is not nnsched's, or a process left behind.
+It has the default devices, and so every engine that is installed, and Python functions. After each end it scribbles on
+the result and on the target, as a caller may. It exits with 1 on a wrong value, a scribble that was written over, a
+function's call that was repeated, a request left hanging, an error that is not nnsched's, or a process left behind.
 The seed fixes the requests and the faults, but not the moments at which they meet.
 """
 
@@ -11,17 +11,24 @@ import asyncio
 import collections
 import contextlib
 import dataclasses
+import functools
+import itertools
+import os
 import random
 import signal
 import sys
+import tempfile
 import time
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx.parser
 import onnxruntime
+import openvino
 from ai_edge_litert.interpreter import Interpreter
 
+import chaos_functions
 import nnsched
 import processes
 import real_models
@@ -35,6 +42,9 @@ LATE = 1  # past a deadline
 LEAST_SERVED = 0.5
 # A kill of an idle worker tests little.
 LEAST_KILLS_IN_A_JOB = 1 / 3
+RECOMPILED = "batched", "split", "copy", "deep", "sized by its data", "IR", "function"
+# How often a call of the ledger takes so many seconds, with such a timeout.
+LEDGER_CALLS = {(0, None): 300, (0.005, None): 100, (0.005, 0.004): 100, (1e6, 0.2): 1}
 
 
 @dataclasses.dataclass
@@ -46,15 +56,28 @@ class Subject:
     weight: float
     samples: list[dict[str, Any]]
     rejected: dict[str, Any] | None = None  # inputs that the engine refuses as it runs
+    twin: Any = None  # for what is neither ONNX nor TFLite: an ONNX model that computes the same
     model: Any = None
 
     def __post_init__(self) -> None:
         if str(self.source).endswith(".tflite"):
             self.expected = [interpreted(self.source, each) for each in self.samples]
             return
-        session = onnxruntime.InferenceSession(self.source)
+        session = onnxruntime.InferenceSession(self.twin or self.source)
         names = [output.name for output in session.get_outputs()]
         self.expected = [dict(zip(names, session.run(None, each), strict=True)) for each in self.samples]
+
+
+@functools.cache
+def _folder() -> tempfile.TemporaryDirectory[str]:
+    """It lasts as long as this process."""
+    return tempfile.TemporaryDirectory()
+
+
+def as_ir(model: bytes) -> Path:
+    path = Path(_folder().name, "model.xml")
+    openvino.save_model(openvino.Core().read_model(model), path, compress_to_fp16=False)
+    return path
 
 
 def interpreted(path: Any, inputs: dict[str, Any]) -> dict[str, Any]:
@@ -84,6 +107,8 @@ def make_subjects(seed: int) -> dict[str, Subject]:
     signature = "(float[N, 64] x) => (float[N, 64] y)"
     dense = parse(f"dense {signature} {{ a = MatMul(x, w)  b = Tanh(a)  y = Sub(b, x) }}", w=normal(64, 64) / 8)
     copy = parse(f"copy {signature} {{ a = Neg(x)  y = Neg(a) }}")
+    tanh, matrix = parse(f"tanh {signature} {{ y = Tanh(x) }}"), ("float32", (None, 64))
+    squash = nnsched.Function(chaos_functions.squash, inputs={"x": matrix}, outputs={"y": matrix})
     picked = parse("picked (float[N, 64] x) => (int64[2, M] y) { a = Relu(x)  y = NonZero(a) }")
     layers = " ".join(f"a{n} = MatMul(h{n}, w)  h{n + 1} = Tanh(a{n})" for n in range(8))
     deep = parse(
@@ -128,10 +153,18 @@ def make_subjects(seed: int) -> dict[str, Subject]:
         "shrunk": Subject(shrunk, {}, 7, [{"v": normal(1, 1, size, size)} for size in (16, 64, 600)]),
         "raced": Subject(rectified, raced, 3, gappy),
         "sized by its data": Subject(picked, {}, 7, rows(30, 1, 200)),
+        "IR": Subject(as_ir(dense), {}, 8, rows(1, 300, 4, 6000), twin=dense),
+        "function": Subject(squash, {"replicas": 2}, 10, rows(1, 30, 6000), {"x": normal(0, 64)}, twin=tanh),
         "Silero VAD": Subject(real_models.silero_vad(), {}, 25, sound),
         "MiniLM int8": Subject(real_models.minilm_int8(), {}, 1, tokens),
         "face detector": Subject(real_models.mediapipe(real_models.MEDIAPIPE["face"]), {}, 2, faces),
     }
+
+
+async def compiled(runtime: nnsched.Runtime, source: Any, **options: Any) -> nnsched.CompiledModel:
+    while True:
+        with contextlib.suppress(nnsched.DeviceLostError):
+            return await runtime.compile(source, **options)
 
 
 def scribble_on(result: nnsched.Result) -> None:
@@ -166,10 +199,11 @@ class Chaos:
         self.strangers -= {pid for device in self.runtime.devices.values() for pid in device.pids}
         for subject in self.subjects.values():
             subject.model = await self.runtime.compile(subject.source, **subject.options)
-        seeds = (random.Random(f"{self.options.seed} {number}") for number in range(CALLERS + 2))
+        seeds = (random.Random(f"{self.options.seed} {number}") for number in range(CALLERS + 3))
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self.make_trouble(next(seeds)))
             tasks.create_task(self.recompile(next(seeds)))
+            tasks.create_task(self.keep_ledger(next(seeds)))
             for pick in seeds:
                 tasks.create_task(self.call(pick))
         # Once it is calm, everything must work again.
@@ -246,6 +280,33 @@ class Chaos:
             if len(self.kept) > 200:
                 self.check_scribbles(*self.kept.popleft())
 
+    async def keep_ledger(self, pick: random.Random) -> None:
+        """Calls a function with state, a few at a time. Some calls are late, and a few hang."""
+        scalar, tickets = ("int64", ()), itertools.count()
+        inputs = {"ticket": scalar, "frame": ("int64", (None,)), "seconds": ("float64", ())}
+
+        async def call(model: nnsched.CompiledModel, ticket: int) -> None:
+            ((seconds, timeout),) = pick.choices(list(LEDGER_CALLS), list(LEDGER_CALLS.values()))
+            given = {"ticket": ticket, "frame": np.full(pick.choice([1, 1000, 200_000]), ticket), "seconds": seconds}
+            try:
+                result = await model.run(given, timeout=timeout, priority=pick.choice(list(nnsched.Priority)))
+                if result["seen"] != ticket:
+                    self.faults.append("ledger: a wrong value")
+                self.done["calls of the ledger"] += 1
+            except (nnsched.ExecutionError, nnsched.InvalidRequestError) as error:
+                self.faults.append(f"ledger: {error}")
+            except nnsched.Error:
+                pass
+
+        with tempfile.TemporaryFile() as file:
+            path = f"/proc/{os.getpid()}/fd/{file.fileno()}"  # so that not even a kill leaves it behind
+            ledger = nnsched.Function(chaos_functions.Ledger, args=[path], inputs=inputs, outputs={"seen": scalar})
+            model = await compiled(self.runtime, ledger)
+            while not self.is_over():
+                async with asyncio.timeout(HANGING):
+                    await asyncio.gather(*(call(model, next(tickets)) for _ in range(3)))
+                await asyncio.sleep(0.02)
+
     async def scribble_on_result(self, execution: nnsched.Execution) -> None:
         with contextlib.suppress(nnsched.Error):
             scribble_on(await execution)
@@ -302,7 +363,7 @@ class Chaos:
     async def recompile(self, pick: random.Random) -> None:
         while not self.is_over():
             await asyncio.sleep(pick.random() * 3)
-            subject = self.subjects[pick.choice(["batched", "split", "copy", "deep", "sized by its data"])]
+            subject = self.subjects[pick.choice(RECOMPILED)]
             try:
                 async with asyncio.timeout(HANGING):
                     old, subject.model = subject.model, await self.runtime.compile(subject.source, **subject.options)
@@ -331,6 +392,7 @@ async def main(options: argparse.Namespace) -> list[str]:
         # Among a few kills, the share is luck.
         "too few kills hit a job": options.kills >= 30 and lost.in_a_job < LEAST_KILLS_IN_A_JOB * options.kills,
         "too few requests were served": chaos.outcomes["served"] < LEAST_SERVED * total,
+        "the function with state was never served": not chaos.done["calls of the ledger"],
         "executions are still active": stats["requests"]["active"] > CALLERS,
         "processes were left behind": processes.descendants() - before,
     }
