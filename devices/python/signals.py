@@ -1,5 +1,6 @@
 """The signals of a process that runs functions. An abort reaches the main thread by one, as Ctrl-C would."""
 
+import fcntl
 import functools
 import os
 import signal
@@ -24,6 +25,7 @@ def install() -> None:
     # A worker is not in its terminal's foreground group, so under `stty tostop` printing would stop it.
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)
     _let_forks_be_terminated()
+    _take_children_along()
 
 
 def interruptibly(code: Callable[[], Any]) -> Any:
@@ -64,3 +66,22 @@ def _let_forks_be_terminated() -> None:
 
     block = functools.partial(signal.pthread_sigmask, signal.SIG_BLOCK, [signal.SIGTERM])
     os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=restore)
+
+
+def _take_children_along() -> None:
+    """Has the kernel kill what the functions have started when this process ends, however it does.
+
+    Either end of the pipe signals this process's group when the other closes.
+    """
+    os.setpgid(0, 0)
+    ends = list(os.pipe())
+    for fd in ends:
+        fcntl.fcntl(fd, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(fd, fcntl.F_SETFL, os.O_ASYNC)
+
+    def let_go() -> None:
+        while ends:
+            os.close(ends.pop())
+
+    os.register_at_fork(after_in_child=let_go)

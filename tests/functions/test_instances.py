@@ -7,7 +7,9 @@ import os
 import random
 import subprocess
 import sys
+import time
 
+import anyio
 import pytest
 
 import nnsched
@@ -177,19 +179,21 @@ async def test_a_function_may_fork(compile_locally):
     assert (await (await compile_locally(forks)).run({"x": -10}))["y"] == 15
 
 
-async def test_a_crash_is_noticed_although_the_functions_children_live_on(compile_locally, pipes):
-    _, go = pipes
-    path = go.path
+async def test_the_processes_that_a_function_has_started_end_with_its_worker(compile_locally, tmp_path):
+    os.mkfifo(path := tmp_path / "held")
 
     def leaves_children(x):
-        subprocess.Popen(["head", "-c1", path], stdout=subprocess.DEVNULL, close_fds=False)
-        if not os.fork():
-            os.read(os.open(path, os.O_RDONLY), 1)
+        with open(path, "wb") as held:
+            subprocess.Popen(["sleep", "1000"], stdout=held, close_fds=False)
+            if not os.fork():
+                time.sleep(1000)
         os._exit(1)
 
-    with pytest.raises(nnsched.DeviceLostError):
-        await (await compile_locally(leaves_children)).run({"x": 0})
-    go.tell(), go.tell()
+    with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as held:
+        with pytest.raises(nnsched.DeviceLostError):
+            await (await compile_locally(leaves_children)).run({"x": 0})
+        await anyio.wait_readable(held.fileno())
+        assert held.read() == b""  # the end of the file, so nobody has it open any more
 
 
 @pytest.mark.parametrize(
