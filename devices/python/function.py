@@ -48,7 +48,8 @@ class LoadedFunction(driver.LoadedModel):
         self._surroundings = Surroundings(
             file.folder, model.streams, threads=self.threads, takes_turns=shares_its_process
         )
-        self._target = self._run(functools.partial(_callable, file.code), InvalidModelError)
+        with signals.interrupted_at(options.deadline):  # on an exclusive device, the others wait for this
+            self._target = self._run(functools.partial(_callable, file.code), InvalidModelError)
         self._check_parameters()
 
     def execute(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> Sequence[Any]:

@@ -1,15 +1,18 @@
 """The signals of a process that runs functions. An abort reaches the main thread by one, as Ctrl-C would."""
 
+import contextlib
 import fcntl
 import functools
 import os
 import signal
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
 _ABORT = signal.SIGRTMAX - 2  # libraries take SIGINT, SIGALRM and SIGUSR1 for themselves
+_SIGNAL_INTERVAL = 0.002
 # Each is one call. A signal may be handled late, so it counts only while these are the same.
 _running: object | None = None
 _aborted: object | None = None
@@ -44,6 +47,23 @@ def interrupt() -> None:
     if (call := _running) is not None:
         _aborted = call
         signal.pthread_kill(threading.main_thread().ident or 0, _ABORT)
+
+
+@contextlib.contextmanager
+def interrupted_at(deadline: float) -> Iterator[None]:
+    """For code that no abort reaches. `deadline` is on `time.monotonic()`."""
+    is_over = threading.Event()
+
+    def watch() -> None:
+        while not is_over.wait(min(max(deadline - time.monotonic(), _SIGNAL_INTERVAL), threading.TIMEOUT_MAX)):
+            interrupt()
+
+    (watcher := threading.Thread(target=watch, daemon=True)).start()
+    try:
+        yield
+    finally:
+        is_over.set()
+        watcher.join()
 
 
 def _raise_once(number: int, frame: FrameType | None) -> None:

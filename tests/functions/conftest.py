@@ -11,23 +11,26 @@ from tests.serving import ThreadedServer
 DEVICES = ["onnxruntime", "python", nnsched.Device("python", name="npu", type="accelerator", exclusive=True)]
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def code_server():
     with ThreadedServer(checked_settings(DEVICES), may_run_code=True) as server:
         yield server
 
 
-@pytest.fixture(scope="session", params=["local", "connected"])
-async def either(request, code_server):
-    async with (
-        nnsched.Runtime(DEVICES) if request.param == "local" else nnsched.Runtime.connect(code_server.path) as it
-    ):
-        yield it
-
-
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 async def local(lasting):
     return await lasting("functions", DEVICES)
+
+
+@pytest.fixture(scope="module")
+async def connected(code_server):
+    async with nnsched.Runtime.connect(code_server.path) as runtime:
+        yield runtime
+
+
+@pytest.fixture(params=["local", "connected"])
+def either(request, local, connected):
+    return local if request.param == "local" else connected
 
 
 def _compiler(runtime, closing):

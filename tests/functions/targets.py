@@ -41,7 +41,11 @@ class Counter:
                     except Exception:
                         pass
             case self.SLEEPS:
-                time.sleep(1000)
+                try:
+                    time.sleep(1000)
+                finally:
+                    time.sleep(0.02)  # in which it is aborted again and again
+                    self.count += 10
             case self.IS_STUCK:
                 ctypes.PyDLL(None).sleep(1000)
         return {"y": self.count, "pid": os.getpid()}

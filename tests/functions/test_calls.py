@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import nnsched
+from nnsched._os import pages
 from tests.functions.targets import COUNTED, Counter
 from tests.graphs import RELU, X
 
@@ -109,6 +110,31 @@ async def test_an_input_that_is_kept_by_a_call_that_fails_stays_as_it_was(either
         await model.run({"x": frame})
     frame[...] = 2
     assert ((await model.run({"x": frame}))["y"] == 1).all()
+
+
+@pytest.mark.parametrize("advice", [pages._MADV_POPULATE_WRITE, 9999], ids=["new kernel", "old kernel"])
+def test_pages_that_have_been_copied_no_longer_follow_their_file(monkeypatch, advice):
+    monkeypatch.setattr(pages, "_MADV_POPULATE_WRITE", advice)
+    pool = nnsched.MemoryPool(50_000)
+    (shared := pool.array(50_000, "u1"))[...] = 1
+    mapped = pages.CopyOnWrite(pool.fileno(), 4000, 40_000, None)
+    mapped.copy_all()
+    shared[...] = 2
+    assert (np.asarray(mapped) == 1).all() and mapped.may_be_written()
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="it needs PyTorch")
+async def test_pytorch_has_one_thread_cannot_write_to_the_caller_and_may_return_tensors(local, compile_locally):
+    def doubled(x):
+        import torch
+
+        tensor = torch.from_numpy(x).mul_(2)
+        return {"y": tensor.requires_grad_().bfloat16(), "threads": torch.tensor(torch.get_num_threads())}
+
+    model = await compile_locally(doubled, {"x": VECTOR}, {"y": VECTOR, "threads": (int, ())})
+    (frame := local.empty(LARGE, "float32"))[...] = 3
+    result = await model.run({"x": frame})
+    assert (result["y"] == 6).all() and (frame == 3).all() and result["threads"] == 1
 
 
 async def test_functions_chain_with_models_and_fill_a_target(either, compile):

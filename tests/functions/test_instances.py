@@ -5,15 +5,18 @@ import builtins
 import linecache
 import os
 import random
+import signal
 import subprocess
 import sys
 import time
 
 import anyio
 import pytest
+from nnsched_devices.python import signals
 
 import nnsched
 import processes
+from nnsched._os.machine import usable_cores
 from tests.functions.targets import COUNTED, Counter
 
 
@@ -35,7 +38,7 @@ async def test_one_instance_serves_every_priority_and_no_call_is_repeated(counte
     assert [int((await each)["y"]) for each in (first, *rest)] == list(range(1, 22))
 
 
-@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="both instances have to run at once")
+@pytest.mark.skipif(usable_cores() < 2, reason="both instances have to run at once")
 async def test_replicas_are_instances_with_their_own_random_numbers(compile, pipes):
     started, go = pipes
     waiter = Counter(started.path, go.path)
@@ -110,6 +113,15 @@ async def test_a_target_that_cannot_be_made_fails_the_compile(compile, target, a
         await compile(target, args=args)
 
 
+async def test_a_constructor_that_outlasts_its_compile_does_not_block_an_exclusive_device(compile_locally):
+    other = await compile_locally(Counter, outputs=COUNTED, devices=["npu"])
+    assert await count_of(other) == 1
+    slow = type("Slow", (Counter,), {"__init__": lambda _: time.sleep(1000)})
+    with pytest.raises(nnsched.DeadlineMissedError):
+        await compile_locally(slow, devices=["npu"], timeout=0.2)
+    assert await count_of(other) == 2
+
+
 @pytest.mark.parametrize(("how", "said"), [(Counter.CRASHES, "Segmentation fault"), (Counter.EXITS, "status 3")])
 async def test_a_crash_is_not_repeated_and_the_calls_behind_it_get_a_fresh_instance(counter, how, said):
     assert await count_of(counter) == 1
@@ -131,13 +143,26 @@ async def test_a_call_whose_worker_is_killed_is_not_repeated(counter, pipes):
 
 async def test_a_hang_costs_its_request_and_only_one_in_compiled_code_costs_the_instance(compile_locally, pipes):
     started, _ = pipes
-    counts = {Counter.LOOPS: 2, Counter.SLEEPS: 2, Counter.IS_STUCK: 1}
+    counts = {Counter.LOOPS: 2, Counter.SLEEPS: 12, Counter.IS_STUCK: 1}
     models = {how: await compile_locally(Counter, outputs=COUNTED, args=[started.path]) for how in counts}
     for how, model in models.items():
         hanging = model.submit({"x": how})
         await started.heard()
         hanging.cancel()
     assert {how: await count_of(model) for how, model in models.items()} == counts
+
+
+def test_an_abort_that_is_handled_late_reaches_neither_the_worker_nor_the_next_call(monkeypatch):
+    monkeypatch.setattr(signal, "pthread_kill", lambda *_: None)
+
+    def handle():
+        signals._raise_once(0, None)
+
+    signals.interruptibly(signals.interrupt)
+    handle()
+    signals.interruptibly(handle)
+    with pytest.raises(signals.Interrupted):
+        signals.interruptibly(lambda: (signals.interrupt(), handle()))
 
 
 async def test_a_call_that_nobody_waits_for_keeps_its_instance(counter, pipes):

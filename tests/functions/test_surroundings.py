@@ -13,9 +13,9 @@ import numpy as np
 import pytest
 
 import processes
+from nnsched._os.machine import usable_cores
 from tests.graphs import RELU
 
-CORES = len(os.sched_getaffinity(0))
 PRINTER = """
 import os, sys, nnsched
 def talk(x):
@@ -104,4 +104,4 @@ async def test_its_libraries_keep_to_its_threads(compile_locally, threads):
 
     model = await compile_locally(used, outputs={"y": (int, (None,))}, args=[RELU.SerializeToString()], threads=threads)
     counts = (await model.run({"x": 0}))["y"].tolist()
-    assert len(counts) >= 2 and set(counts) == {min(threads, CORES)}
+    assert len(counts) >= 2 and set(counts) == {min(threads, usable_cores())}
