@@ -1,6 +1,7 @@
 """The torch driver on a real GPU."""
 
 import asyncio
+import copy
 import functools
 import itertools
 import time
@@ -15,6 +16,7 @@ import real_models
 from benchmarks import peers
 from benchmarks.harness import CannotRunError, closed_loop, medians, open_loop, p99_ms, remark, report, tokens
 from benchmarks.planning import image
+from benchmarks.whole import IMAGE, eagerly, with_pytorch
 from nnsched import Priority
 
 
@@ -26,7 +28,7 @@ async def gpu() -> None:
         if device is None:
             raise CannotRunError("PyTorch finds no CUDA device")
         remark(runtime.devices[device].version)
-        for part in _agreement, _placement, _latency, _recurring_shapes, _priority:
+        for part in _agreement, _placement, _latency, _recurring_shapes, _priority, _own_models:
             await part(runtime, device)
 
 
@@ -104,6 +106,29 @@ async def _priority(runtime: nnsched.Runtime, device: str) -> None:
     beside, rate = await asyncio.gather(p99(), closed_loop(batch, 2, 10))
     report("urgent p99 beside saturating work", beside / alone, f"{beside:.2f} ms, {alone:.2f} alone", at_most=1.5)
     remark(f"the background ran {rate:.1f} batches a second for {time.monotonic() - start:.0f} s; {capacity:.1f} alone")
+
+
+async def _own_models(runtime: nnsched.Runtime, device: str) -> None:
+    with with_pytorch():
+        import torch
+
+        module = real_models.trained_resnet50()
+        expected, on_gpu = eagerly(module, **IMAGE), copy.deepcopy(module).cuda()
+        torch.backends.cuda.matmul.fp32_precision = torch.backends.cudnn.conv.fp32_precision = "ieee"
+        torch.backends.cudnn.benchmark = False
+
+        @torch.inference_mode()
+        def eager() -> Any:
+            return on_gpu(torch.from_numpy(IMAGE["pixel_values"]).cuda()).logits.cpu().numpy()
+
+        for form, source in ("a module", module), (".pt2", real_models.trained_resnet50_pt2()):
+            model = await runtime.compile(source, sample=IMAGE, devices=[device])
+            wrong = np.count_nonzero(~np.isclose((await model.run(IMAGE))["logits"], expected, rtol=1e-3, atol=1e-4))
+            report(f"logits of ResNet-50 as {form} that differ from the CPU's", wrong, "float32", at_most=0, unit="")
+            ms = await medians({"ours": functools.partial(model.run, IMAGE), "eager": eager}, rounds=10, repeats=50)
+            detail = f"{ms['ours']:.2f} ms against {ms['eager']:.2f}"
+            report(f"ResNet-50 as {form} against eager PyTorch", ms["ours"] / ms["eager"], detail, at_most=1.05)
+            await model.aclose()
 
 
 def _by_hand(frame: Any) -> tuple[Callable[[], Any], Callable[[], Any]]:
