@@ -83,6 +83,8 @@ def run(*arguments):
 
 @pytest.mark.parametrize("name", [name for name in BLOCKS if name not in FILES])
 async def test_a_block_of_code(context, name):
+    if "import torch" in BLOCKS[name]:
+        pytest.importorskip("torch")
     if "asyncio.run(" in BLOCKS[name] or name.startswith("tutorial"):
         assert await asyncio.to_thread(run, "-c", BLOCKS[name])
         return
