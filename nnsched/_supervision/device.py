@@ -10,7 +10,7 @@ from typing import Protocol
 
 import msgspec
 
-from nnsched._errors import DeviceLostError, Error
+from nnsched._errors import DeviceLostError, Error, InvalidModelError
 from nnsched._loop import Loop, Tasks
 from nnsched._options import Priority
 from nnsched._os import machine
@@ -239,7 +239,8 @@ class DeviceWorkers:
         self.failure, self._offline_for = None, {}
         if not any(tenant.workers for tenant in self._tenants):
             for tenant in self._tenants:
-                if tenant.failure and not tenant.is_damaged:
+                is_its_own_fault = tenant.is_damaged or isinstance(tenant.failure, InvalidModelError)
+                if tenant.failure and not is_its_own_fault:
                     self.failure = self.failure or tenant.failure
                     programs = tenant.ownership.programs - self._offline_for.keys()
                     self._offline_for |= dict.fromkeys(programs, tenant.failure)

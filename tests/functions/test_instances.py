@@ -131,6 +131,21 @@ async def test_a_crash_is_not_repeated_and_the_calls_behind_it_get_a_fresh_insta
     assert (await behind)["y"] == 1
 
 
+async def test_an_instance_that_cannot_be_made_again_is_no_fault_of_the_device(local, compile_locally, tmp_path):
+    class Once(Counter):
+        def __init__(self):
+            super().__init__()
+            (tmp_path / "mark").mkdir()
+
+    model = await compile_locally(Once, outputs=COUNTED)
+    with pytest.raises(nnsched.DeviceLostError):
+        await model.run({"x": Counter.EXITS})
+    with pytest.raises(nnsched.InvalidModelError, match="FileExistsError"):
+        await count_of(model)
+    assert local.devices["python"].status != "offline"
+    assert await count_of(await compile_locally(Counter, outputs=COUNTED)) == 1
+
+
 async def test_a_call_whose_worker_is_killed_is_not_repeated(counter, pipes):
     pid = (await counter.run({"x": Counter.WELL}))["pid"]
     waiting = counter.submit({"x": Counter.WAITS})  # a second run would wait for ever
