@@ -12,6 +12,7 @@ import nnsched
 import real_models  # noqa: F401  (it settles where downloads go, before `own_cache` moves the cache folder)
 from nnsched import Device, Gate
 from nnsched._compiling import writer
+from nnsched._supervision import spawner
 from tests.graphs import RELU, X
 from tests.serving import OwnServer
 
@@ -35,14 +36,17 @@ def pytest_collection_finish():
 
 # A write in the background adds files and processes, and moves its model to a new worker, in whichever test is running
 # by then. So in this process the cache is written only for a compile that needs it, and as a runtime closes.
-WHEN_DUE = {name: getattr(writer, name) for name in ("_CHECKS_UNTIL_IDLE", "_SECONDS_AT_MOST")}
-vars(writer).update(dict.fromkeys(WHEN_DUE, math.inf))
+# And a runtime that lasts would import its engines again after each pause of a few seconds.
+TIMERS = (writer, "_CHECKS_UNTIL_IDLE"), (writer, "_SECONDS_AT_MOST"), (spawner, "_SECONDS_A_PARENT_STAYS")
+USUAL = {timer: getattr(*timer) for timer in TIMERS}
+for timer in TIMERS:
+    setattr(*timer, math.inf)
 
 
 @pytest.fixture
-def cache_written_when_due(monkeypatch):
-    for name, value in WHEN_DUE.items():
-        monkeypatch.setattr(writer, name, value)
+def usual_timers(monkeypatch):
+    for timer, seconds in USUAL.items():
+        monkeypatch.setattr(*timer, seconds)
 
 
 @pytest.fixture(autouse=True)

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 
 import anyio
 import pytest
@@ -34,7 +35,8 @@ async def test_cells_of_a_notebook_and_what_is_left_afterwards():
     assert runtime.devices["onnxruntime"].status == "offline"
     assert result["y"].tolist() == RELU_OF_X
     del result
-    assert set(os.listdir("/proc/self/fd")) <= descriptors
+    # The threads of other tests' runtimes open a file now and then, for a moment.
+    assert any(set(os.listdir("/proc/self/fd")) <= descriptors or time.sleep(0.01) for _ in range(100))
     for call in lambda: model.submit(X), lambda: runtime.empty(1, "uint8"):
         with pytest.raises(ClosedError):
             call()

@@ -34,7 +34,7 @@ async def is_warm(folder, model):
         return warm(compiled) == [True]
 
 
-@pytest.mark.usefixtures("cache_written_when_due")
+@pytest.mark.usefixtures("usual_timers")
 async def test_a_model_moves_to_the_shared_weights_while_it_serves(tmp_path, monkeypatch):
     monkeypatch.setattr(writer, "_CHECKS_UNTIL_IDLE", 1000)
     async with nnsched.Runtime(["onnxruntime"], cache_dir=tmp_path, logger=(log := Log())) as runtime:

@@ -46,6 +46,7 @@ def pids(runtime, name="onnxruntime"):
     return runtime.devices[name].pids
 
 
+@pytest.mark.usefixtures("usual_timers")
 async def test_nothing_runs_that_is_not_needed():
     others = processes.children()
     async with nnsched.Runtime() as runtime:
@@ -62,7 +63,7 @@ async def test_nothing_runs_that_is_not_needed():
         await idle_until(runtime, lambda: not processes.descendants(root))
 
 
-@pytest.mark.usefixtures("cache_written_when_due")
+@pytest.mark.usefixtures("usual_timers")
 async def test_a_second_worker_comes_for_a_second_priority_shares_the_weights_and_goes(tmp_path):
     ids = np.random.default_rng(0).integers(1000, 20000, (8, 128))
     inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
