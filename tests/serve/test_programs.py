@@ -162,7 +162,7 @@ async def test_external_data_is_opened_by_the_program(two, tmp_path, is_one_file
     with pytest.raises(InvalidModelError, match="pass the model's path"):
         await runtime.compile((folder / "model.onnx").read_bytes())
     (folder / "w").unlink()
-    with pytest.raises(InvalidModelError, match="cannot read the external file 'w'"):
+    with pytest.raises(InvalidModelError, match="cannot read the external file '.*/w'"):
         await runtime.compile(folder / "model.onnx")
 
 
