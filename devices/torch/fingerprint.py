@@ -45,7 +45,7 @@ def _content(value: object) -> object:
     """A tensor counts the writes to it, but not those through `.data` or numpy. So a small one is read too."""
     if isinstance(value, np.ndarray):
         return zlib.crc32(value.tobytes())
-    if not isinstance(value, Tensor):
+    if not isinstance(value, Tensor) or torch.nn.parameter.is_lazy(value):
         return None
     writes = None if value.is_inference() else value._version  # noqa: SLF001
     is_plain = type(value) in (Tensor, torch.nn.Parameter) and value.layout == torch.strided

@@ -1,6 +1,5 @@
 """Reads an `nn.Module` that the runtime has saved with its samples."""
 
-import contextlib
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,8 +16,7 @@ from .whole import Runnable
 def read(model: driver.WholeModel, device: torch.device) -> Runnable:
     # Mapped, so that all workers on the CPU share the weights.
     _, module, samples = torch.load(model.path, map_location=device, mmap=True, weights_only=False)
-    with contextlib.suppress(NotImplementedError):  # an exported program's module has only the mode that it had
-        module.eval()
+    module.eval()
     module.to(device)  # for its side effects, such as packing an LSTM's weights for cuDNN
     inputs = []
     for name, first in samples[0].items():

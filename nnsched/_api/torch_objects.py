@@ -36,6 +36,10 @@ def saved(model: Any, name: str, samples: Sequence[Sample] | None) -> memoryview
     is_module = format_of(model) == TORCH_MODULE
     if isinstance(model, torch.jit.ScriptModule):
         raise InvalidModelError(f"{name} is TorchScript, which cannot be pickled; load it in an nnsched.Function")
+    if isinstance(model, torch.fx.GraphModule) and hasattr(model, "range_constraints"):
+        raise InvalidModelError(
+            f"{name} is the module of an ExportedProgram, which cannot be pickled; pass the program"
+        )
     if is_module and samples == []:
         raise InvalidRequestError(
             f"{name} is an nn.Module, so it needs a sample to tell its inputs and outputs: pass sample= to compile, "

@@ -188,6 +188,10 @@ def test_what_counts_as_state(load, change, keeps_state):
     assert load(made_of(lambda self, x: (change(self, x), x)[1], **held), x=X).keeps_state is keeps_state
 
 
+def test_a_lazy_module_has_one_instance_since_each_would_draw_its_own_weights(load):
+    assert load(nn.LazyLinear(2), input=X).keeps_state
+
+
 async def test_bfloat16_and_a_parametrised_layer(runtime):
     model = nn.utils.parametrizations.weight_norm(nn.Linear(4, 2)).bfloat16()
     x = torch.tensor(X).bfloat16()
@@ -220,6 +224,14 @@ async def test_a_rank_that_varies_takes_samples_of_both(runtime):
 async def test_what_is_wrong_with_a_module(runtime, model, sample, error, words):
     with pytest.raises(error, match=words):
         await runtime.compile(model, sample=sample)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+async def test_modules_that_pytorch_cannot_pickle_say_what_to_do(runtime):
+    with pytest.raises(InvalidModelError, match="pass the program"):
+        await runtime.compile(exported(nn.ReLU(), X).module(), sample={"input": X})
+    with pytest.raises(InvalidModelError, match="is TorchScript.*nnsched.Function"):
+        await runtime.compile(torch.jit.script(nn.ReLU()), sample={"input": X})
 
 
 @pytest.fixture(scope="module")
