@@ -25,7 +25,6 @@ _TRANSFORMERS = (
     "regex",
     "safetensors",
     "kernels==0.19.3",
-    "lazy-importer",
     "tomlkit",
 )
 MEDIAPIPE = {
