@@ -28,6 +28,8 @@ from nnsched._supervision.worker import Worker
 
 # For how many seconds without a job a further worker stays: while the others have none either, and while they have.
 _STAYS_IF_IDLE, _STAYS_IF_BUSY = 10, 60
+# One that is slow to load stays for so many times that, within a limit, or bursts would spend the cores on loading.
+_STAYS_FOR_LOADS, _STAYS_AT_MOST = 20, 120
 _SECONDS_BEFORE_GROWING_AGAIN = 10
 _MOST_MEMORY = 1 / 4  # of the machine's, for the workers of one model that run side by side
 
@@ -233,7 +235,8 @@ class StepSet:
             is_brief = each is not self or (self.device.is_cpu and idle >= _STAYS_IF_IDLE)
             each.dismiss_idle_workers(_STAYS_IF_IDLE if is_brief else _STAYS_IF_BUSY)
 
-    def dismiss_idle_workers(self, seconds: int) -> None:
+    def dismiss_idle_workers(self, seconds: float) -> None:
+        seconds = max(seconds, min(_STAYS_FOR_LOADS * self.seconds_to_load, _STAYS_AT_MOST))
         self._leave_drained()
         if self._seconds_until_it_may_grow:
             self._seconds_until_it_may_grow -= 1
