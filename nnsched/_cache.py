@@ -84,6 +84,12 @@ class Cache:
             return _Draft(self._parts, key)
         return Memfd("step")
 
+    def scratch(self) -> Descriptor:
+        """As `draft`, but with no name."""
+        if isinstance(file := self.draft(b""), _Draft):
+            file.deletion()
+        return file
+
     def finish(self, draft: Descriptor) -> HeldFile:
         if isinstance(draft, _Draft):
             # The clock of files is coarse, so a write in the same moment might otherwise go unnoticed.

@@ -43,3 +43,11 @@ class Hazard(enum.StrEnum):
 
 class BatchIfAllowed(int):
     """A `max_batch` for which a model that does not allow batching is not refused, but runs each request alone."""
+
+
+class Keep(enum.Enum):
+    """For how long a model stays loaded. A server's folder passes the last as `keep_loaded`."""
+
+    ALWAYS = "always"
+    WHILE_USED = "while used"  # and until its first use
+    ON_DEMAND = "on demand"  # it is not even left loaded by its compile

@@ -13,11 +13,15 @@ class StepTiming(msgspec.Struct, frozen=True, gc=False):
 
 
 class Timing(msgspec.Struct, frozen=True):
-    """Seconds from `submit` to the end, and where they went. `steps` has each run of a step, in the plan's order."""
+    """Seconds from `submit` to the end, and where they went. `steps` has each run of a step, in the plan's order.
+
+    `loading` is for how long it waited for its model to be loaded, and for room to load it.
+    """
 
     total: float
     fenced: float
     steps: tuple[StepTiming, ...]
+    loading: float = 0.0
 
     @property
     def on_device(self) -> float:
@@ -33,4 +37,4 @@ class Timing(msgspec.Struct, frozen=True):
     @property
     def queued(self) -> float:
         """The rest: waiting for a device, and travelling to and from it."""
-        return max(0.0, self.total - self.fenced - self.on_device)
+        return max(0.0, self.total - self.fenced - self.loading - self.on_device)

@@ -112,6 +112,9 @@ class Description(msgspec.Struct, frozen=True, kw_only=True):
     as in "0000:01:00.0". Devices with the same name take turns. One that is `exclusive` can be opened by only one
     process at a time, so all its work is done in a single worker.
 
+    One with memory of its own gives the bytes of it that models may take as `memory`. Idle models are then unloaded to
+    make room for others. See `PreparedStep.memory`.
+
     One that computes with fewer bits than a model asks for, such as float16 or int8, declares a `tolerance`: the error
     to expect in an output, as a part of that output's largest value.
     """
@@ -127,6 +130,7 @@ class Description(msgspec.Struct, frozen=True, kw_only=True):
     hardware: str | None = None
     exclusive: bool = False
     tolerance: float | None = None
+    memory: int | None = None
 
 
 class PrepareOptions(msgspec.Struct, frozen=True, kw_only=True):
@@ -250,6 +254,10 @@ class PreparedStep(abc.ABC):
 
     def timing(self) -> float | None:
         """Optional, from L3: the seconds that the latest `execute` spent on the hardware itself."""
+        return None
+
+    def memory(self) -> int | None:
+        """Optional: the bytes of its device's own memory that it holds. With None, the size of its files counts."""
         return None
 
     def trim(self) -> None:  # noqa: B027

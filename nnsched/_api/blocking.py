@@ -138,6 +138,11 @@ class BlockingModel:
         """As `CompiledModel.plan`."""
         return self._model.plan
 
+    @property
+    def loaded(self) -> bool:
+        """As `CompiledModel.loaded`."""
+        return self._model.loaded
+
     def state(self, carry: Mapping[str, str] | None = None, *, initial: Mapping[str, Any] | None = None) -> State:
         """As `CompiledModel.state`."""
         return self._submitter.state(carry, initial)

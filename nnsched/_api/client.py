@@ -72,6 +72,9 @@ class Client:
         if listener := self._models.get(model):
             listener.plan_changed(plan)
 
+    def load_changed(self, model: int, is_loaded: bool) -> None:
+        """A model asks its connection."""
+
     def server_lost(self) -> None:
         self.servers_lost += 1
 

@@ -36,6 +36,11 @@ class CompiledModel:
         """How new requests are run. It changes when a device fails, is back, or passes its check on a request."""
         return self._submitter.plan
 
+    @property
+    def loaded(self) -> bool:
+        """Whether it has its workers now. If not, its next request loads it again, and takes that much longer."""
+        return self._submitter.is_loaded
+
     def state(self, carry: Mapping[str, str] | None = None, *, initial: Mapping[str, Any] | None = None) -> State:
         """What one stream carries from request to request: pass it to each as `state`.
 

@@ -33,7 +33,7 @@ from nnsched._errors import ClosedError, DeadlineMissedError, InvalidRequestErro
 from nnsched._graph import ValueInfo
 from nnsched._loop import in_thread
 from nnsched._memory.pool import ShapeLike, checked_layout
-from nnsched._options import BatchIfAllowed, Preference, Priority
+from nnsched._options import BatchIfAllowed, Keep, Preference, Priority
 from nnsched._timing import Timing
 from nnsched.driver import PrepareOptions
 
@@ -44,6 +44,8 @@ class Runtime:
     `devices` are driver names or `Device`s; the default is every device that the installed drivers find.
     `memory_limit` bounds the bytes of shared memory that the runtime hands out; the default is half of the machine's,
     or of the control group's limit.
+    `model_memory` bounds the bytes of all workers together; the default is three quarters of that same memory. Models
+    are unloaded to keep to it, and also after `unload_after` idle seconds, unless that is None.
     `min_share` is the part of the cores that starved work gets; 0 makes priority strict.
     `logger` is a structlog logger or a standard one; the default is the standard logger `nnsched`.
     `cache_dir` holds up to `cache_limit` bytes of plans and compiled steps; the default is the user's cache folder, and
@@ -57,11 +59,19 @@ class Runtime:
         cache_dir: str | os.PathLike[str] | EllipsisType | None = ...,
         cache_limit: int = _cache.DEFAULT_LIMIT,
         memory_limit: int | None = None,
+        model_memory: int | None = None,
+        unload_after: float | None = 300,
         min_share: float = 0.05,
         logger: Any = None,
     ) -> None:
         settings = checked_settings(
-            devices, cache_dir=cache_dir, cache_limit=cache_limit, memory_limit=memory_limit, min_share=min_share
+            devices,
+            cache_dir=cache_dir,
+            cache_limit=cache_limit,
+            memory_limit=memory_limit,
+            model_memory=model_memory,
+            unload_after=unload_after,
+            min_share=min_share,
         )
         self._client = Client(LocalConnection(Core(settings, logger)))
 
@@ -132,6 +142,7 @@ class Runtime:
         pad: Mapping[str, float] | None = None,
         max_queued: int = 1024,
         replicas: int | None = None,
+        keep_loaded: bool = False,
         cache_token: bytes | str | None = None,
         timeout: float | None = None,
         signature: str | None = None,
@@ -155,7 +166,7 @@ class Runtime:
         tested, on the sample or on made-up inputs, and a false one is refused.
 
         `replicas` is the number of devices that it is prepared on, at once and for good. By default it starts on one,
-        and spreads to more for as long as its requests keep waiting.
+        and spreads to more for as long as its requests keep waiting. With `keep_loaded` it is never unloaded.
 
         Only the `outputs` that are named are computed. `shapes` fixes the sizes of inputs, or frees them with None.
         `overridable` names inputs that have a default in the file, and that a request may give.
@@ -180,6 +191,7 @@ class Runtime:
             replicas=None if replicas is None else arguments.count("replicas", replicas),
             samples=arguments.samples(sample),
             token=arguments.token(cache_token),
+            keep=_keep(keep_loaded),
         )
         max_queued, seconds = arguments.count("max_queued", max_queued), arguments.duration("timeout", timeout)
         loading = arguments.load_options(signature, outputs=outputs, shapes=shapes, overridable=overridable)
@@ -221,7 +233,8 @@ class Runtime:
         return DeviceBuffer(checked, capacity, home, self._client)
 
     def stats(self) -> dict[str, Any]:
-        """Plain data: counts of `requests`, the same by `models`, each model's `time`, `devices` and `memory`."""
+        """Plain data: counts of `requests`, the same by `models`, each model's `time` and `loading`,
+        `devices` and `memory`."""
         return self._observable().stats()
 
     def trace(self, path: str | os.PathLike[str]) -> AbstractContextManager[None]:
@@ -235,3 +248,9 @@ class Runtime:
         if self._client.closed_by is None:
             self._client.loop.check()
         return self._client.connection
+
+
+def _keep(keep_loaded: object) -> Keep:
+    if isinstance(keep_loaded, Keep):
+        return keep_loaded
+    return Keep.ALWAYS if keep_loaded else Keep.WHILE_USED

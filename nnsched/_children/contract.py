@@ -42,6 +42,8 @@ def description(given: object) -> Description:
             raise breach(f"declared the extension {name!r}; expected other domains, such as 'com.example', once each")
     if checked.type == "cpu" and (checked.exclusive or checked.hardware):
         raise breach("declared `exclusive` or `hardware` for a CPU, which is shared by its cores")
+    if checked.memory is not None and (checked.type == "cpu" or checked.memory < 1):
+        raise breach(f"declared the memory {checked.memory}; expected bytes, and only for a device that is not a CPU")
     if not checked.formats:
         raise breach("declared no format")
     if "ai.onnx" in checked.opsets or min(checked.opsets.values(), default=1) < 1:
@@ -160,6 +162,12 @@ def not_numeric(given: Any, info: ValueInfo) -> None:
         is_text = info.dtype.kind == "O"
         if not (all(isinstance(each, str) for each in item.flat) if is_text else item.dtype == info.dtype):
             raise breach(f"returned {item.dtype} in {info.name!r}; expected {'strings' if is_text else info.dtype}")
+
+
+def memory(given: object) -> int | None:
+    if given is not None and not (isinstance(given, numbers.Integral) and int(given) >= 0):
+        raise breach(f"reported that a step holds {given!r} of memory; expected bytes, or None")
+    return None if given is None else int(given)
 
 
 def timing(given: object, elapsed: float) -> float | None:

@@ -32,7 +32,9 @@ from nnsched._errors import (
 from nnsched._graph import WholeFormat
 from nnsched._loop import Tasks, in_thread
 from nnsched._observing.observer import Observer
-from nnsched._os.held import HeldFile
+from nnsched._options import Keep
+from nnsched._os.held import HeldFile, descriptors
+from nnsched._os.shelf import are_put_away
 from nnsched._planning import whole
 from nnsched._planning.padding import Padding
 from nnsched._planning.plan import Choice, Plan, Reason
@@ -43,6 +45,8 @@ from nnsched._protocol import to_helper
 from nnsched._supervision.device import DeviceFailedError
 from nnsched._supervision.helper import Helper, Helpers
 from nnsched._supervision.step_set import StepSet
+
+_COPIES_UNTIL_SAVED = 6  # in the worker that serves, in the model file, and in the worker that saves
 
 
 class Builder:
@@ -62,6 +66,17 @@ class Builder:
         self._trials, self._observer, self._tasks = trials, observer, tasks
 
     async def build(self, order: Order, setup: Setup | None) -> Compiled:
+        order.shelf.users += 1
+        try:
+            files = [file for each in (order.source, *order.other_sources) for file in each.descriptors]
+            files += descriptors(order.snapshot.files) if order.snapshot else []
+            if are_put_away(files):
+                await in_thread(order.shelf.take_out, files)
+            return await self._build(order, setup)
+        finally:
+            order.shelf.users -= 1
+
+    async def _build(self, order: Order, setup: Setup | None) -> Compiled:
         if order.digest and order.other_sources and not (order.snapshot and not order.snapshot.is_damaged):
             sources = [order.source, *order.other_sources]
             source = await in_thread(first_intact, sources, order.digest, abandon_on_cancel=True)
@@ -178,8 +193,14 @@ class Builder:
         self._observer.log.flush()
         return list(reasons)
 
+    def _may_serve_at_once(self, order: Order, size: int) -> bool:
+        """Rather than from the cache's files. It then holds copies of its weights until the cache has been written."""
+        return order.options.keep is not Keep.ON_DEMAND and self._sharing.room.has_spare(_COPIES_UNTIL_SAVED * size)
+
     async def _begin_if_foreseeable(self, order: Order, head_start: HeadStart) -> None:
         if order.placement or order.options.samples or not order.source.is_worth_loading_as_it_is:
+            return
+        if self._writer and not self._may_serve_at_once(order, order.source.file.size):
             return
         try:
             setup = await set_up(order, to_helper.Summary("onnx", [], []), self._sharing)
@@ -200,7 +221,8 @@ class Builder:
             return
         await preparation.fetch(writer.cache, trust=attempt.trust >= Trust.STEPS)
         choice = None if to_keep is None else _wire.encode(to_keep)
-        if order.digest is None and choice and files.unsaved and preparation.can_save_later():
+        is_first = order.digest is None and self._may_serve_at_once(order, files.model_file.size)
+        if is_first and choice and files.unsaved and preparation.can_save_later():
             await preparation.load()
             step_sets = preparation.prepared.step_sets.values()
             devices = [(each.device.config, each.device.files) for each in step_sets]

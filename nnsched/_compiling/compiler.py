@@ -24,6 +24,8 @@ from nnsched._errors import (
 )
 from nnsched._loop import in_thread
 from nnsched._observing.observer import Observer
+from nnsched._os.descriptors import Memfd
+from nnsched._os.shelf import Shelf
 from nnsched._planning.plan import Bars, Plan
 from nnsched._planning.setup import Setup
 from nnsched._protocol.client import AskPlacement, CompileOptions, ModelData
@@ -34,12 +36,15 @@ from nnsched._supervision.ownership import Ownership
 class Later(NamedTuple):
     """The compiles that a model may yet need.
 
-    There is a `reconsider` if requests are to be the evidence for some device.
+    There is a `reconsider` if requests are to be the evidence for some device. They all read the `source`, whose files
+    may be on the `shelf`.
     """
 
     fallbacks: Fallbacks
     reconsider: Reconsider | None
     spread: Spread
+    source: Source
+    shelf: Shelf
 
 
 class Compiler:
@@ -67,6 +72,7 @@ class Compiler:
                 source=source,
                 other_sources=other_sources,
                 ownership=ownership,
+                shelf=Shelf(self._cache.scratch if self._cache else functools.partial(Memfd, "shelf")),
                 devices=devices,
                 are_devices_named=self._are_devices_listed or options.devices is not None,
                 options=options,
@@ -95,7 +101,9 @@ class Compiler:
             has_choice, replicas = False, 1 if is_on_cpu else replicas or 1  # on a CPU, its instances are workers
         fallbacks = Fallbacks(build, self._observer, ownership, has_choice=has_choice)
         spread = Spread(setup, replicas, functools.partial(self._build_replica, again, setup))
-        return compiled, Later(fallbacks, reconsider if compiled.choice.awaits_evidence else None, spread)
+        return compiled, Later(
+            fallbacks, reconsider if compiled.choice.awaits_evidence else None, spread, source, first.shelf
+        )
 
     async def identify(self, model: ModelData) -> tuple[Source, bytes]:
         """With the digest that it would be compiled under, if it came with all its files."""

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from nnsched._compiling.snapshot import Snapshot
 from nnsched._compiling.source import Source
 from nnsched._dispatch.plan import PreparedPlan
+from nnsched._os.shelf import Shelf
 from nnsched._planning.padding import Padding
 from nnsched._planning.plan import Bars, Choice
 from nnsched._planning.report import PlanReport
@@ -26,6 +27,7 @@ class Order:
     source: Source
     other_sources: Collection[Source]  # those of the programs that share the model, as of now
     ownership: Ownership
+    shelf: Shelf
     devices: list[DeviceWorkers]
     are_devices_named: bool  # by the caller, rather than merely found
     options: CompileOptions

@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from nnsched._dispatch.plan import PreparedPlan
+from nnsched._dispatch.residency import Residency
 from nnsched._options import Preference, Priority
 from nnsched._os import machine
 from nnsched._planning.plan import Bars, Plan
@@ -15,19 +16,18 @@ from nnsched._protocol.client import CompileOptions
 from nnsched._scheduling.budget import Budget
 from nnsched._scheduling.plan import ScheduledPlan, StepNeeds, Variant
 from nnsched._supervision.device import DeviceWorkers
-from nnsched._supervision.memory import MemoryGauge
 from nnsched._supervision.ownership import Ownership
 from nnsched._supervision.step_set import StepSet
 
 
 class Sharing:
-    def __init__(self, devices: Collection[DeviceWorkers], gauge: MemoryGauge) -> None:
+    def __init__(self, devices: Collection[DeviceWorkers], room: Residency) -> None:
         self._cores = {
             device.name: frozenset(device.config.cores or machine.allowed_cores())
             for device in devices
             if device.description.type == "cpu"
         }
-        self.devices, self._gauge = {device.name: device for device in devices}, gauge
+        self.devices, self.room = {device.name: device for device in devices}, room
         self._expected: collections.Counter[str] = collections.Counter()  # the compiles under way that favour each
         self._budgets = budgets({each.name: self._cores.get(each.name) for each in devices}, machine.usable_cores())
         cards: dict[str, tuple[Budget, ...]] = {}
@@ -98,15 +98,16 @@ class Sharing:
     def place(self, device: str, options: CompileOptions, *, ownership: Ownership, on_trial: bool) -> StepSet:
         """With a home, and no steps yet."""
         priority = options.prepare.priority
-        step_set = StepSet(self.devices[device], ownership, priority=priority, most_workers=1, gauge=self._gauge)
-        step_set.find_home(on_trial=on_trial)
+        step_set = StepSet(self.devices[device], ownership, priority=priority, room=self.room)
+        step_set.first.find_home(on_trial=on_trial)
         return step_set
 
     def _lay_out(
-        self, first: StepSet, plan: Plan, needs: Mapping[int, StepNeeds], options: CompileOptions, *, on_trial: bool
+        self, step_set: StepSet, plan: Plan, needs: Mapping[int, StepNeeds], options: CompileOptions, *, on_trial: bool
     ) -> None:
         """For these steps of one device. It adds the other widths, and fills in the steps' variants."""
-        device, name, home = first.device, first.device.name, first.home
+        device, name, first, home = step_set.device, step_set.device.name, step_set.first, step_set.first.home
+        step_set.devices_in_plan = len(plan.devices)
         assert home is not None
         budgets = self._budgets[name]
         # A second worker would repeat the sequence of a seed.
@@ -119,7 +120,7 @@ class Sharing:
 
         first.most_workers = most_workers(planned)
         if keeps_state:
-            first.most_workers = first.least_workers = (options.replicas or 1) if device.is_cpu else 1
+            first.most_workers = (options.replicas or 1) if device.is_cpu else 1
         has_one_width = is_single or any(plan.steps[number].has_one_width for number in needs)
         layouts = [(first, planned)]
         leans_narrow = options.prepare.preference is Preference.THROUGHPUT
@@ -127,15 +128,16 @@ class Sharing:
         for width in () if has_one_width else widths_up_to(max(widest.values())):
             threads = {number: min(most, width) for number, most in widest.items()}
             if threads != planned:
-                layouts.append((first.at_width(threads, most_workers=most_workers(threads)), threads))
+                layouts.append((group := step_set.at_width(threads), threads))
+                group.most_workers = most_workers(threads)
 
         for number, its in needs.items():
             variants: dict[int, Variant] = {}
-            for step_set, threads in layouts:
+            for group, threads in layouts:
                 variant = Variant(
                     name,
                     budgets,
-                    step_set.holders,
+                    group.holders,
                     threads=threads[number],
                     home=None if device.is_cpu else home.number,
                     pausable=device.is_pausable,

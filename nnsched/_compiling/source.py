@@ -63,6 +63,10 @@ class Source:
         return self._file
 
     @property
+    def descriptors(self) -> list[Descriptor]:
+        return [each for each in (self._file, *self._held.values()) if isinstance(each, Descriptor)]
+
+    @property
     def is_worth_loading_as_it_is(self) -> bool:
         """It is large, and the caller has asked for no change to its inputs or outputs."""
         is_large = self._first_status is not None and SMALL < self._first_status[0] <= _LARGEST_MODEL

@@ -25,7 +25,7 @@ async def load_whole(order: Order, setup: Setup, snapshot: Snapshot, sharing: Sh
     if is_function and order.digest is None:
         ownership.owner = Owner()  # so that it shares no worker, and no other model suffers for what it does
     step_set = sharing.place(step.device, order.options, ownership=ownership, on_trial=False)
-    step_set.streams = source.streams if is_function else ()
+    step_set.preparer.streams = source.streams if is_function else ()
     request = to_worker.Prepare(
         model=step_set.number,
         name=order.name,
@@ -34,15 +34,15 @@ async def load_whole(order: Order, setup: Setup, snapshot: Snapshot, sharing: Sh
         files={},
         contents=[file.content if isinstance(file.content, bytes) else file.stamp for file in snapshot.files],
         save=False,
-        whole=to_worker.Whole(format, source.options.shapes, len(step_set.streams)),
+        whole=to_worker.Whole(format, source.options.shapes, len(step_set.preparer.streams)),
         takes_turn=is_function or step_set.device.is_cpu,
     )
     with contextlib.ExitStack() as on_failure, naming(source.where):
         on_failure.callback(step_set.close)
         try:
             worker = await step_set.load_first(request, snapshot.files)
-            assert step_set.interface is not None
-            plan = whole.plan_for(step, step_set.interface, source.options, setup)
+            assert step_set.preparer.interface is not None
+            plan = whole.plan_for(step, step_set.preparer.interface, source.options, setup)
             prepared = sharing.prepared(
                 order.name,
                 plan,
@@ -54,7 +54,8 @@ async def load_whole(order: Order, setup: Setup, snapshot: Snapshot, sharing: Sh
                 begun=step_set,
             )
             step_set.keep(worker, msgspec.structs.replace(request, steps={0: plan.steps[0]}), snapshot.files)
-            await step_set.load_instances()
+            if plan.steps[0].keeps_state:
+                await step_set.load_instances()
         except DeviceFailedError as failure:
             raise PlanFailedError(failure, setup, None) from None
         except UnsupportedError as error:

@@ -18,7 +18,7 @@ from nnsched._errors import Error
 from nnsched._loop import Tasks, in_thread
 from nnsched._os.descriptors import Descriptor
 from nnsched._os.held import descriptors
-from nnsched._protocol import messages, to_worker
+from nnsched._protocol import to_worker
 from nnsched._supervision.discovery import Configured
 from nnsched._supervision.process import Errands, Process
 from nnsched._supervision.spawner import Spawner
@@ -110,7 +110,7 @@ class CacheWriter:
         """In a worker of its own, which takes the leftovers with it. That also tries whether the files load."""
 
         async def send(request: to_worker.Prepare, given: Sequence[Descriptor]) -> None:
-            await process.call(request, given).result(messages.Ok)
+            await process.call(request, given).result(to_worker.Prepared)
 
         config, name = device[0], device[0].name
         process = await self._spawner.spawn_worker(config, f"the worker of {name!r}", lambda _: None, self._errands)

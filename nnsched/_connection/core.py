@@ -20,11 +20,13 @@ from nnsched._compiling.trial import Trials
 from nnsched._compiling.writer import CacheWriter
 from nnsched._connection.models import OpenModels
 from nnsched._dispatch.dispatcher import Dispatcher
+from nnsched._dispatch.residency import Residency
 from nnsched._errors import ClosedError, Error, InvalidRequestError, describe, duplicate
 from nnsched._loop import Loop, Tasks, in_thread
 from nnsched._memory.allocator import Allocator
 from nnsched._observing.log import Log, report_fault
 from nnsched._observing.observer import Observer
+from nnsched._os import machine
 from nnsched._protocol.client import Settings
 from nnsched._supervision.device import DeviceWorkers
 from nnsched._supervision.discovery import find_devices
@@ -40,6 +42,7 @@ class Core:
     dispatcher: Dispatcher
     observer: Observer
     models: OpenModels
+    residency: Residency
 
     def __init__(self, settings: Settings, logger: Any) -> None:
         self.settings, self._logger = settings, logger
@@ -147,7 +150,16 @@ class Core:
             self.devices[config.name] = DeviceWorkers(
                 config, files, description, listener=dispatcher.jobs, loop=loop, spawner=spawner, tasks=tasks
             )
-        sharing = Sharing(self.devices.values(), self.gauge)
+        self.residency = residency = Residency(
+            self.gauge,
+            self.devices.values(),
+            limit=settings.model_memory,
+            unload_after=settings.unload_after,
+            cores=machine.usable_cores(),
+            is_writing=lambda: bool(self._writer and self._writer.unwritten),
+        )
+        tasks.start(residency.serve)
+        sharing = Sharing(self.devices.values(), residency)
         trials = Trials(dispatcher, self.allocator, loop)
         builder = Builder(
             writer=self._writer, helpers=self._helpers, sharing=sharing, trials=trials, observer=observer, tasks=tasks
@@ -155,7 +167,9 @@ class Core:
         compiler = Compiler(
             builder, cache=cache, sharing=sharing, observer=observer, are_devices_listed=settings.devices is not None
         )
-        self.models = OpenModels(compiler=compiler, dispatcher=dispatcher, observer=observer, tasks=tasks)
+        self.models = OpenModels(
+            compiler=compiler, dispatcher=dispatcher, observer=observer, tasks=tasks, residency=residency
+        )
 
     async def _keep_house(self) -> None:
         for tick in itertools.count(1):
@@ -163,6 +177,7 @@ class Core:
             self._tidy()
             if self.gauge.is_stale(self._children()):
                 await in_thread(self.gauge.measure, self._children())
+            self.residency.tidy()
             for allocator in {self.allocator, *self.programs} if tick % _SECONDS_BETWEEN_TRIMS == 0 else ():
                 if allocator.usage()["spare"]:
                     await in_thread(allocator.trim)

@@ -49,6 +49,9 @@ class Connection(Protocol):
 
     def close_model(self, model: int, reason: str) -> None: ...
 
+    def is_loaded(self, model: int) -> bool:
+        """From any thread."""
+
     def is_open(self, model: int) -> bool:
         """If not, its requests wait until it is. They can then neither have producers nor be any."""
 

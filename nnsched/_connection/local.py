@@ -87,7 +87,8 @@ class LocalConnection:
     ) -> ModelInfo:
         """With a `variant`, which stands for the placement, it may share a model with other programs."""
         core = self._core
-        devices, user = core.choose(options.devices), User(self._owner, self._listener.plan_changed)
+        devices = core.choose(options.devices)
+        user = User(self._owner, options.keep, self._listener.plan_changed, self._listener.load_changed)
         with core.until_closed():
             opened, number = await core.models.compile(
                 model, options, user=user, devices=devices, placement=placement, deadline=deadline, variant=variant
@@ -131,6 +132,10 @@ class LocalConnection:
             self._core.observer.remove_model(model)
             self._core.models.release(closing[0], model)
 
+    def is_loaded(self, model: int) -> bool:
+        entry = self._models.get(model)
+        return entry is not None and entry[0].loader.is_loaded
+
     def is_open(self, model: int) -> bool:
         return True
 
@@ -170,8 +175,12 @@ class LocalConnection:
 
     async def place_buffer(self, roles: Collection[Role], capacity: ValueInfo) -> Home | None:
         homes = set()
-        for model, is_output, name in roles:
-            prepared = self._models[model][0].model.plan
+        for opened, (_, is_output, name) in [(self._models[role[0]][0], role) for role in roles]:
+            opened.loader.has_had_buffer = True
+            if not all(each.device.is_cpu for each in opened.model.plan.step_sets.values()):
+                with self._core.until_closed():
+                    await self._core.residency.until_loaded(opened.ownership)
+            prepared = opened.model.plan
             homes.add(prepared.home_of_output(name) if is_output else prepared.home_of_input(name))
         if len(homes) > 1 or (home := homes.pop()) is None or capacity.shape is None:
             return None
@@ -206,7 +215,10 @@ class LocalConnection:
         core = self._core
         by_model = {caller.name: opened.model.resident_bytes() for opened, caller in self._models.values()}
         memory = self.allocator.usage() | {"resident": core.resident_bytes(), "models": by_model}
-        return core.observer.stats(self._observed, core.devices, time.monotonic()) | {"memory": memory}
+        memory |= {"workers": core.residency.in_use(), "model_memory": core.settings.model_memory}
+        now = time.monotonic()
+        loading = {caller.name: opened.loader.report(now) for opened, caller in self._models.values()}
+        return core.observer.stats(self._observed, core.devices, now) | {"memory": memory, "loading": loading}
 
     def users(self) -> dict[str, int]:
         """By name, how many times each of its models is open, in this program and others."""

@@ -12,7 +12,7 @@ from nnsched._dispatch.plan import PreparedPlan
 from nnsched._dispatch.pump import Pump
 from nnsched._dispatch.running import RunningJobs
 from nnsched._dispatch.stream import Stream
-from nnsched._errors import Error, internal_error
+from nnsched._errors import DeadlineMissedError, Error, duplicate, internal_error
 from nnsched._loop import Loop, Tasks
 from nnsched._observing.observer import Observer
 from nnsched._os import machine
@@ -77,6 +77,16 @@ class Dispatcher:
             values=request.inputs,
         )
         prepared.users += 1
+        if model is not None:
+            usage = model.usage
+            usage.requests, usage.priority = usage.requests + 1, request.priority
+            usage.unused.discard(caller.number)
+            execution.unloaded_before = usage.seconds_unloaded
+            if has_deadline:
+                usage.tightest = min(usage.tightest, request.deadline - request.submitted, request.after_fence)
+            if usage.unloaded_at is not None:
+                execution.unloaded_before = usage.unloaded_until(request.submitted)
+                model.want_loaded(insists=False)
         request.inputs, event = {}, events.Submitted(execution)
         if request.replaces is not None:
             event.replaces = self._executions.get(request.replaces)
@@ -114,6 +124,10 @@ class Dispatcher:
     def stop(self, number: int, error: Error) -> None:
         if execution := self._executions.get(number):
             self._tell(events.Stopped(execution, error))
+
+    def stop_all(self, model: Rescuer, error: Error) -> None:
+        for execution in [each for each in self._executions.values() if each.model is model]:
+            self._tell(events.Stopped(execution, duplicate(error)))
 
     def close(self, reason: str, caller: Caller | None = None) -> None:
         """End the executions of one caller, or all."""
@@ -203,8 +217,12 @@ class Dispatcher:
         execution = command.execution
         timing = execution.timing(command, now)
         self._observer.request_ended(execution.caller.number, execution.request, command.error, timing)
-        if execution.model and not command.error:
-            execution.model.note_success(execution)
+        if model := execution.model:
+            model.usage.last = now
+            if not command.error:
+                model.note_success(execution)
+            elif isinstance(command.error, DeadlineMissedError):  # the next is likely to be as much in a hurry
+                model.want_loaded(insists=True)
         self._finish(execution, command.error, timing)
 
     def _end_anyhow(self, command: events.EndExecution[Execution], error: Exception) -> None:

@@ -13,6 +13,7 @@ from nnsched._dispatch.device_memory import Resident
 from nnsched._dispatch.plan import PreparedPlan
 from nnsched._dispatch.steering import Steering
 from nnsched._dispatch.stream import Stream
+from nnsched._dispatch.usage import Usage
 from nnsched._errors import DeadlineMissedError, Error, OutputTooSmallError
 from nnsched._graph import Shape
 from nnsched._memory.allocator import Allocates, Allocator
@@ -48,6 +49,9 @@ class Caller:
 class Rescuer(Protocol):
     """The model that an execution belongs to."""
 
+    usage: Usage
+
+    def want_loaded(self, *, insists: bool) -> None: ...
     def note_success(self, execution: "Execution") -> None: ...
     def rescue(self, execution: "Execution", stranded: events.Stranded["Execution"]) -> None: ...
     def avoid(self, prepared: PreparedPlan, step: int, device: str, error: Error) -> None: ...
@@ -68,6 +72,7 @@ class Execution(ScheduledExecution, kw_only=True):
     failed_on: tuple[str, ...] = ()  # the device of each attempt that has failed
     takers: Sequence["Execution"] = ()  # they take its outputs, or may be sized by them
     stream: Stream | None = None
+    unloaded_before: float = 0.0  # for how long its model had not been loaded, in all, when it came
     awaits_download: bool = False  # the scheduler counts that as one more fence
     _has_left_queue: bool = False
     _results: dict[str, Content] = msgspec.field(default_factory=dict)
@@ -240,7 +245,13 @@ class Execution(ScheduledExecution, kw_only=True):
             timings = timings + [(step, StepTiming(device, start, now)) for step, device, start in end.cut_short]
         if len(timings) > 1:
             timings.sort(key=operator.itemgetter(0))
-        return Timing(now - self.request.submitted, end.fenced, tuple(map(_second, timings)))
+        timing = Timing(now - self.request.submitted, end.fenced, tuple(map(_second, timings)))
+        usage = self.model and self.model.usage
+        if not usage or (usage.unloaded_at is None and usage.seconds_unloaded == self.unloaded_before):
+            return timing
+        # The model may have been unloaded while the request did not need it: behind a fence, or as its job ended.
+        loading = min(usage.unloaded_until(now) - self.unloaded_before, timing.queued)
+        return msgspec.structs.replace(timing, loading=loading)
 
     def leave_stream(self, *, succeeded: bool) -> int | None:
         """The execution whose turn that makes it."""

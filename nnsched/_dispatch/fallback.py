@@ -70,16 +70,17 @@ class Fallbacks:
         """The same plan, compiled anew. The others may be damaged too, so they go."""
         assert self._build is not None
         fresh = await self._build(damaged.plan, damaged.bars)
-        self._retire_all()
+        self.retire_all()
         return fresh.prepared
 
     def close(self) -> None:
-        self._retire_all()
+        self.retire_all()
         self._build = None  # it holds the model's files
 
-    def _retire_all(self) -> None:
-        while self._made:
-            self._made.popitem()[1].prepared.retire()
+    def retire_all(self, *, but: PreparedPlan | None = None) -> None:
+        for bars, each in list(self._made.items()):
+            if each.prepared is not but:
+                self._made.pop(bars).prepared.retire()
 
     def _has_failed_lately(self, bars: Bars) -> bool:
         since = time.monotonic() - _SECONDS_BEFORE_PLANNING_AGAIN

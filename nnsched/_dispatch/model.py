@@ -6,6 +6,7 @@ execution fails there too, which shows that it was to blame. Later the model tri
 
 import dataclasses
 import functools
+import time
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Literal
 
@@ -17,6 +18,8 @@ from nnsched._dispatch.fallback import Fallback, Fallbacks
 from nnsched._dispatch.plan import PreparedPlan
 from nnsched._dispatch.probation import Probation, Reconsider
 from nnsched._dispatch.replicas import Replicas, Spread
+from nnsched._dispatch.residency import Residency
+from nnsched._dispatch.usage import Usage
 from nnsched._errors import DeviceLostError, Error, ExecutionError
 from nnsched._loop import Tasks
 from nnsched._observing.log import report_fault
@@ -45,12 +48,14 @@ class OpenModel:
         dispatcher: Dispatcher,
         observer: Observer,
         tasks: Tasks,
+        residency: Residency,
         on_change: Callable[[PlanReport], None],
     ) -> None:
         self.name, self.plan, self._report = usual.name, usual, report
         self._usual, self._usual_report = usual, report
         self._ownership, self._fallbacks, self._on_change = ownership, fallbacks, on_change
         self._dispatcher, self._observer, self._tasks = dispatcher, observer, tasks
+        self.usage, self._residency = Usage(now=time.monotonic()), residency
         self._scopes: set[anyio.CancelScope] = set()
         self._seconds_away = _FIRST_SECONDS_AWAY
         self._is_closed = False
@@ -75,6 +80,8 @@ class OpenModel:
 
     def spread(self, execution: Execution, command: events.NeedReplica[Execution]) -> None:
         replicas = self.replicas
+        if self.usage.unloaded_at is not None or not self._residency.has_spare(0):  # it waits for memory, not a device
+            return
         if execution.prepared is self.plan and (devices := replicas.choose(command)):
             samples, replicas.is_adding = replicas.evidence(devices, execution), True
 
@@ -85,11 +92,20 @@ class OpenModel:
                 finally:
                     self._ownership.can_wait = True
 
-            self._start(add)
+            self.start(add)
+
+    def want_loaded(self, *, insists: bool) -> None:
+        self._residency.want(self._ownership, insists=insists)
+
+    def drop_spare_plans(self) -> None:
+        """As it is unloaded: those that it has only because of its load, or of a failure that is past."""
+        self._fallbacks.retire_all(but=self.plan)
+        for replicas in self._replicas.values():
+            replicas.drop_spare()
 
     def note_success(self, execution: Execution) -> None:
         if self._probation and (inputs := self._probation.pick(execution)) is not None:
-            self._start(functools.partial(self._check_on, self._probation, inputs))
+            self.start(functools.partial(self._check_on, self._probation, inputs))
 
     async def _check_on(self, probation: Probation, inputs: Mapping[str, Any]) -> None:
         try:
@@ -119,13 +135,13 @@ class OpenModel:
         self._replicas = {prepared: its for prepared, its in self._replicas.items() if not prepared.is_retired}
         for replicas in list(self._replicas.values()):
             replicas.tidy()
-        if self.replicas.is_short and not self.replicas.is_adding:
-            self._start(functools.partial(self.replicas.fill, []))
+        if self.replicas.is_short and self.usage.unloaded_at is None and not self.replicas.is_adding:
+            self.start(functools.partial(self.replicas.fill, []))
 
     def resident_bytes(self) -> int:
-        return sum(prepared.resident_bytes() for prepared in self._all_plans())
+        return sum(prepared.resident_bytes() for prepared in self.all_plans())
 
-    def _all_plans(self) -> list[PreparedPlan]:
+    def all_plans(self) -> list[PreparedPlan]:
         return [self._usual, *self._fallbacks.plans]
 
     def close(self) -> None:
@@ -135,6 +151,8 @@ class OpenModel:
             scope.cancel()
         self._fallbacks.close()
         self._usual.retire()
+        self._replicas = {}  # they refer to this, which would then keep its files until a collection
+        self._residency.remove(self._ownership)
 
     def rescue(self, execution: Execution, stranded: events.Stranded[Execution]) -> None:
         rescue = self._rescue
@@ -142,7 +160,7 @@ class OpenModel:
             rescue = self._ask_at_home
         if execution.prepared.is_damaged:
             rescue = self._compile_again
-        self._start(lambda: self._dispatcher.guarded(execution, lambda: rescue(execution, stranded)))
+        self.start(lambda: self._dispatcher.guarded(execution, lambda: rescue(execution, stranded)))
 
     def avoid(self, prepared: PreparedPlan, step: int, device: str, error: Error) -> None:
         """A step has hung there, or a replica has failed it. The next execution should not go the same way."""
@@ -155,9 +173,9 @@ class OpenModel:
             elif fallback := await self._fallbacks.avoiding(prepared, [step], self.plan):
                 self._adopt(fallback, device, error)
 
-        self._start(move)
+        self.start(move)
 
-    def _start(self, work: Callable[[], Awaitable[None]]) -> None:
+    def start(self, work: Callable[[], Awaitable[None]]) -> None:
         async def run() -> None:
             with anyio.CancelScope() as scope:
                 self._scopes.add(scope)
@@ -242,7 +260,7 @@ class OpenModel:
         if new.is_retired or self._is_closed or not old.bars < new.bars:
             return
         if old is self._usual:
-            self._start(self._return_later)
+            self.start(self._return_later)
         failures = (*self._report.failures, str(error), *fallback.report.failures)
         self._serve_with(new, dataclasses.replace(fallback.report, failures=failures))
         self._observer.fell_back(self._ownership.programs, new.name, device=device, to=new.devices, reason=str(error))
@@ -251,7 +269,7 @@ class OpenModel:
             self._observer.log.flush()
             self._dispatcher.evacuate(old, new)
 
-        self._start(evacuate)
+        self.start(evacuate)
 
     def _log(self, level: Literal["info", "warning"], event: str, /, **fields: object) -> None:
         self._observer.write(self._ownership.programs, level, event, **fields)

@@ -8,17 +8,17 @@ update behind.
 import math
 
 from nnsched._dispatch.job import Job
-from nnsched._supervision.step_set import StepSet
+from nnsched._supervision.preparer import Preparer
 
 _LATE = 2  # times its usual length
 _MOST_DOUBLINGS = 9
 
 
 class Overrun:
-    def __init__(self, job: Job, step_set: StepSet) -> None:
-        self._step_set = step_set
+    def __init__(self, job: Job, preparer: Preparer) -> None:
+        self._preparer = preparer
         # A first run may be far longer than the rest. Were it always stopped, it would be the first for ever.
-        self._patience = 1 if job.host.has_worked else 2 ** min(step_set.fruitless_stops, _MOST_DOUBLINGS)
+        self._patience = 1 if job.host.has_worked else 2 ** min(preparer.fruitless_stops, _MOST_DOUBLINGS)
         usual = max(job.estimate.safe, job.flow.route.plan.latest.get(job.step, 0.0))
         self._is_late_until = max(_LATE * usual, self._patience)
         self._killed_at = math.inf
@@ -30,8 +30,8 @@ class Overrun:
         seconds = job.elapsed(now)
         if seconds >= self._is_late_until and self._killed_at == math.inf:
             # To wait for as long as a load takes costs at most twice the better choice, whichever that would have been.
-            self._killed_at = seconds + self._patience * self._step_set.seconds_to_load
-            self._step_set.fruitless_stops += not job.host.has_worked
+            self._killed_at = seconds + self._patience * self._preparer.latest_seconds
+            self._preparer.fruitless_stops += not job.host.has_worked
             job.host.abort(job.number, is_displaced=False)
             return True
         return seconds < self._killed_at

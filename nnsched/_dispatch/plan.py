@@ -55,7 +55,9 @@ class PreparedPlan:
         homes = set()
         for needs in map(self.scheduled.steps.__getitem__, steps):
             first = needs.first
-            homes.add(None if not first or first.home is None or needs.max_rows > 1 else (first.device, first.home))
+            has_own_memory = first is not None and first.home is not None and needs.max_rows == 1
+            lane = self.step_sets[first.device].first.home if first and has_own_memory else None
+            homes.add((first.device, lane.number) if first and lane else None)
         return homes.pop() if len(homes) == 1 else None
 
     def acquire(self) -> None:

@@ -120,6 +120,11 @@ class Replicas:
             self._dispatcher.replica_changed(self.prepared, device, None)
             self._set_back(device, reason)
 
+    def drop_spare(self) -> None:
+        for device in list(self._made) if self._spread.replicas is None else ():
+            self.drop(device, "the model was unloaded")
+            del self._setbacks[device]
+
     def tidy(self) -> None:
         """To be called once a second."""
         for device, replica in list(self._made.items()):

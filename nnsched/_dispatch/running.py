@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import time
 import weakref
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Container, Iterator
 
 from nnsched._dispatch.execution import Execution
 from nnsched._dispatch.job import Job
@@ -16,8 +16,8 @@ from nnsched._protocol import to_worker
 from nnsched._scheduling import events
 from nnsched._supervision.ownership import Owner
 from nnsched._supervision.process import Process
-from nnsched._supervision.step_set import StepSet
 from nnsched._supervision.worker import Worker
+from nnsched._supervision.worker_group import WorkerGroup
 
 _Signal = events.Pause | events.Resume
 _OfAJob = events.StartJob[Job] | events.AbortJob[Job] | events.RecallJob[Job] | events.KillWorker[Job]
@@ -32,7 +32,7 @@ class RunningJobs:
         self._overruns: dict[Job, Overrun] = {}
         self._workers: dict[int, Worker] = {}
         self._processes: weakref.WeakValueDictionary[int, Process] = weakref.WeakValueDictionary()
-        self._step_sets: weakref.WeakValueDictionary[int, StepSet] = weakref.WeakValueDictionary()
+        self._groups: weakref.WeakValueDictionary[int, WorkerGroup] = weakref.WeakValueDictionary()
         self._errands = itertools.count()
         pump.on(events.StartJob, self._start, self._fail_to_start)
         pump.on(events.Pause, self._set_paused, self._kill_for_fault)
@@ -56,8 +56,8 @@ class RunningJobs:
     def worker_ready(self, worker: Worker) -> None:
         self._workers[worker.process.id], self._processes[worker.process.id] = worker, worker.process
 
-    def workers_changed(self, step_set: StepSet, change: events.WorkersChanged) -> None:
-        self._step_sets[step_set.number] = step_set
+    def workers_changed(self, group: WorkerGroup, change: events.WorkersChanged) -> None:
+        self._groups[group.number] = group
         self._tell(change)
 
     def worker_lost(self, worker: Worker, programs: Collection[Owner], *, expected: bool) -> None:
@@ -97,6 +97,9 @@ class RunningJobs:
             job.host.drop_outputs()
         self._forget(job, reply.end)  # first, so that its spare memory is free before the next job looks for some
         self._tell(events.JobEnded(job, error, reply.start, reply.end))
+
+    def has_jobs(self, groups: Container[int]) -> bool:
+        return any(job.variant.holders.step_set in groups for job in self._jobs.values())
 
     def read_waiting_answers(self) -> None:
         for job in list(self._jobs.values()):
@@ -165,9 +168,9 @@ class RunningJobs:
         if job.build:
             job.host.has_worked_since_last_look()
             return
-        step_set = self._step_sets.get(job.variant.holders.step_set)
-        if step_set and step_set.seconds_to_load and not command.is_displaced:
-            self._overruns[job] = Overrun(job, step_set)
+        group = self._groups.get(job.variant.holders.step_set)
+        if group and group.steps.preparer.interface and not command.is_displaced:
+            self._overruns[job] = Overrun(job, group.steps.preparer)
             return
         job.host.abort(job.number, is_displaced=command.is_displaced)
         if command.is_displaced:
@@ -190,5 +193,5 @@ class RunningJobs:
                     model.avoid(job.prepared, job.step, worker.device, hung)
 
     def _add_workers(self, command: events.NeedWorker, now: float) -> None:
-        if step_set := self._step_sets.get(command.step_set):
-            step_set.add_workers(command.count, command.priority, can_wait=command.can_wait)
+        if group := self._groups.get(command.step_set):
+            group.add_workers(command.count, command.priority, can_wait=command.can_wait)

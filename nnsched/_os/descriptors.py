@@ -38,12 +38,24 @@ class Descriptor:
     """Closed with its last reference, which may be a message that has yet to be sent."""
 
     def __init__(self, fd: int) -> None:
+        self.take(fd)
+
+    def take(self, fd: int) -> None:
+        """As its first, or after `close`."""
         self._fd = fd
         self._closing = weakref.finalize(self, _close, fd)
         self._closing.atexit = False
 
+    def close(self) -> None:
+        self._closing()
+        self._fd = -1
+
     def fileno(self) -> int:
         return self._fd
+
+    @property
+    def size(self) -> int:
+        return os.fstat(self._fd).st_size
 
     def detach(self) -> int:
         """Whoever calls this is to close it."""

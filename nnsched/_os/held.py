@@ -28,11 +28,12 @@ class HeldFile:
 
     @property
     def size(self) -> int:
-        return len(self.content) if isinstance(self.content, bytes) else os.fstat(self.content.fileno()).st_size
+        return len(self.content) if isinstance(self.content, bytes) else self.content.size
 
     @property
     def is_damaged(self) -> bool:
-        return isinstance(self.content, Descriptor) and self.stamp not in (None, stamp(self.content.fileno()))
+        is_open = isinstance(self.content, Descriptor) and (fd := self.content.fileno()) >= 0  # or on its shelf
+        return is_open and self.stamp not in (None, stamp(fd))
 
 
 def descriptors(held: Iterable[HeldFile]) -> list[Descriptor]:

@@ -13,7 +13,7 @@ import msgspec
 from nnsched._errors import Error
 from nnsched._graph import Header, LoadOptions, Operation, Shape, ValueInfo
 from nnsched._memory.values import Inline, Value
-from nnsched._options import Level
+from nnsched._options import Keep, Level
 from nnsched._os.descriptors import Descriptor, HasDescriptor
 from nnsched._planning.padding import Filler
 from nnsched._planning.report import PlanReport
@@ -39,6 +39,8 @@ class Settings:
     cache_limit: int
     memory_limit: int
     min_share: float
+    model_memory: int
+    unload_after: float
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +61,7 @@ class DeviceInfo:
     hardware: str | None = None
     exclusive: bool = False
     tolerance: float | None = None
+    memory: int | None = None
 
 
 def companion_location(suffix: str) -> str:
@@ -114,6 +117,7 @@ class CompileOptions:
     samples: list[Mapping[str, Any]]
     token: bytes | None
     may_run_code: bool = True
+    keep: Keep = Keep.WHILE_USED
 
 
 # Gets a model's operations and the names of the allowed devices. Gives a device for some of the operations' indices.
@@ -205,6 +209,7 @@ class Listener(Protocol):
     """What a connection tells the public objects of all else."""
 
     def plan_changed(self, model: int, plan: PlanReport) -> None: ...
+    def load_changed(self, model: int, is_loaded: bool) -> None: ...
 
     def connection_closed(self, error: Error) -> None:
         """Nothing more will be heard. Whatever has not ended is to end with this."""

@@ -6,7 +6,7 @@ import msgspec
 
 from nnsched import _errors
 from nnsched._graph import LoadOptions, Operation, Shape
-from nnsched._options import Priority
+from nnsched._options import Keep, Priority
 from nnsched._planning.padding import Filler
 from nnsched._planning.report import PlanReport
 from nnsched._protocol.client import DeviceInfo, Home, ModelInfo, Role, Target
@@ -132,6 +132,7 @@ class Compile(Message, frozen=True):
     deadline: float
     pins: dict[int, str] | None  # None if there is a placement that has yet to be asked
     streams: int = 0
+    keep: Keep = Keep.WHILE_USED
 
 
 class PlaceBuffer(Message, frozen=True):
@@ -252,6 +253,13 @@ class PlanChanged(Message, frozen=True):
     plan: PlanReport
 
 
+class LoadChanged(Message, frozen=True):
+    """It may come before the `Compiled` of its model."""
+
+    model: int
+    is_loaded: bool
+
+
 class Logged(Message, frozen=True):
     level: Literal["info", "warning"]
     event: str
@@ -282,4 +290,4 @@ class Question(Message, frozen=True):
 FromProgram = (
     Hello | Submit | OpenStream | Settle | Signal | Stop | Unsent | CloseModel | Call | Abandon | Trace | Goodbye
 )
-FromServer = Welcome | Started | Succeeded | Failed | Reply | PlanChanged | Logged | Traced | Farewell
+FromServer = Welcome | Started | Succeeded | Failed | Reply | PlanChanged | LoadChanged | Logged | Traced | Farewell

@@ -27,8 +27,11 @@ class Whole(msgspec.Struct, frozen=True):
     streams: int
 
 
-class Loaded(Message, frozen=True):
-    interface: Interface
+class Prepared(Message, frozen=True):
+    """`memory` is the bytes that the steps hold on their device, if it tells. A whole model has an `interface`."""
+
+    memory: int | None = None
+    interface: Interface | None = None
 
 
 class Prepare(Message, frozen=True):
@@ -40,7 +43,7 @@ class Prepare(Message, frozen=True):
 
     If it `is_source`, the one file is the caller's own, and unchecked. The engine loads that for the next `Prepare`.
 
-    If it is of a `whole` model, it has one step, whose inputs and outputs may not be known yet. The answer is `Loaded`.
+    If it is of a `whole` model, it has one step, whose inputs and outputs may not be known yet.
     """
 
     model: int
@@ -186,6 +189,6 @@ class RunFailed(Message, frozen=True):
 
 
 Request = DeviceConfig | Prepare | Release | Abort | Upload | Download | Drop | Consult
-Reply = Ok | Failure | Found | Described | Loaded | Answer
+Reply = Ok | Failure | Found | Described | Prepared | Answer
 JobRequest = Map | Unmap | Trim | TakeTurn | Run | Store
 JobReply = Ran | RunFailed

@@ -41,7 +41,9 @@ class Judge:
             if offer.needed > needed:
                 needed, worst = offer.needed, offer
         alone = admission.time_alone(execution) if needed > left or not offers else 0.0
-        needed = max(needed, alone)
+        needed, plan = max(needed, alone), execution.route.plan
+        if plan.load_takes and is_free:
+            needed = max(needed, plan.load_takes - max(0.0, now - plan.load_began) + admission.time_alone(execution))
         for offer in offers if alone <= left else ():
             admission.note_demand(execution, offer, now)
         is_refused = needed > left and admission.turns_away(execution, now)

@@ -26,6 +26,8 @@ class Lookahead:
         (leader,) = claim.account.jobs
         if leader.flow is not flow or leader.state is not RUNNING or not _is_plain(leader):
             return
+        if leader.worker not in leader.variant.holders.workers:  # it is to go once it has no job
+            return
         wanted = claim.widths[widths.wanted(claim, head, now)] if len(claim.widths) > 1 else leader.variant
         if wanted is not leader.variant and wanted.holders.workers:
             return

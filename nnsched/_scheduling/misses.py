@@ -20,7 +20,8 @@ def too_slow(execution: ScheduledExecution, needed: float, left: float, behind: 
     if alone > execution.allowance():
         why = f"it takes at least {alone * 1000:.1f} ms, and was allowed {execution.allowance() * 1000:.1f}"
         return _refusal(execution, why, behind, transient=False)
-    why = f"it would take about {needed * 1000:.1f} ms more, and had {left * 1000:.1f} left"
+    loading = ", as the model has to be loaded" if execution.route.plan.load_takes else ""
+    why = f"it would take about {needed * 1000:.1f} ms more{loading}, and had {left * 1000:.1f} left"
     return _refusal(execution, why, behind, transient=True)
 
 

@@ -1,6 +1,8 @@
 """A plan as the scheduler sees it: its steps, and the ways in which each can be run."""
 
 import dataclasses
+import math
+import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -9,6 +11,7 @@ from nnsched._scheduling.budget import Budget
 
 if TYPE_CHECKING:
     from nnsched._scheduling.flows import Claim
+    from nnsched._scheduling.state import Route
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -98,6 +101,9 @@ class ScheduledPlan:
     ) -> None:
         self.steps, self.leans_narrow, self.padded = steps, leans_narrow, padded
         self.may_spread = self.is_retired = False
+        self.routes: weakref.WeakSet[Route] = weakref.WeakSet()
+        # While its model is not loaded: the least that a load has been measured to take, and when this one began.
+        self.load_takes, self.load_began = 0.0, math.inf
         self.waits = [needs.waits for needs in steps]
         self.entries = [step for step, needs in enumerate(steps) if not needs.waits and not needs.nested]
         self.owners = {inner: step for step, needs in enumerate(steps) for body in needs.bodies for inner in body}

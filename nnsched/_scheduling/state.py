@@ -48,6 +48,7 @@ class Route:
     def __init__(self, tenant: Tenant, plan: ScheduledPlan) -> None:
         self.tenant, self.plan, self.estimates = tenant, plan, Estimates(plan)
         self.flows: dict[Hashable, Flow] = {}
+        plan.routes.add(self)
         # For `back_pressure`: the executions that have started, in order, and the claims that wait for one to end.
         self.under_way: list[tuple[Urgency, int]] = []
         self.held_back: dict[Claim, None] = {}

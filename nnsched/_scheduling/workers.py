@@ -76,7 +76,7 @@ class Workers:
         """
         urgency, budget, workers = head.execution.urgency, claim.budgets[0], _usable(claim, variant)
         if not workers or claim.account.precedence == STARVED:
-            if variant.holders.can_grow or (variant is claim.flow.needs.first and not workers):
+            if variant.holders.can_grow or (variant is claim.flow.needs.first and _lacks_workers(claim)):
                 self._grow(claim, variant, head.times[variant].typical, room=room, is_due=True)
             workers = tuple(itertools.chain.from_iterable(_usable(claim, each) for each in claim.widths))
         jobs = list(filter(None, map(self.jobs.get, workers)))
@@ -113,6 +113,11 @@ class Workers:
             holders.is_asked, level = True, claim.account.level
             can_wait = can_wait or not level.is_urgent
             self._commands.append(events.NeedWorker(holders.step_set, Priority(level.priority), can_wait, count))
+
+
+def _lacks_workers(claim: Claim) -> bool:
+    """At any width. After a reload, the first need not be the one that has any."""
+    return not any([_usable(claim, each) for each in claim.widths])
 
 
 def _usable(claim: Claim, variant: Variant) -> tuple[int, ...]:

@@ -152,6 +152,7 @@ class ProgramCalls:
             replicas=message.replicas,
             samples=samples,
             token=message.token,
+            keep=message.keep,
             may_run_code=self._limits.may_run_code,
         )
         variant = "unasked" if message.pins is None else sorted(message.pins.items())

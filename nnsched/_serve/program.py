@@ -79,6 +79,9 @@ class Program:
             self._reason = self.executions.refusal = reason
             self._parting.set()
 
+    def load_changed(self, model: int, is_loaded: bool) -> None:
+        self._link.send(to_server.LoadChanged(model, is_loaded))
+
     def plan_changed(self, model: int, plan: PlanReport) -> None:
         self._link.send(to_server.PlanChanged(model, plan))
 

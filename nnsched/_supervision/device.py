@@ -60,6 +60,8 @@ class Tenant(Protocol):
     def failure(self) -> Error | None: ...
     @property
     def is_damaged(self) -> bool: ...
+    @property
+    def is_restarting(self) -> bool: ...
     def tidy(self) -> None: ...
 
 
@@ -83,6 +85,8 @@ class DeviceWorkers:
         # A GPU takes its processes in turns, which serves urgent work far better than its streams' priorities do.
         # Other hardware may serve only one process, and stopping that would not stop its work.
         self.is_pausable = description.type in ("cpu", "gpu") and not description.exclusive
+        # What its own memory goes by, if it has said how much that is.
+        self.card = (description.hardware or config.name) if description.memory else None
         self.is_asked_in_a_worker = description.type == "gpu" or description.exclusive
         self._has_one_worker = description.exclusive and not self.is_cpu
         self._ending: Process | None = None  # the last that had an exclusive device open
@@ -107,7 +111,7 @@ class DeviceWorkers:
         return self.failure
 
     def info(self, program: Owner) -> DeviceInfo:
-        is_restarting = not all(each.workers for each in list(self._tenants) if program in each.ownership.programs)
+        is_restarting = any(each.is_restarting for each in list(self._tenants) if program in each.ownership.programs)
         # To a program that picks a model for each format, an .ort file is one more ONNX model.
         formats = tuple(getattr(each, "name", each) for each in self.description.formats if each != "ort")
         description = msgspec.structs.replace(self.description, formats=formats)
@@ -253,6 +257,8 @@ class DeviceWorkers:
         """To be called once a second. It ends the workers that are no longer needed."""
         for tenant in list(self._tenants):
             tenant.tidy()
+        if self._tenants:  # or an unloaded model would have to wait for its engine to be imported
+            self.spawner.keep_parent(self.config)
         for worker in self.workers:
             worker.tidy()
         before, self._seconds_unused = self._seconds_unused, {}

@@ -31,6 +31,11 @@ class MemoryGauge:
         changes = (abs(linux.resident_bytes(pid) - resident) for pid, (_, resident) in self._measured.items())
         return pids != self._measured.keys() or any(change > _NOTABLE_CHANGE for change in changes)
 
+    def measure_anew(self, pids: Iterable[int]) -> None:
+        """Only these. It blocks."""
+        found = {pid: linux.memory_use(pid) for pid in pids}
+        self._measured = self._measured | found
+
     def measure(self, children: Iterable[int]) -> None:
         """It blocks."""
         self._measured = {pid: linux.memory_use(pid) for pid in (os.getpid(), *children)}

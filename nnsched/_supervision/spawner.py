@@ -92,6 +92,10 @@ class Spawner:
         except DeviceLostError:  # the parent may have been killed for reasons of its own
             return await self._fork(await source.get(), kind, title, on_job_message)
 
+    def keep_parent(self, device: DeviceConfig) -> None:
+        """For a while longer, though it may have no children."""
+        self._seconds_unused.pop((device.driver, device.code), None)
+
     def tidy(self) -> None:
         """To be called once a second."""
         self._parent_of = {each: parent for each, parent in self._parent_of.items() if not each.gone.is_set()}

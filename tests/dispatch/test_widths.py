@@ -9,7 +9,7 @@ import pytest
 
 import nnsched
 from nnsched._os import machine
-from nnsched._supervision.step_set import StepSet
+from nnsched._supervision.worker_group import WorkerGroup
 from tests.graphs import assert_matches, parse, plain_run
 
 WEIGHTS = np.random.default_rng(0).standard_normal((384, 384), np.float32) / 20
@@ -69,15 +69,15 @@ async def test_requests_survive_the_loss_of_all_narrow_workers(crowded):
     assert crowded.model.plan.failures == ()
 
 
-async def test_with_no_memory_for_more_workers_the_queue_is_served_wide(crowded, monkeypatch):
-    monkeypatch.setattr(machine, "usable_memory", lambda: 0)
+async def test_with_no_memory_for_more_workers_the_queue_is_served_wide(crowded):
+    crowded.runtime._client.connection._core.residency.limits[None] = 0
     before = crowded.pids
     assert [await crowded.burst() for _ in range(5)] == [False] * 5
     assert crowded.pids == before
 
 
 async def test_a_model_that_closes_while_a_narrow_worker_loads_leaves_none(crowded, monkeypatch):
-    loading, add_workers = asyncio.Event(), StepSet.add_workers
+    loading, add_workers = asyncio.Event(), WorkerGroup.add_workers
 
     def announce(*arguments, **options):
         add_workers(*arguments, **options)
@@ -87,7 +87,7 @@ async def test_a_model_that_closes_while_a_narrow_worker_loads_leaves_none(crowd
         while True:
             await crowded.burst()
 
-    monkeypatch.setattr(StepSet, "add_workers", announce)
+    monkeypatch.setattr(WorkerGroup, "add_workers", announce)
     busy = asyncio.create_task(keep_busy())
     await loading.wait()
     await crowded.model.aclose()

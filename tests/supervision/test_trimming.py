@@ -13,6 +13,6 @@ def test_a_worker_with_deadlines_keeps_its_pages_for_longer(deadline, due):
     worker.run(to_worker.Run(0, 0, 0, deadline, [], []), [])
     trimmed = []
     for process.seconds_idle in range(100):
-        worker.trim_if_idle()
+        worker.tidy()
         trimmed.append(process.tell_between_jobs.call_count)
     assert trimmed == [0] * due + [1] * (100 - due)

@@ -213,6 +213,10 @@ class Submitter:
         for record in self._client.executions_of(self.info.number):  # so that those who wait for a place hear of it
             record.started()
 
+    @property
+    def is_loaded(self) -> bool:
+        return self._client.connection.is_loaded(self.info.number)
+
     def plan_changed(self, plan: PlanReport) -> None:
         self.plan = plan
 

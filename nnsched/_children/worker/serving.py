@@ -128,23 +128,22 @@ class WorkerLoop:
 
     def _prepare(self, request: to_worker.Prepare, descriptors: list[int]) -> to_worker.Reply:
         steps = preparing.prepare(self._driver, request, descriptors)
+        sizes: list[int | None] = []
+        interface = None
         for number in request.steps:
             if (model := self._models.get(request.model)) is None:  # the compile was given up
-                break
+                return messages.Failure(DeviceLostError.__name__, "nothing needs these steps any more")
             try:
                 if (step := next(steps)) is not None:
-                    model[number] = step
-                    if step.interface:
-                        return to_worker.Loaded(step.interface)
+                    model[number], interface = step, step.interface
+                    sizes.append(step.memory())
             except Exception as error:
                 if request.whole and not isinstance(error, DeviceLostError | MemoryError):
                     return messages.Failure.of(error, InvalidModelError, f"device {self._name!r} cannot load it: ")
                 text = f"device {self._name!r} cannot prepare step {number} of {request.name}: {describe(error)}"
                 kind = ResourceExhaustedError if isinstance(error, MemoryError) else DeviceLostError
                 return messages.Failure(kind.__name__, text, number)
-        return (
-            messages.Failure(DeviceLostError.__name__, "the compile was given up") if request.whole else messages.Ok()
-        )
+        return to_worker.Prepared(None if None in sizes else sum(filter(None, sizes)), interface)
 
     def _abort(self, request: to_worker.Abort) -> None:
         # Again and again, because the first call may come just before the engine starts.

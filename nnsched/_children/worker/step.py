@@ -130,6 +130,10 @@ class AdaptedStep:
             if self._prepared is not None and not self.is_spoilt and _has_own(self._prepared, "trim"):
                 self._prepared.trim()
 
+    def memory(self) -> int | None:
+        prepared = self._prepared
+        return contract.memory(prepared.memory()) if prepared and _has_own(prepared, "memory") else None
+
     def timing(self, elapsed: float) -> float | None:
         assert self._prepared is not None
         return contract.timing(self._prepared.timing(), elapsed)

@@ -112,6 +112,9 @@ class RemoteConnection:
         elif self.joining.server:
             self.joining.server.link.send(to_server.CloseModel(theirs, reason))
 
+    def is_loaded(self, model: int) -> bool:
+        return self._models.is_loaded(model)
+
     def is_open(self, model: int) -> bool:
         return model in self._models.on_server
 
@@ -258,6 +261,8 @@ class RemoteConnection:
             case to_server.PlanChanged():
                 if (model := self._models.known_to_server_as(news.model)) is not None:
                     self._listener.plan_changed(model, news.plan)
+            case to_server.LoadChanged():
+                self._models.load_changed(news)
             case to_server.Logged():
                 self._log.write(news.level, news.event, **news.fields)
             case to_server.Traced():

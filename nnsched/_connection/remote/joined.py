@@ -23,7 +23,7 @@ from nnsched._protocol.link import Link
 
 _SECONDS_TO_CONNECT = 30  # a server listens while it starts
 
-News = to_server.PlanChanged | to_server.Logged | to_server.Traced
+News = to_server.PlanChanged | to_server.LoadChanged | to_server.Logged | to_server.Traced
 
 
 class ServerListener(Protocol):

@@ -43,6 +43,7 @@ class RemoteModels:
 
     def __init__(self, listener: ModelListener, *, keeps_files: bool) -> None:
         self.on_server: dict[int, int] = {}
+        self._unloaded: set[int] = set()  # by the server's numbers
         self._listener, self._keeps_files = listener, keeps_files
         self._models: dict[int, _Model] = {}
         self._numbers, self._turns = itertools.count(), anyio.Semaphore(_REOPENED_AT_ONCE)
@@ -55,6 +56,13 @@ class RemoteModels:
 
     def known_to_server_as(self, theirs: int) -> int | None:
         return next((number for number, each in self.on_server.items() if each == theirs), None)
+
+    def is_loaded(self, number: int) -> bool:
+        theirs = self.on_server.get(number)
+        return theirs is not None and theirs not in self._unloaded
+
+    def load_changed(self, news: to_server.LoadChanged) -> None:
+        (self._unloaded.discard if news.is_loaded else self._unloaded.add)(news.model)
 
     async def compile(
         self,
@@ -81,6 +89,7 @@ class RemoteModels:
                 token=options.token,
                 deadline=deadline,
                 pins=pins,
+                keep=options.keep,
                 streams=len(files.streams),
             )
             match await server.call(request, await in_thread(files.descriptors)):
@@ -121,6 +130,7 @@ class RemoteModels:
     def close(self, number: int) -> int | None:
         """Gives the server's number for it, if it is open there."""
         self._models.pop(number, None)
+        self._unloaded.discard(self.on_server.get(number, -1))
         return self.on_server.pop(number, None)
 
     def close_all(self) -> None:
@@ -129,6 +139,7 @@ class RemoteModels:
 
     def server_lost(self) -> None:
         self.on_server.clear()
+        self._unloaded.clear()
         for model in self._models.values():
             model.failure, model.backoff = None, RestartBackoff()
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from nnsched._dispatch.usage import Usage
 from nnsched._memory.allocator import Allocator
 from nnsched._observing.log import Log
 from nnsched._observing.observer import ObservedProgram, Observer
@@ -14,7 +15,10 @@ def completed_stats(stats: Mapping[str, Any], inputs: Allocator, models: Iterabl
     blank, own = _blank_stats(missing), inputs.usage()
     memory = stats["memory"] | {key: stats["memory"][key] + own[key] for key in ("in_use", "spare", "peak")}
     memory["models"] = memory["models"] | dict.fromkeys(missing, 0)
-    return {**stats, "memory": memory} | {key: stats[key] | blank[key] for key in ("models", "time")}
+    loading = stats.get("loading", {}) | {name: Usage(now=0.0).report(0.0, is_loaded=False) for name in missing}
+    return {**stats, "memory": memory, "loading": loading} | {
+        key: stats[key] | blank[key] for key in ("models", "time")
+    }
 
 
 def _blank_stats(names: Iterable[str]) -> dict[str, Any]:
