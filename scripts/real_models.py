@@ -44,6 +44,21 @@ def minilm_int8() -> Path:
     return _from_hub(_MINILM, "onnx/model_quantized.onnx")
 
 
+def tuned_minilms(count: int) -> list[Path]:
+    """Each has all its weights changed a little, as by fine-tuning, so no two share a page or an answer."""
+
+    def tune(seed: int, path: Path) -> None:
+        model, numbers = onnx.load(minilm()), np.random.default_rng(seed)
+        for tensor in model.graph.initializer:
+            if tensor.data_type == onnx.TensorProto.FLOAT and tensor.dims:
+                weights = onnx.numpy_helper.to_array(tensor)
+                factors = numbers.uniform(0.98, 1.02, weights.shape[-1]).astype(np.float32)
+                tensor.CopyFrom(onnx.numpy_helper.from_array(weights * factors, tensor.name))
+        onnx.save(model, path)
+
+    return [_made(f"tuned-minilm-{seed}.onnx", functools.partial(tune, seed)) for seed in range(count)]
+
+
 def minilm_tokenizer() -> Path:
     return _from_hub(_MINILM, "tokenizer.json")
 

@@ -13,6 +13,7 @@ from benchmarks import (
     gpu,
     harness,
     load,
+    loading,
     one_request,
     overhead,
     planning,
@@ -30,6 +31,7 @@ BENCHMARKS = {
     each.__name__: each
     for group in (
         footprint,
+        loading,
         overhead,
         one_request,
         decoding,
