@@ -19,6 +19,7 @@ from nnsched._os import machine
 from nnsched._protocol.client import Content, ExecutionListener, Request
 from nnsched._scheduling import events
 from nnsched._scheduling.scheduler import Scheduler
+from nnsched._scheduling.state import ScheduledExecution
 from nnsched._timing import Timing
 
 
@@ -92,6 +93,8 @@ class Dispatcher:
             event.replaces = self._executions.get(request.replaces)
         if request.producers:
             event.producers = producers = [self._executions[number] for number in request.producers]
+            if has_deadline:
+                _note_deadline(execution, producers)
         if isinstance(request.stream, Stream) and (ahead := execution.join_stream(request.stream)) is not None:
             event.follows = self._executions.get(ahead)
             execution.fences += 1
@@ -267,3 +270,18 @@ class Dispatcher:
             execution.start()
             execution.strand(command)
             execution.model.rescue(execution, command)
+
+
+def _note_deadline(waiting: Execution, producers: Iterable[ScheduledExecution]) -> None:
+    """The models that a request waits for have no more time to load than it has, whatever their own timeouts."""
+    deadline, seen = waiting.request.deadline, set()
+    left = deadline - waiting.request.submitted - waiting.prepared.seconds_a_run
+    pending = [(producer, left) for producer in producers]
+    while pending:
+        producer, left = pending.pop()
+        # One that runs on an earlier deadline already has been here, and so have those that it waits for.
+        if isinstance(producer, Execution) and producer not in seen and deadline < producer.urgency[1]:
+            seen.add(producer)
+            if producer.model:
+                producer.model.usage.tightest = min(producer.model.usage.tightest, left)
+            pending += [(each, left - producer.prepared.seconds_a_run) for each in producer.producers]

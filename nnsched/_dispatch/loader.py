@@ -94,7 +94,7 @@ class Loader:
 
     @property
     def is_tight(self) -> bool:
-        return self.usage.is_tight(sum(self.model.plan.scheduled.latest.values()))
+        return self.usage.is_tight(self.model.plan.seconds_a_run)
 
     def pinned(self) -> Kept | None:
         if self._users.keep is Keep.ALWAYS:

@@ -41,6 +41,11 @@ class PreparedPlan:
     def is_damaged(self) -> bool:
         return any(step_set.is_damaged for step_set in self.step_sets.values())
 
+    @property
+    def seconds_a_run(self) -> float:
+        """As of the latest."""
+        return sum(self.scheduled.latest.values())
+
     def home_of_input(self, name: str) -> Home | None:
         """The worker whose buffer could be this input."""
         steps = enumerate(self.plan.steps)

@@ -106,6 +106,18 @@ async def test_a_request_with_no_time_for_a_load_starts_it_all_the_same_and_then
     assert (model.loaded, loading(eager, model)["kept"]) == (True, "deadlines")
 
 
+async def test_those_that_a_request_with_no_time_waits_for_stay_too(eager, compile):
+    first, second, last = [await compile(RELU, name=name) for name in ("first", "second", "last")]
+    fence = nnsched.Fence()
+    middle = second.submit({"x": first.submit(X, wait_for=[fence])["y"]})
+    with pytest.raises(DeadlineMissedError):
+        await last.run({"x": middle["y"]}, timeout=0.0005)
+    fence.signal()
+    await middle
+    await let_it_be_idle(compile)
+    assert [loading(eager, model)["kept"] for model in (first, second)] == ["deadlines"] * 2
+
+
 async def test_what_pins_it(eager, compile, tmp_path):
     seeded = parse("(float[4] x) => (float[4] y) { y = RandomUniformLike <seed: float = 1.0> (x) }")
     pinned = {
