@@ -49,12 +49,21 @@ class Shelf:
             for file in files:
                 status = os.fstat(file.fileno())
                 if file not in self._copies and (status.st_dev, status.st_ino) not in same:
-                    offset = os.lseek(shelf.fileno(), 0, os.SEEK_END)
+                    offset = os.lseek(shelf.fileno(), self._first_gap(status.st_size), os.SEEK_SET)
                     size = _append(shelf, file, offset=0, size=status.st_size)
                     # Its time is taken last, so that a write until then makes the copy count as damaged.
                     same[status.st_dev, status.st_ino] = _Copy(offset, size, os.fstat(file.fileno()).st_mtime_ns)
                 if file not in self._copies:
                     self._copies[file] = same[status.st_dev, status.st_ino]
+
+    def _first_gap(self, size: int) -> int:
+        """Each program that shares a model brings its own files, whose place is free again once it has left."""
+        offset = 0
+        for copy in sorted(self._copies.values()):
+            if copy.offset - offset >= size:
+                break
+            offset = max(offset, copy.offset + copy.size)
+        return offset
 
     def take_out(self, files: Iterable[Descriptor]) -> None:
         """Those of them that are closed. It blocks."""
