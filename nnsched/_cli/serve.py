@@ -19,6 +19,7 @@ from nnsched._serve.front import Address, Front, FrontOptions
 from nnsched._serve.limits import Limits
 from nnsched._serve.running import run_until_signalled
 from nnsched._serve.server import Server
+from nnsched._sizes import bytes_in
 
 Socket = Annotated[
     Path | None, typer.Option("--socket", help="Default: NNSCHED_SOCKET, or one in the user's runtime folder.")
@@ -33,6 +34,10 @@ def serve(
         bool, typer.Option("--allow-code", help="Let programs open functions, and models whose loading runs code.")
     ] = False,
     device: Devices = None,
+    model_memory: Annotated[
+        str | None, typer.Option(help="All workers' memory, such as 2G. Default: three quarters of all.")
+    ] = None,
+    unload_after: Annotated[str, typer.Option(help="A model's idle time, such as 90s, 10m, or never.")] = "5m",
     program_memory: Annotated[
         str | None, typer.Option(help="Each program's shared memory, such as 512M. Default: half of all.")
     ] = None,
@@ -52,9 +57,15 @@ def serve(
     model_control: Annotated[bool, typer.Option("--model-control", help="Let clients load and unload models.")] = False,
 ) -> None:
     """Schedule the models of all the programs that connect, until SIGTERM or Ctrl-C."""
-    settings = checked_settings(devices_named(device), cache_dir=cache_dir or ..., min_share=min_share)
+    settings = checked_settings(
+        devices_named(device),
+        cache_dir=cache_dir or ...,
+        min_share=min_share,
+        model_memory=None if model_memory is None else bytes_in("--model-memory", model_memory),
+        unload_after=_idle_seconds(unload_after),
+    )
     limits = Limits(
-        memory=settings.memory_limit if program_memory is None else _bytes("--program-memory", program_memory),
+        memory=settings.memory_limit if program_memory is None else bytes_in("--program-memory", program_memory),
         models=arguments.count("--program-models", program_models),
         requests=arguments.count("--program-requests", program_requests),
         may_run_code=allow_code,
@@ -77,7 +88,7 @@ def serve(
             grpc=Address.parse("--grpc", grpc) if grpc else None,
             token=None if no_token and not token_file else _token(token_file),
             tls=(os.fsencode(tls_cert), os.fsencode(tls_key)) if tls_cert and tls_key else None,
-            body_limit=_bytes("--body-limit", body_limit),
+            body_limit=bytes_in("--body-limit", body_limit),
             shared_memory=shared_memory,
             model_control=model_control,
             group=members,
@@ -108,7 +119,9 @@ def _group(name: str) -> int:
         raise InvalidRequestError(f"--group is {name!r}, and there is no such group") from None
 
 
-def _bytes(flag: str, text: str) -> int:
-    if not (found := re.fullmatch(r"\s*(\d+(?:\.\d+)?) ?([KMGT]?)(?:I?B)?\s*", text.upper())):
-        raise InvalidRequestError(f"{flag} is {text!r}; expected bytes, or a size such as 512M or 1.5G")
-    return arguments.count(flag, int(float(found[1]) * 1024 ** " KMGT".index(found[2] or " ")))
+def _idle_seconds(text: str) -> float | None:
+    if text.strip().lower() == "never":
+        return None
+    if not (found := re.fullmatch(r"\s*(\d+(?:\.\d+)?) ?([smh]?)\s*", text)):
+        raise InvalidRequestError(f"--unload-after is {text!r}; expected seconds, a time such as 10m or 2h, or never")
+    return arguments.duration("--unload-after", float(found[1]) * {"m": 60, "h": 3600}.get(found[2], 1))

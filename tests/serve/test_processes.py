@@ -123,6 +123,8 @@ def test_watch_gives_a_line_a_second_until_it_is_interrupted(server):
         (["--socket", __file__], "not a socket"),
         (["--socket", "x" * 120], "too long"),
         (["--program-memory", "lots"], "such as 512M"),
+        (["--model-memory", "0G"], "such as 512M"),
+        (["--unload-after", "soon"], "or never"),
         (["--group", "no such group"], "no such group"),
         (["--device", "{driver: 1}"], "expected JSON"),
         (["--device", '{"driver": "onnxruntime", "custom_ops": ["absent.so"]}'], "cannot load the custom_ops"),
