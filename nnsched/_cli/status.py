@@ -16,8 +16,20 @@ from nnsched._cli.serve import Socket
 from nnsched._text import format_table, printable, printable_lines
 
 _COUNTS = "active", "completed", "missed", "failed"
-_COLUMNS = "program, model", "pid", "share", "MB", *_COUNTS, "p99 ms", "users", "priority", "mechanism"
-_LATE_COLUMNS = "time", "program", "pid", "model", "priority", "timeout ms", "phase", "queued ms", "behind"
+_LOADING = "loaded", "loads", "unloads", "load ms"
+_COLUMNS = "program, model", "pid", "share", "MB", *_COUNTS, "p99 ms", "users", *_LOADING, "priority", "mechanism"
+_LATE_COLUMNS = (
+    "time",
+    "program",
+    "pid",
+    "model",
+    "priority",
+    "timeout ms",
+    "phase",
+    "queued ms",
+    "loading ms",
+    "behind",
+)
 
 
 def status(
@@ -53,15 +65,22 @@ def _table(found: Mapping[str, Any]) -> str:
     rows: list[tuple[str, ...]] = [_COLUMNS]
     for program in found["programs"]:
         rank = program["priority"] or "", program["mechanism"] or ""
-        rows.append((program["name"], _pid(program), *_figures(program, program["memory"]), "", "", *rank))
+        of_models = ("",) * (2 + len(_LOADING))
+        rows.append((program["name"], _pid(program), *_figures(program, program["memory"]), *of_models, *rank))
         for model in program["models"]:
             p99 = f"{model['latency']['p99'] * 1000:.1f}" if model["completed"] else "-"
-            name = f"  {model['name']}"
-            rows.append((name, "", *_figures(model, model["resident"]), p99, str(model["users"]), "", ""))
+            name, loading = f"  {model['name']}", _loading(model["loading"])
+            rows.append((name, "", *_figures(model, model["resident"]), p99, str(model["users"]), *loading, "", ""))
     head = f"{printable(found['socket'])}: pid {found['pid']}, {found['cores']} cores, {found['resident'] / 1e6:.0f} MB"
+    head += f"; workers take {found['workers'] / 1e6:.0f} of {found['model_memory'] / 1e6:.0f} MB"
     table = format_table(rows) if found["programs"] else "No program is connected."
     notes = printable_lines(note for program in found["programs"] for note in _notes(program))
     return "\n\n".join(filter(None, (head, table, notes)))
+
+
+def _loading(of: Mapping[str, Any]) -> tuple[str, ...]:
+    loaded = f"yes: {of['kept']}" if of["kept"] else "yes" if of["loaded"] else "no"
+    return loaded, str(of["loads"]), str(of["unloads"]), f"{of['last_load_time'] * 1000:.0f}"
 
 
 def _pid(program: Mapping[str, Any]) -> str:
@@ -89,5 +108,6 @@ def _late_table(misses: Sequence[Mapping[str, Any]]) -> str:
         who = miss["program"], _pid(miss), miss["model"], miss["priority"]
         timeout = "-" if miss["timeout"] is None else f"{miss['timeout'] * 1000:.1f}"
         behind = ", ".join(f"{name} ({seconds * 1000:.1f} ms)" for name, seconds in miss["behind"].items())
-        rows.append((moment, *who, timeout, miss["phase"], f"{miss['queued'] * 1000:.1f}", behind))
+        waits = (f"{miss[key] * 1000:.1f}" for key in ("queued", "loading"))
+        rows.append((moment, *who, timeout, miss["phase"], *waits, behind))
     return format_table(rows) if misses else "No request has missed its deadline."

@@ -11,7 +11,7 @@ from nnsched._compiling.compiler import Compiler
 from nnsched._compiling.samples import outline
 from nnsched._compiling.source import Source
 from nnsched._dispatch.dispatcher import Dispatcher
-from nnsched._dispatch.loader import Loader
+from nnsched._dispatch.loader import Loader, Unloaded
 from nnsched._dispatch.model import OpenModel
 from nnsched._dispatch.residency import Residency
 from nnsched._graph import FUNCTION
@@ -181,6 +181,7 @@ class OpenModels:
                 users=users,
                 shelf=later.shelf,
                 dispatcher=self._dispatcher,
+                observer=self._observer,
                 on_change=self._residency.poke,
             )
             users[number], opening.usage.priority = user, options.prepare.priority
@@ -191,7 +192,7 @@ class OpenModels:
         if user.keep is not Keep.ON_DEMAND:
             opening.usage.unused.add(number)
         elif not loader.pinned():
-            loader.unload()
+            loader.unload(Unloaded.ON_DEMAND)
         return Opened(opening, loader, compiled.choice.plan, compiled.cautions, compiled.digest, ownership, users)
 
     def release(self, opened: Opened, number: int) -> None:

@@ -5,7 +5,7 @@ import enum
 import functools
 import math
 import time
-from collections.abc import Awaitable, Callable, Collection, Iterable
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator
 from typing import Any, Protocol
 
 import anyio
@@ -15,6 +15,7 @@ from nnsched._dispatch.execution import Rescuer
 from nnsched._dispatch.plan import PreparedPlan
 from nnsched._errors import ClosedError, Error, duplicate
 from nnsched._loop import in_thread
+from nnsched._observing.observer import Observer
 from nnsched._options import Keep
 from nnsched._os.descriptors import Descriptor
 from nnsched._os.held import descriptors
@@ -44,6 +45,14 @@ class Kept(enum.StrEnum):
     UNUSED = "not used yet"
 
 
+class Unloaded(enum.StrEnum):
+    """Why."""
+
+    IDLE = "idle"
+    ROOM = "memory"
+    ON_DEMAND = "not needed yet"
+
+
 class LoadableModel(Rescuer, Protocol):
     name: str
     plan: PreparedPlan
@@ -58,6 +67,7 @@ class Users(Protocol):
 
     @property
     def keep(self) -> Keep: ...
+    def __iter__(self) -> Iterator[int]: ...
     def source_files(self) -> list[Descriptor]: ...
     def load_changed(self, is_loaded: bool) -> None: ...
 
@@ -71,6 +81,7 @@ class Loader:
         users: Users,
         shelf: Shelf,
         dispatcher: Dispatcher,
+        observer: Observer,
         on_change: Callable[[], None],
     ) -> None:
         """`step_sets` has all that the model has at any time."""
@@ -79,7 +90,7 @@ class Loader:
         self.has_had_buffer = False
         self._users, self._shelf, self._dispatcher, self._on_change = users, shelf, dispatcher, on_change
         self._work_when_loaded, self._is_shelving = 0.0, False
-        self._changed = anyio.Event()
+        self._observer, self._changed = observer, anyio.Event()
         self._failure: Error | None = None
         self.usage.first_load = max(each.preparer.first_seconds for each in step_sets) if step_sets else 0.0
 
@@ -168,10 +179,11 @@ class Loader:
             self._become(State.LOADED)
             for step_set, group in list(self.asked.items()):
                 step_set.wake(self.asked.pop(step_set, group), can_wait=can_wait)
+            self._observer.model_loaded(self._users, self.model.name, start=began, end=self.usage.loaded_at)
 
         self.model.start(load)
 
-    def unload(self) -> None:
+    def unload(self, reason: Unloaded) -> None:
         """Any job that it has is left to end."""
         self.state = State.UNLOADING
         self.usage.note_unloading(time.monotonic())
@@ -188,6 +200,7 @@ class Loader:
             for step_set in step_sets:
                 await step_set.let_go()
             self._become(State.UNLOADED)
+            self._observer.model_unloaded(self._users, self.model.name, reason=reason.value)
 
         self.model.start(unload)
 
@@ -239,6 +252,7 @@ class Loader:
     def _tell_scheduler(self, load_takes: float) -> None:
         for prepared in self.model.all_plans():
             prepared.scheduled.load_takes, prepared.scheduled.load_began = load_takes, math.inf
+            prepared.scheduled.loaded_at = self.usage.loaded_at if self.state is State.LOADED else math.inf
 
     def _step_files(self) -> list[Descriptor]:
         return descriptors(file for step_set in self.step_sets for file in step_set.files)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterable
 
 import anyio
 
-from nnsched._dispatch.loader import Loader, State, total
+from nnsched._dispatch.loader import Loader, State, Unloaded, total
 from nnsched._errors import ResourceExhaustedError
 from nnsched._options import Priority
 from nnsched._scheduling import eviction
@@ -235,13 +235,13 @@ class Residency:
         if isinstance(chosen, Verdict):
             return chosen
         for place in chosen:
-            loaders[place].unload()
+            loaders[place].unload(Unloaded.ROOM)
         return Verdict.WAIT
 
     def _unload_idle(self, now: float) -> None:
         for loader in self._candidates():
             if now - max(loader.usage.last, loader.usage.loaded_at) >= self._unload_after and not loader.kept():
-                loader.unload()
+                loader.unload(Unloaded.IDLE)
 
     def _shrink(self, now: float) -> None:
         """Workers may have grown by more than was expected. The model that was used last stays, or none could run."""

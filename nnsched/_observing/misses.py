@@ -25,6 +25,7 @@ def describe_miss(model: str, request: Terms, error: DeadlineMissedError, timing
         "timeout": max(0.0, timeout) if math.isfinite(timeout) else None,
         "phase": error.phase,
         "queued": timing.queued,
+        "loading": timing.loading,
         "behind": {
             name[:_LONGEST_NAME]: seconds for name, seconds in itertools.islice(error.behind.items(), _MOST_AHEAD)
         },

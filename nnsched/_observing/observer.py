@@ -138,6 +138,8 @@ class Observer:
         elif isinstance(error, _errors.DeadlineMissedError):
             outcome = error.phase
             fields = _who(requests.name, request) | {"phase": outcome, "transient": error.transient}
+            if timing.loading:
+                fields["loading"] = round(timing.loading, 6)
             if error.behind:
                 fields["behind"] = {name: round(seconds, 6) for name, seconds in error.behind.items()}
             (requests.program.log or self.log).note("info", "deadline_missed", **fields)
@@ -150,12 +152,12 @@ class Observer:
         requests.program.all.counts[outcome] += 1
         requests.time.queued += timing.queued
         if self._watchers:
-            self._show_request(requests, request, outcome, error=error, end=request.submitted + timing.total)
+            self._show_request(requests, request, outcome, error=error, timing=timing)
 
     def _show_request(
-        self, requests: _Requests, request: Terms, outcome: str, *, error: _errors.Error | None, end: float
+        self, requests: _Requests, request: Terms, outcome: str, *, error: _errors.Error | None, timing: Timing
     ) -> None:
-        rows, start = requests.rows, request.submitted
+        rows, start, end = requests.rows, request.submitted, request.submitted + timing.total
         row = rows.popleft()[1] if rows and rows[0][0] <= start else len(rows)
         rows.append((end, row))
         name = f"missed ({outcome})" if isinstance(error, _errors.DeadlineMissedError) else outcome
@@ -164,6 +166,8 @@ class Observer:
             fields["label"] = request.label
         if math.isfinite(request.deadline):
             fields["deadline_ms"] = round((request.deadline - start) * 1000, 3)
+        if timing.loading:
+            fields["loading_ms"] = round(timing.loading * 1000, 3)
         if error:
             fields["error"] = str(error)
         self._show(Span(requests.name, f"requests {row}", name, start, end, fields), requests.program)
@@ -222,6 +226,23 @@ class Observer:
     ) -> None:
         self._devices[device]["fallbacks"] += 1
         self.note(programs, "warning", "fallback", model=model, device=device, to=", ".join(sorted(to)), reason=reason)
+
+    def model_loaded(self, numbers: Iterable[int], name: str, *, start: float, end: float) -> None:
+        """`numbers` are those that it goes by."""
+        own = [self._models[number] for number in numbers if number in self._models]
+        for requests in own:
+            self._show(Span(requests.name, "loads", "loading", start, end, {}), requests.program)
+        self._tell_users(own, name, "model_loaded", seconds=round(end - start, 6))
+
+    def model_unloaded(self, numbers: Iterable[int], name: str, *, reason: str) -> None:
+        own = [self._models[number] for number in numbers if number in self._models]
+        self._tell_users(own, name, "model_unloaded", reason=reason)
+
+    def _tell_users(self, users: list[_Requests], name: str, event: str, **fields: object) -> None:
+        for requests in users:
+            if requests.program.log:
+                requests.program.log.note("info", event, model=requests.name, **fields)
+        self.log.write("info", event, model=name, **fields)
 
     def tidy(self, now: float) -> None:
         """To be called once a second."""

@@ -26,8 +26,9 @@ def so_far(execution: ScheduledExecution, now: float) -> dict[str, float]:
         (ready.since, now, execution.promises[step].widths[0].budgets) for step, ready in execution.queued.items()
     ]
     waits += [(job.changed, now, job.variant.budgets) for job in execution.jobs if job.state is not RUNNING]
-    for start, end, budgets in waits:
-        for model, seconds in _during(start, end, budgets, now).items():
+    loaded_at = execution.route.plan.loaded_at  # until then, free cores would have been of no use to it
+    for start, end, budgets in (each for each in waits if each[1] > loaded_at):
+        for model, seconds in _during(max(start, loaded_at), end, budgets, now).items():
             behind[model] += seconds
     return behind
 

@@ -43,7 +43,9 @@ class Judge:
         alone = admission.time_alone(execution) if needed > left or not offers else 0.0
         needed, plan = max(needed, alone), execution.route.plan
         if plan.load_takes and is_free:
-            needed = max(needed, plan.load_takes - max(0.0, now - plan.load_began) + admission.time_alone(execution))
+            with_load = plan.load_takes - max(0.0, now - plan.load_began) + admission.time_alone(execution)
+            if with_load > needed:  # then no other model is to blame
+                needed, worst = with_load, None
         for offer in offers if alone <= left else ():
             admission.note_demand(execution, offer, now)
         is_refused = needed > left and admission.turns_away(execution, now)

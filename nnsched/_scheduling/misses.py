@@ -40,6 +40,8 @@ def expiry(execution: ScheduledExecution, behind: Behind) -> Error:
         f"{(execution.deadline - execution.submitted) * 1000:.1f} ms while {phase}"
         f"{f' on {devices}' if devices else ''}"
     )
+    if phase == "queued" and execution.route.plan.loaded_at > execution.submitted:
+        message += ", as the model had to be loaded"
     return _explained(execution, message, behind, phase=phase, transient=not hopeless)
 
 

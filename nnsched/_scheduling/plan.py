@@ -104,6 +104,7 @@ class ScheduledPlan:
         self.routes: weakref.WeakSet[Route] = weakref.WeakSet()
         # While its model is not loaded: the least that a load has been measured to take, and when this one began.
         self.load_takes, self.load_began = 0.0, math.inf
+        self.loaded_at = -math.inf  # infinity while it is not
         self.waits = [needs.waits for needs in steps]
         self.entries = [step for step, needs in enumerate(steps) if not needs.waits and not needs.nested]
         self.owners = {inner: step for step, needs in enumerate(steps) for body in needs.bodies for inner in body}

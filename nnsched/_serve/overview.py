@@ -46,6 +46,8 @@ class Overview:
             "pid": os.getpid(),
             "cores": self._cores,
             "resident": self._core.resident_bytes(),
+            "workers": self._core.residency.in_use(),
+            "model_memory": self._core.settings.model_memory,
             "programs": self._listed([_hosted_work(each) for each in programs]),
             "late": self._misses.oldest_first(),
         }
@@ -77,6 +79,7 @@ def _hosted_work(program: Program) -> dict[str, Any]:
     models = [
         {"name": name, "users": users[name], "share": stats["time"][name]["share"], "resident": resident}
         | {key: stats["models"][name][key] for key in (*_COUNTS, "latency")}
+        | {"loading": stats["loading"][name]}
         for name, resident in stats["memory"]["models"].items()
     ]
     return {

@@ -48,7 +48,7 @@ async def test_a_miss_is_shown_with_who_was_ahead_but_no_label_after_its_program
     miss = next(each for each in json.loads(line)["late"] if "camera" in each["behind"])
     assert (miss["model"], miss["priority"], miss["pid"]) == ("vad", "low", os.getpid())
     assert start < miss["time"] < time.time() and miss["timeout"] == pytest.approx(0.2)
-    assert re.search(r"vad +low +200.0 +\w+ +[\d.]+ +camera \([\d.]+ ms\)", table)
+    assert re.search(r"vad +low +200.0 +\w+ +[\d.]+ +0.0 +camera \([\d.]+ ms\)", table)
     assert "secret" not in table + line and line.count("\n") == 1
 
 

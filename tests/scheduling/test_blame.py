@@ -1,5 +1,7 @@
 """A miss names the models that held it up."""
 
+import math
+
 import pytest
 
 from nnsched import Priority as P
@@ -32,6 +34,24 @@ def test_a_wait_in_the_queue_is_charged_to_those_that_ran_there_meanwhile(bench)
     bench.finish("first", after=0.125)
     bench.wait(0.375)
     assert list(bench.ends["late"].behind.items()) == [("second", 0.375), ("first", 0.125)]
+
+
+@pytest.mark.parametrize(("loaded_after", "behind"), [(0.75, {"busy": 0.25}), (math.inf, {})])
+def test_a_wait_for_a_load_is_charged_to_no_model(bench, loaded_after, behind):
+    bench.submit("busy", bench.chain("cpu", model="busy"), P.HIGH)
+    bench.submit("late", route := bench.chain("other", model="late"), timeout=1)
+    route.loaded_at = bench.now + loaded_after
+    bench.wait(1)
+    assert bench.ends["late"].behind == pytest.approx(behind) and "had to be loaded" in str(bench.ends["late"])
+
+
+def test_a_refusal_for_a_load_names_no_model(bench):
+    camera, vad = bench.chain("cpu", model="camera"), bench.chain("other", model="vad")
+    bench.teach(camera, 0.04, 0.04), bench.teach(vad, 0.001, 0.001)
+    bench.submit("frame", camera, P.HIGH)
+    vad.load_takes = 0.1
+    bench.submit("chunk", vad, timeout=0.02)
+    assert not bench.ends["chunk"].behind and "has to be loaded" in str(bench.ends["chunk"])
 
 
 def test_a_pause_is_charged_and_its_own_running_is_not(bench):
