@@ -49,6 +49,9 @@ class Connection(Protocol):
 
     def close_model(self, model: int, reason: str) -> None: ...
 
+    def expect_timeout(self, model: int, seconds: float) -> None:
+        """Its requests have a limit that their caller keeps. That counts like a timeout for whether it stays loaded."""
+
     def is_loaded(self, model: int) -> bool:
         """From any thread."""
 

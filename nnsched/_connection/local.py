@@ -132,6 +132,11 @@ class LocalConnection:
             self._core.observer.remove_model(model)
             self._core.models.release(closing[0], model)
 
+    def expect_timeout(self, model: int, seconds: float) -> None:
+        if entry := self._models.get(model):
+            usage = entry[0].model.usage
+            usage.tightest = min(usage.tightest, seconds)
+
     def is_loaded(self, model: int) -> bool:
         entry = self._models.get(model)
         return entry is not None and entry[0].loader.is_loaded

@@ -107,6 +107,11 @@ class Unsent(Message, frozen=True):
     behind: dict[str, float]
 
 
+class ExpectTimeout(Message, frozen=True):
+    model: int
+    seconds: float
+
+
 class CloseModel(Message, frozen=True):
     model: int
     reason: str
@@ -288,6 +293,18 @@ class Question(Message, frozen=True):
 
 
 FromProgram = (
-    Hello | Submit | OpenStream | Settle | Signal | Stop | Unsent | CloseModel | Call | Abandon | Trace | Goodbye
+    Hello
+    | Submit
+    | OpenStream
+    | Settle
+    | Signal
+    | Stop
+    | Unsent
+    | ExpectTimeout
+    | CloseModel
+    | Call
+    | Abandon
+    | Trace
+    | Goodbye
 )
 FromServer = Welcome | Started | Succeeded | Failed | Reply | PlanChanged | LoadChanged | Logged | Traced | Farewell

@@ -34,7 +34,6 @@ from nnsched._supervision.ownership import helpers_at_once
 from nnsched.driver import PrepareOptions
 
 _MOST_CALLS, _TRANSFERS_AT_ONCE = 4096, 4
-MOST_FILES_HELD = 4096  # for its models, and for its compiles that are under way
 
 
 class _PinsWantedError(Exception):
@@ -64,8 +63,8 @@ class ProgramCalls:
             require(len(what.external or ()) <= to_server.MOST_FILES, "a model has too many files")
             require(what.streams in (0, 2), "a function has two streams")
             brought = self._link.take_files(2 + len(what.external or ()) + what.streams)
-            if len(self._files) + len(brought) > MOST_FILES_HELD:
-                error = ResourceExhaustedError(f"the server holds {MOST_FILES_HELD} files of models for a program")
+            if len(self._files) + len(brought) > self._limits.files:
+                error = ResourceExhaustedError(f"the server holds {self._limits.files} files of models for a program")
                 self._link.send(to_server.Reply(call.number, to_server.Refused(to_server.Fault.of(error))))
                 return
             self._files.update(brought)

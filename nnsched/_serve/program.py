@@ -142,6 +142,8 @@ class Program:
                 self.executions.count_unsent(message)
             case to_server.OpenStream():
                 self.executions.open_stream(message)
+            case to_server.ExpectTimeout():
+                self.connection.expect_timeout(message.model, message.seconds)
             case to_server.CloseModel():
                 check_text(message.reason)
                 self.executions.models.pop(message.model, None)

@@ -8,6 +8,7 @@ import gc
 import itertools
 import os
 import socket
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
@@ -126,7 +127,8 @@ class Server:
     async def _serve_program(self, end: socket.socket, peer: sockets.Peer) -> None:
         limits = self._limits
         if self._front and self._front.is_peer(peer):
-            limits = dataclasses.replace(limits, may_run_code=True)
+            # Its models are those of the server's owner, however many they are.
+            limits = dataclasses.replace(limits, may_run_code=True, models=sys.maxsize, files=sys.maxsize)
         program = Program(end, peer, self._core, number=next(self._numbers), limits=limits, status=self._status)
         self._programs[program] = None
         if self._accepting.cancel_called:

@@ -25,7 +25,7 @@ from tests.model.tflite.building import quantised
 
 def test_what_is_ignored_is_said_once(server):
     Client("grpc", server).own.load_model("rows")
-    logged(server, "model_loaded' model='rows'", 2)
+    logged(server, "model_checked' model='rows'", 2)
     (line,) = (line for line in server.log if "config_ignored' model='rows'" in line)
     assert "instance_group; dynamic_batching.max_queue_delay_microseconds" in line
 

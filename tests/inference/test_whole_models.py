@@ -117,7 +117,7 @@ async def test_a_loose_file_is_served_and_one_that_lacks_its_companion_says_so(r
     save(tmp_path / "m.any", 3)
     save(tmp_path / "script", format=SCRIPT)
     direct = Direct(runtime, tmp_path)
-    await direct.repository.load_all()
+    await direct.repository.check_all(direct.service.inferences.is_busy)
     assert direct.repository.is_ready and list(direct.repository.entries) == ["m", "script"]
     assert (await direct.infer({"x": [1, 2]}))["y"] == [3, 6]
     (tmp_path / "m.weights").unlink()

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import gc
 import itertools
 import socket
@@ -20,7 +21,7 @@ from nnsched._compiling.source import sha256
 from nnsched._loop import in_thread
 from nnsched._os.sockets import Peer
 from nnsched._protocol import to_server
-from nnsched._serve import allowance, calls, executions, places, reading
+from nnsched._serve import allowance, executions, places, reading
 from nnsched._serve.program import Program
 from tests.graphs import NEG, RELU, RELU_OF_X, X, parse
 from tests.logs import Log
@@ -129,8 +130,8 @@ async def test_buffers_past_a_programs_part_of_a_device_lie_in_shared_memory(ser
         assert [(await each.read()).tolist() for each in (second, third)] == [X["x"].tolist(), RELU_OF_X]
 
 
-async def test_the_files_of_a_programs_models_are_bounded(server, monkeypatch):
-    monkeypatch.setattr(calls, "MOST_FILES_HELD", 4)
+async def test_the_files_of_a_programs_models_are_bounded(server):
+    server.server._limits = dataclasses.replace(server.server._limits, files=4)
     large = parse("(float[N] x) => (float[N] y) { y = Add(x, w) }", w=np.ones(1 << 17, np.float32))
     async with connect(server) as one, connect(server) as other:
         models = []

@@ -217,6 +217,9 @@ class Submitter:
     def is_loaded(self) -> bool:
         return self._client.connection.is_loaded(self.info.number)
 
+    def expect_timeout(self, seconds: float) -> None:
+        self._client.connection.expect_timeout(self.info.number, seconds)
+
     def plan_changed(self, plan: PlanReport) -> None:
         self.plan = plan
 

@@ -112,6 +112,10 @@ class RemoteConnection:
         elif self.joining.server:
             self.joining.server.link.send(to_server.CloseModel(theirs, reason))
 
+    def expect_timeout(self, model: int, seconds: float) -> None:
+        if model in self._models.on_server:
+            self._tell(to_server.ExpectTimeout(self._models.on_server[model], seconds))
+
     def is_loaded(self, model: int) -> bool:
         return self._models.is_loaded(model)
 

@@ -34,6 +34,12 @@ class Configured:
     initial_data: dict[str, bytes]  # by the input of a state
     ignored: list[str]
 
+    @property
+    def has_timeouts(self) -> bool:
+        """Whether it gives requests one, even if they name none."""
+        policies = _queue_policies(self.config)
+        return any(each.default_timeout_microseconds and each.timeout_action != each.DELAY for each in policies)
+
 
 def read(paths: list[Path], recognise: Recogniser) -> Configured:
     """It blocks."""
@@ -111,7 +117,7 @@ def _options(folder: Path, config: Any) -> dict[str, Any]:
 def _option(name: str, text: str, folder: Path) -> Any:
     if name == "sample":
         return read_arrays(inside(folder, text))
-    if name == "reduced_precision":
+    if name in ("reduced_precision", "keep_loaded"):
         if text.lower() not in ("true", "false", "1", "0"):
             raise InvalidModelError(f"the parameter {name} is {text!r}; expected true or false")
         return text.lower() in ("true", "1")
@@ -124,7 +130,10 @@ def _option(name: str, text: str, folder: Path) -> Any:
 def _ignored(config: Any) -> list[str]:
     unknown = sorted(set(config.parameters) - _OPTIONS - {"metadata"})  # which is for clients
     found = [*settings.ignored_in(config), *(f"parameters.{name}" for name in unknown)]
-    policies = config.dynamic_batching.default_queue_policy, *config.dynamic_batching.priority_queue_policy.values()
-    if any(each.timeout_action == each.DELAY for each in policies):
+    if any(each.timeout_action == each.DELAY for each in _queue_policies(config)):
         found.append("timeouts whose action is DELAY")
     return found
+
+
+def _queue_policies(config: Any) -> list[Any]:
+    return [config.dynamic_batching.default_queue_policy, *config.dynamic_batching.priority_queue_policy.values()]

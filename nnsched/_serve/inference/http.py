@@ -118,7 +118,8 @@ class _Routes:
 
     async def _infer(self, request: web.Request) -> web.StreamResponse:
         service, connection = self._service, _connection_of(request)
-        self._repository.served(request.match_info["model"])  # before its body is read
+        if not self._repository.hurry(request.match_info["model"], to_run=True):
+            self._repository.served(request.match_info["model"])  # before its body is read
         turns.urgency.set(connection.urgency)
         with service.answers.stock.claim(connection) as room:
             with service.bodies.stock.claim(connection) as claim:
@@ -138,13 +139,14 @@ class _Routes:
         return _json(_plain(self._service.server_metadata()))
 
     async def _model_ready(self, request: web.Request) -> web.Response:
+        self._repository.hurry(request.match_info["model"])
         return _json({"name": self._repository.served(*_named(request)).name, "ready": True})
 
     async def _metadata(self, request: web.Request) -> web.Response:
-        return _json(_plain(self._service.model_metadata(*_named(request))))
+        return _json(_plain(await self._service.model_metadata(*_named(request))))
 
     async def _config(self, request: web.Request) -> web.Response:
-        return _json(_plain(self._repository.served(*_named(request)).config))
+        return _json(_plain((await self._repository.checked(*_named(request))).config))
 
     async def _statistics(self, request: web.Request) -> web.Response:
         return _json(_plain(self._service.model_statistics(*_named(request))))

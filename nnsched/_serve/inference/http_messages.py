@@ -12,6 +12,7 @@ from nnsched import InvalidRequestError
 from nnsched._arrays import datatypes
 from nnsched._serve.inference import exchange, json_envelope, json_tensors, turns
 from nnsched._serve.inference.exchange import MOST_ENVELOPE, Answer, Inference, parameter
+from nnsched._serve.inference.served import Served
 from nnsched._serve.inference.service import Service
 from nnsched._serve.inference.stock import Claim
 from nnsched._serve.inference.transfers import SMALL
@@ -61,7 +62,7 @@ async def read_inference(request: web.Request, body: memoryview, service: Servic
     if not (length.isdecimal() and len(length) < 20 and int(length) <= len(body)):
         raise InvalidRequestError(f"{JSON_LENGTH} is {length!r:.100}, and the body has {len(body)} bytes")
     if body and not int(length):
-        inputs = _only_input(body, service, model, version)
+        inputs = _only_input(body, await service.repository.checked(model, version))
         return Inference(model, version, "", {"binary_data_output": True}, inputs, {}, now)
     given, binary = await _request_in(body[: int(length)]), body[int(length) :]
     exchange.check_tensors(given.inputs, given.outputs or ())
@@ -109,12 +110,11 @@ def _is_binary(request: Inference, output: str) -> bool:
     )
 
 
-def _only_input(body: memoryview, service: Service, model: str, version: str) -> dict[str, Any]:
+def _only_input(body: memoryview, served: Served) -> dict[str, Any]:
     """A body with no JSON is one row of a model's one input."""
-    served = service.repository.served(model, version)
     (name, port), *others = served.inputs.items() or [("", None)]
     if others or port is None or port.shape is None:
-        raise InvalidRequestError(f"{model} does not have one input of known rank, so a request needs its JSON")
+        raise InvalidRequestError(f"{served.name} does not have one input of known rank, so a request needs its JSON")
     shape = [1, *port.shape[1:]] if served.config.max_batch_size > 0 else list(port.shape)
     if port.datatype == "BYTES":
         return {name: datatypes.shaped(datatypes.from_strings([body], name), [abs(size) for size in shape], name)}

@@ -4,6 +4,7 @@ import asyncio
 import collections
 import contextlib
 import dataclasses
+import math
 import time
 import weakref
 from collections.abc import Iterator, Mapping
@@ -22,7 +23,7 @@ from nnsched._serve.inference.exchange import Answer, Inference, Output, Refused
 from nnsched._serve.inference.queued import Queued
 from nnsched._serve.inference.repository import Repository
 from nnsched._serve.inference.sequences import Sequence, Sequences, is_in_a_sequence
-from nnsched._serve.inference.served import Served
+from nnsched._serve.inference.served import Served, own_terms
 from nnsched._serve.inference.shared_memory import SharedMemory
 from nnsched._serve.inference.stock import Claim, Stock
 from nnsched._serve.inference.time_limits import WaitLimit
@@ -67,8 +68,13 @@ class Inferences:
         self._uses: weakref.WeakKeyDictionary[Served, _Use] = weakref.WeakKeyDictionary()
         self._classifying = asyncio.Lock()
 
+    def is_busy(self) -> bool:
+        return any(each.pending for each in self.counts.values())
+
     async def admit(self, request: Inference, room: Claim) -> Admitted:
         """An answer's size is not known before it exists, so it is taken to be that of the largest of late."""
+        if self._repository.hurry(request.model, to_run=True):
+            await self._wait_for_check(request)
         sequence = self.sequences.continued_by(request)
         served = sequence.served if sequence else self._repository.served(request.model, request.version)
         with self._counted(request, served):
@@ -90,6 +96,16 @@ class Inferences:
                     return await self._run(admitted, limit, None)
                 async with self.sequences.turn(request, served, admitted.room.connection) as sequence:
                     return await self._run(admitted, limit, sequence)
+
+    async def _wait_for_check(self, request: Inference) -> None:
+        terms = own_terms(request)
+        limit = min(terms.start_by, terms.deadline)
+        try:
+            async with asyncio.timeout(limit - time.monotonic() if limit < math.inf else None):
+                await self._repository.checked(request.model, request.version)
+        except TimeoutError:
+            status = Status.DEADLINE_EXCEEDED if limit == terms.deadline else Status.UNAVAILABLE
+            raise RefusedError(status, f"{request.model} is still loading, and the request's time is up") from None
 
     async def _run(self, admitted: Admitted, limit: WaitLimit, sequence: Sequence | None) -> Answer:
         request, terms, served = admitted.request, admitted.terms, sequence.served if sequence else admitted.served

@@ -50,14 +50,14 @@ async def _work(service: Service) -> None:
     """Until its input ends."""
     loop, ended = asyncio.get_running_loop(), asyncio.Event()
     loop.add_reader(sys.stdin.fileno(), ended.set)
-    loading = loop.create_task(service.repository.load_all())
+    checking = loop.create_task(service.repository.check_all(service.inferences.is_busy))
     while not ended.is_set():
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(ended.wait(), 1)
         service.pass_time(time.monotonic())
     loop.remove_reader(sys.stdin.fileno())
-    loading.cancel()
-    service.repository.phase = "stopping"
+    checking.cancel()
+    service.repository.stop()
 
 
 def _is_not_a_clients_fault(record: logging.LogRecord) -> bool:

@@ -1,10 +1,16 @@
-"""The folder of models: which of them are loaded, in which versions."""
+"""The folder of models: which of them are served, in which versions.
+
+Each is *checked* once, by compiling it. Whether it has workers after that is up to the runtime.
+"""
 
 import asyncio
 import collections
+import contextlib
 import dataclasses
 import itertools
 import sys
+import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,11 +19,14 @@ from nnsched._api.model import submitter_of
 from nnsched._errors import describe
 from nnsched._loop import in_thread
 from nnsched._observing.log import Log, report_fault
-from nnsched._options import BatchIfAllowed
+from nnsched._options import BatchIfAllowed, Keep
 from nnsched._serve.inference import config, layout
 from nnsched._serve.inference.exchange import RefusedError, Status
 from nnsched._serve.inference.recogniser import Recogniser
 from nnsched._serve.inference.served import Served
+
+_SECONDS_BETWEEN_LOOKS = 0.02
+_SECONDS_TO_GIVE_WAY = 1.0  # for each check, so that a server that is never idle still gets ready
 
 
 @dataclasses.dataclass
@@ -29,6 +38,12 @@ class Entry:
     reason: str = "not loaded"
     has_failed: bool = False  # its latest load, unless it has been unloaded since
     lock: asyncio.Lock = dataclasses.field(default_factory=asyncio.Lock)
+    check: asyncio.Task[None] | None = None  # its first, once that has begun
+    is_awaited: bool = False  # by a request to run it
+
+    @property
+    def is_loading(self) -> bool:
+        return self.state == "LOADING" and not self.versions
 
 
 class Repository:
@@ -38,14 +53,15 @@ class Repository:
         contents = self._scan()
         for reason in contents.skipped:
             log.write("info", "file_skipped", reason=reason)
-        self.entries = {name: Entry() for name in contents.models}
+        self.entries, self._unchecked = {name: Entry() for name in contents.models}, dict(contents.models)
+        self._checks: set[asyncio.Task[None]] = set()
         self.phase: Literal["starting", "serving", "stopping"] = "starting"
         self._loads: collections.defaultdict[str, itertools.count[int]] = collections.defaultdict(itertools.count)
         self._said: set[tuple[str, str]] = set()
 
     @property
     def is_ready(self) -> bool:
-        """As in Triton, not while a model is missing because it has failed."""
+        """As in Triton, not until every model has been tried, nor while one is missing because it has failed."""
         return self.phase == "serving" and not any(
             each.has_failed and not each.versions for each in self.entries.values()
         )
@@ -65,48 +81,108 @@ class Repository:
         if (entry := self.entries.get(name)) is None:
             raise RefusedError(Status.NOT_FOUND, f"there is no model {name!r}")
         if not entry.versions:
-            if entry.state == "LOADING":
+            if entry.is_loading:
                 raise RefusedError(Status.UNAVAILABLE, f"{name} is still loading")
             raise RefusedError(Status.NOT_FOUND, f"{name} is not loaded: {entry.reason}")
         if version and version not in entry.versions:
             raise RefusedError(Status.NOT_FOUND, f"{name} has no version {version!r}; it has {list(entry.versions)}")
         return entry.versions[version or next(reversed(entry.versions))]
 
-    async def load_all(self) -> None:
-        await asyncio.gather(*map(self.load, list(self.entries)), return_exceptions=True)
+    def hurry(self, name: str, *, to_run: bool = False) -> bool:
+        """Whether it is `LOADING`. If so, its check has begun."""
+        if (entry := self.entries.get(name)) is None or not entry.is_loading or self.phase == "stopping":
+            return False
+        entry.is_awaited |= to_run
+        if entry.check is None and name in self._unchecked:
+            entry.check = asyncio.create_task(self._check(name, entry))
+            self._checks.add(entry.check)
+            entry.check.add_done_callback(self._checks.discard)
+        return True
+
+    async def checked(self, name: str, version: str = "", *, to_run: bool = False) -> Served:
+        """As `served`, but it waits for one that is `LOADING`. The check goes on if this is cancelled."""
+        while self.hurry(name, to_run=to_run):
+            if (entry := self.entries[name]).check and not entry.check.done():
+                await asyncio.wait([entry.check])
+            async with entry.lock:  # which a client's `load` may hold
+                pass
+        return self.served(name, version)
+
+    async def check_all(self, is_busy: Callable[[], bool]) -> None:
+        """One at a time, after any that were hurried, and when it is not busy with requests."""
+        for name in list(self.entries):
+            latest = time.monotonic() + _SECONDS_TO_GIVE_WAY
+            while name in self._unchecked and (self._checks or (is_busy() and time.monotonic() < latest)):
+                await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
+            with contextlib.suppress(RefusedError):
+                await self.checked(name)
         self.phase = "serving"
         self._log.write("info", "ready", models=sum(bool(each.versions) for each in self.entries.values()))
+
+    def stop(self) -> None:
+        self.phase = "stopping"
+        for check in self._checks:
+            check.cancel()
 
     async def load(self, name: str) -> None:
         """The versions that it replaces close once their requests and sequences have ended."""
         if (paths := (await in_thread(self.names)).get(name)) is None:
             raise RefusedError(Status.NOT_FOUND, f"the folder of models has none named {name!r}")
         async with (entry := self.entries.setdefault(name, Entry())).lock:
-            entry.state = "LOADING"
-            try:
-                configured = await in_thread(config.read, paths, self._recognise)
-                versions = [await self._compile(name, number, configured) for number in configured.files]
-                entry.versions, entry.has_failed = {each.version: each for each in versions}, False
-            except Exception as error:
-                if not isinstance(error, Error):
-                    report_fault(f"nnsched failed on loading {name}", error)
-                entry.reason, entry.has_failed = describe(error), True
-                self._log.write("warning", "model_failed", model=name, reason=entry.reason)
-                raise RefusedError(Status.INVALID_ARGUMENT, f"cannot load {name}: {entry.reason}") from None
-            finally:
-                entry.state = "UNAVAILABLE"
-        self._log.write("info", "model_loaded", model=name, versions=", ".join(entry.versions))
+            await self._open(name, entry, paths, is_asked_for=True)
 
     async def unload(self, name: str) -> None:
         if (entry := self.entries.get(name)) is None:
             raise RefusedError(Status.NOT_FOUND, f"there is no model {name!r}")
         async with entry.lock:
-            entry.versions, entry.reason, entry.has_failed = {}, "unloaded", False
+            self._unchecked.pop(name, None)
+            entry.versions, entry.state, entry.reason, entry.has_failed = {}, "UNAVAILABLE", "unloaded", False
 
-    async def _compile(self, name: str, version: int, configured: config.Configured) -> Served:
+    def loading(self) -> tuple[dict[tuple[str, str], dict[str, Any]], dict[str, Any]]:
+        """The runtime's figures for each version's loads, with its `resident` bytes, and for memory in all."""
+        stats = self._runtime.stats()
+        all_served = (each for entry in self.entries.values() for each in entry.versions.values())
+        return {
+            (each.name, each.version): stats["loading"][each.model.name]
+            | {"resident": stats["memory"]["models"][each.model.name]}
+            for each in all_served
+        }, stats["memory"]
+
+    async def _check(self, name: str, entry: Entry) -> None:
+        async with entry.lock:
+            if paths := self._unchecked.get(name):
+                with contextlib.suppress(RefusedError):  # the entry has the reason
+                    await self._open(name, entry, paths, is_asked_for=False)
+
+    async def _open(self, name: str, entry: Entry, paths: list[Path], *, is_asked_for: bool) -> None:
+        entry.state = "LOADING"
+        try:
+            configured = await in_thread(config.read, paths, self._recognise)
+            is_wanted = is_asked_for or entry.is_awaited or configured.has_timeouts
+            versions = [
+                await self._compile(name, number, configured, is_wanted=is_wanted and number == max(configured.files))
+                for number in configured.files
+            ]
+            entry.versions, entry.has_failed = {each.version: each for each in versions}, False
+            self._unchecked.pop(name, None)
+        except Exception as error:
+            if not isinstance(error, Error):
+                report_fault(f"nnsched failed on loading {name}", error)
+            entry.reason, entry.has_failed = describe(error), True
+            self._unchecked.pop(name, None)
+            self._log.write("warning", "model_failed", model=name, reason=entry.reason)
+            raise RefusedError(Status.INVALID_ARGUMENT, f"cannot load {name}: {entry.reason}") from None
+        finally:  # a client may have given up its `load`
+            entry.state = "LOADING" if name in self._unchecked else "UNAVAILABLE"
+        self._log.write("info", "model_checked", model=name, versions=", ".join(entry.versions))
+
+    async def _compile(self, name: str, version: int, configured: config.Configured, *, is_wanted: bool) -> Served:
+        """One that `is_wanted` stays loaded for its first request."""
         own, (path, _, is_whole), ignored = f"{name}/{version}", configured.files[version], list(configured.ignored)
         options: dict[str, Any] = {"name": f"{own} #{count}" if (count := next(self._loads[own])) else own}
         options |= configured.options | {"max_queued": sys.maxsize}  # the front bounds the queue
+        if not (options.get("keep_loaded") or is_wanted):
+            options["keep_loaded"] = Keep.ON_DEMAND
         if is_whole and configured.config.max_batch_size and isinstance(options.get("max_batch"), BatchIfAllowed):
             options["max_batch"] = int(options["max_batch"])  # nothing can check that its rows are independent
         model = await self._runtime.compile(path, **options)

@@ -29,6 +29,7 @@ class Answers:
         return pb.ServerReadyResponse(ready=self._service.repository.is_ready)
 
     async def ModelReady(self, request: Any, connection: Connection) -> Any:
+        self._service.repository.hurry(request.name)
         try:
             self._service.repository.served(request.name, request.version)
         except RefusedError:
@@ -39,10 +40,11 @@ class Answers:
         return self._service.server_metadata()
 
     async def ModelMetadata(self, request: Any, connection: Connection) -> Any:
-        return self._service.model_metadata(request.name, request.version)
+        return await self._service.model_metadata(request.name, request.version)
 
     async def ModelConfig(self, request: Any, connection: Connection) -> Any:
-        return pb.ModelConfigResponse(config=self._service.repository.served(request.name, request.version).config)
+        served = await self._service.repository.checked(request.name, request.version)
+        return pb.ModelConfigResponse(config=served.config)
 
     async def ModelStatistics(self, request: Any, connection: Connection) -> Any:
         return self._service.model_statistics(request.name, request.version)

@@ -29,6 +29,7 @@ class Served:
         self._most_rows: int = given.max_batch_size
         self.most_in_a_batch: int = max((step.max_batch for step in model.plan.steps), default=1)
         self.most_queued: float = math.inf
+        self._shortest_wait = math.inf
         if "max_queued" in configured.options:
             self.most_queued = arguments.count("max_queued", configured.options["max_queued"])
         self._priority = arguments.choice("priority", configured.options.get("priority", Priority.MEDIUM), Priority)
@@ -54,12 +55,10 @@ class Served:
         if batching.priority_levels and level > batching.priority_levels:
             level = 0
         wait = _microseconds_in_queue(batching, level, parameter(request.parameters, "timeout", 0))
-        life = parameter(request.parameters, "deadline_us", 0)
-        deadline = min(request.deadline - request.received, _seconds(life))
-        start_by, deadline = (
-            request.received + each if each < _YEAR else math.inf for each in (_seconds(wait), deadline)
-        )
-        return Terms(priority_of(level, self.config) if level else self._priority, start_by, deadline)
+        if _seconds(wait) < self._shortest_wait:  # the front keeps this limit, so the runtime would not know of it
+            self._shortest_wait = _seconds(wait)
+            submitter_of(self.model).expect_timeout(self._shortest_wait)
+        return _terms(request, priority_of(level, self.config) if level else self._priority, wait)
 
     def inputs_for(self, request: Inference) -> tuple[dict[str, NDArray[Any] | None], int]:
         """As the model takes them, and how many rows they count as."""
@@ -131,6 +130,19 @@ class Served:
         if self.model.metadata and "metadata" not in config.parameters:  # where Ultralytics looks for it
             config.parameters["metadata"].string_value = repr(dict(self.model.metadata))
         return config
+
+
+def own_terms(request: Inference) -> Terms:
+    """For as long as its model's config is not known."""
+    return _terms(request, Priority.MEDIUM, parameter(request.parameters, "timeout", 0))
+
+
+def _terms(request: Inference, priority: Priority, microseconds_in_queue: int) -> Terms:
+    life = min(request.deadline - request.received, _seconds(parameter(request.parameters, "deadline_us", 0)))
+    start_by, deadline = (
+        request.received + each if each < _YEAR else math.inf for each in (_seconds(microseconds_in_queue), life)
+    )
+    return Terms(priority, start_by, deadline)
 
 
 def _check_names(kind: str, names: list[str], own: Mapping[str, object]) -> None:

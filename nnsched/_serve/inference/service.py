@@ -52,8 +52,8 @@ class Service:
             name="nnsched", version=importlib.metadata.version("nnsched"), extensions=extensions
         )
 
-    def model_metadata(self, name: str, version: str) -> Any:
-        served = self.repository.served(name, version)
+    async def model_metadata(self, name: str, version: str) -> Any:
+        served = await self.repository.checked(name, version)
         inputs, outputs = (
             [
                 {"name": name, "datatype": port.datatype, "shape": [-1] if port.shape is None else port.shape}
@@ -74,7 +74,8 @@ class Service:
     def collect(self) -> Iterator[Metric]:
         counts = self.inferences.counts
         listed = {key: counts[key] for key in (*self._loaded(), *counts)}
-        return statistics.metrics(listed, sequences=len(self.inferences.sequences))
+        yield from statistics.metrics(listed, sequences=len(self.inferences.sequences))
+        yield from statistics.loading_metrics(*self.repository.loading())
 
     async def index(self, *, only_ready: bool) -> Any:
         models = [{"name": name, "version": version, "state": "READY"} for name, version in self._loaded()]

@@ -113,3 +113,33 @@ def metrics(counts: Mapping[tuple[str, str], Counts], *, sequences: int) -> Iter
     still_open = Metric("nnsched_sequences", "Sequences that are open", "gauge")
     still_open.add_sample(still_open.name, {}, sequences)
     yield from (failures, misses, still_open)
+
+
+def loading_metrics(
+    loading: Mapping[tuple[str, str], Mapping[str, Any]], memory: Mapping[str, Any]
+) -> Iterator[Metric]:
+    labelled = [({"model": model, "version": version}, each) for (model, version), each in loading.items()]
+    for name, kind, key, meaning in (
+        ("loaded", "gauge", "loaded", "Whether it has its workers"),
+        ("resident_bytes", "gauge", "resident", "The memory of its workers"),
+        ("loads", "counter", "loads", "Its loads, with that of its check"),
+        ("unloads", "counter", "unloads", "Its unloads"),
+        ("load_seconds", "counter", "load_time", "The time of all its loads"),
+        ("last_load_seconds", "gauge", "last_load_time", "The time of its latest load"),
+    ):
+        metric = Metric(f"nnsched_model_{name}", meaning, kind)
+        for labels, each in labelled:
+            metric.add_sample(f"{metric.name}_total" if kind == "counter" else metric.name, labels, float(each[key]))
+        yield metric
+    kept = Metric("nnsched_model_kept", "Why idleness does not unload it", "gauge")
+    for labels, each in labelled:
+        if each["kept"]:
+            kept.add_sample(kept.name, labels | {"reason": each["kept"]}, 1)
+    yield kept
+    for name, key, meaning in (
+        ("workers_bytes", "workers", "The memory of all the server's workers"),
+        ("workers_limit_bytes", "model_memory", "What --model-memory allows them"),
+    ):
+        metric = Metric(f"nnsched_{name}", meaning, "gauge")
+        metric.add_sample(metric.name, {}, memory[key])
+        yield metric
