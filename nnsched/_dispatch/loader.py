@@ -88,6 +88,7 @@ class Loader:
         self.model, self.usage, self.step_sets, self.state = model, model.usage, step_sets, State.LOADED
         self.asked: dict[StepSet, WorkerGroup] = {}  # the width at which the scheduler wants each
         self.has_had_buffer = False
+        self.can_wait = False  # whether its load keeps out of the way of urgent jobs
         self._users, self._shelf, self._dispatcher, self._on_change = users, shelf, dispatcher, on_change
         self._work_when_loaded, self._is_shelving = 0.0, False
         self._observer, self._changed = observer, anyio.Event()
@@ -156,7 +157,7 @@ class Loader:
     def load(self, *, can_wait: bool) -> None:
         """It has been given the room."""
         began, waking = time.monotonic(), self.to_wake()
-        self.state, self._failure = State.LOADING, None
+        self.state, self._failure, self.can_wait = State.LOADING, None, can_wait
         for step_set in waking:
             step_set.has_room = True
         for prepared in self.model.all_plans():
@@ -171,17 +172,23 @@ class Loader:
                     self.fail(error)
                     return
             for step_set in (woken := self.to_wake()):
-                step_set.wake(self.asked.pop(step_set, step_set.first), can_wait=can_wait)
+                step_set.wake(self.asked.pop(step_set, step_set.first), can_wait=self.can_wait)
             for step_set in woken:
                 await step_set.has_settled.wait()
             self._work_when_loaded = self._work()
             self.usage.note_loaded(began, time.monotonic())
             self._become(State.LOADED)
             for step_set, group in list(self.asked.items()):
-                step_set.wake(self.asked.pop(step_set, group), can_wait=can_wait)
+                step_set.wake(self.asked.pop(step_set, group), can_wait=self.can_wait)
             self._observer.model_loaded(self._users, self.model.name, start=began, end=self.usage.loaded_at)
 
         self.model.start(load)
+
+    def hurry(self) -> None:
+        """A more urgent request has come since its load began."""
+        self.can_wait = False
+        for lane in {lane for each in self.step_sets for group in each.groups for lane in group.lanes}:
+            lane.hurry()
 
     def unload(self, reason: Unloaded) -> None:
         """Any job that it has is left to end."""

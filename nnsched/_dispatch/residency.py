@@ -67,6 +67,7 @@ class Residency:
                 await self._poked.wait()
             self._poked = anyio.Event()
             self._admit(time.monotonic())
+            self._hurry_loads(time.monotonic())
             if waiting.cancelled_caught and idle < math.inf:
                 self._unload_idle(time.monotonic())
 
@@ -121,6 +122,7 @@ class Residency:
                 place = Place(-loader.usage.priority, math.inf, time.monotonic())
                 self._waiters[loader] = _Waiter(place, loader=loader, insists=False)
             self._waiters[loader].insists |= insists
+        if loader and loader.state is not State.LOADED:
             self.poke()
 
     async def until_loaded(self, ownership: Ownership) -> None:
@@ -255,6 +257,12 @@ class Residency:
             most = total(step_set.claim() for each in others for step_set in each.step_sets)
             lacking = {where: min(size, most[where]) for where, size in lacking.items() if most.get(where)}
             self._unload_for(_background(now - REMEMBERED), lacking, others, now)
+
+    def _hurry_loads(self, now: float) -> None:
+        for loader in self._loaders.values():
+            head = loader.head() if loader.state is State.LOADING and loader.can_wait else None
+            if head and not self._can_wait(head, now):
+                loader.hurry()
 
     def _may_start(self, place: Place) -> bool:
         """Each load takes a core."""

@@ -33,7 +33,8 @@ class RunningJobs:
         self._workers: dict[int, Worker] = {}
         self._processes: weakref.WeakValueDictionary[int, Process] = weakref.WeakValueDictionary()
         self._groups: weakref.WeakValueDictionary[int, WorkerGroup] = weakref.WeakValueDictionary()
-        self._errands = itertools.count()
+        self._errand_numbers = itertools.count()
+        self._errands: dict[int, Process] = {}
         pump.on(events.StartJob, self._start, self._fail_to_start)
         pump.on(events.Pause, self._set_paused, self._kill_for_fault)
         pump.on(events.Resume, self._set_paused, self._kill_for_fault)
@@ -46,12 +47,18 @@ class RunningJobs:
 
     @contextlib.contextmanager
     def errand(self, process: Process, *, can_wait: bool = True) -> Iterator[None]:
-        self._processes[process.id] = process
-        self._tell(events.ErrandStarted(number := next(self._errands), process.id, can_wait))
+        number = next(self._errand_numbers)
+        self._processes[process.id] = self._errands[number] = process
+        self._tell(events.ErrandStarted(number, process.id, can_wait))
         try:
             yield
         finally:
+            del self._errands[number]
             self._tell(events.ErrandEnded(number))
+
+    def hurry(self, process: Process) -> None:
+        for number in [number for number, its in self._errands.items() if its is process]:
+            self._tell(events.ErrandStarted(number, process.id, can_wait=False))
 
     def worker_ready(self, worker: Worker) -> None:
         self._workers[worker.process.id], self._processes[worker.process.id] = worker, worker.process

@@ -110,6 +110,7 @@ class ErrandStarted(msgspec.Struct, frozen=True):
     """A process has work that is no job: it is starting, compiling, or copying a buffer.
 
     It is not paused for its job's sake meanwhile. If the errand `can_wait`, it is paused for urgent jobs.
+    This is told again of one that can wait no longer.
     """
 
     errand: int

@@ -21,6 +21,7 @@ _CPU_PATIENCE = 10
 
 
 class WorkerListener(Errands, Protocol):
+    def hurry(self, process: Process) -> None: ...
     def worker_ready(self, worker: Worker) -> None: ...
     def worker_lost(self, worker: Worker, programs: Collection[Owner], *, expected: bool) -> None: ...
     def workers_changed(self, group: Any, change: WorkersChanged) -> None: ...
@@ -49,7 +50,7 @@ class Lane:
         self.is_home = False  # to some model, rather than there for a second job, a trial or a compile
         self.worker = OnDemand(self._start, device.tasks)
         self._process = after
-        self._is_closed = self._can_wait = False
+        self._is_closed = self.can_wait = False
 
     @property
     def is_busy(self) -> bool:
@@ -58,8 +59,14 @@ class Lane:
 
     async def ready(self, *, can_wait: bool) -> Worker:
         """If it `can_wait`, a worker that has to be started keeps out of the way of urgent jobs."""
-        self._can_wait = can_wait
+        self.can_wait = can_wait
         return await self.worker.get()
+
+    def hurry(self) -> None:
+        """The load that is under way here can wait no longer."""
+        self.can_wait = False
+        if self._process:
+            self._device.listener.hurry(self._process)
 
     def close(self) -> Process | None:
         """Gives the process that is now ending."""
@@ -78,7 +85,7 @@ class Lane:
         try:
             if self._is_closed:
                 raise ClosedError("nothing needs this worker any more")
-            with device.listener.errand(process, can_wait=self._can_wait):
+            with device.listener.errand(process, can_wait=self.can_wait):
                 await process.call(config, device.files).result(to_worker.Described)
         except Error:
             process.kill()

@@ -48,7 +48,7 @@ class Preparer:
         try:
             worker = await lane.ready(can_wait=can_wait)
             await anyio.lowlevel.checkpoint_if_cancelled()
-            with self._device.listener.errand(worker.process, can_wait=can_wait):
+            with self._device.listener.errand(worker.process, can_wait=can_wait and lane.can_wait):
                 call = worker.prepare(request, [*files, *self.streams])
                 step = await call.failed_step()
                 answer = await call.result(to_worker.Prepared)
