@@ -33,6 +33,7 @@ VICTIMS, CALLERS = 3, 4
 MOST_GROWTH = 8 << 20  # bytes, however many programs have come; Python's heap keeps some of what its peak has needed
 PROGRAM_MEMORY = 256 << 20
 MOST_GROWTH_BESIDE_A_RUDE_PROGRAM = 2 * PROGRAM_MEMORY
+TIGHT_MEMORY = chaos_run.TIGHT_MEMORY * 3 // 2  # each program has functions of its own, which are never unloaded
 LATE_BESIDE_TROUBLE = 5  # seconds; the server ends all of a program's requests at once when that leaves
 SECONDS_TO_SETTLE = 20
 FORK = multiprocessing.get_context("fork")
@@ -75,16 +76,18 @@ class Program(chaos_run.Chaos):
 
 
 def run_program(
-    path: Path, subjects: dict[str, Any], faults: Faults, served: Any, *, seed: str, most_late: float
+    path: Path, subjects: dict[str, Any], faults: Faults, served: Any, *, seed: str, most_late: float, tight: bool
 ) -> None:
     async def main() -> None:
-        program, loop = Program(nnsched.Runtime.connect(path), subjects, None), asyncio.get_running_loop()
+        program = Program(nnsched.Runtime.connect(path), subjects, argparse.Namespace(tight=tight))
+        loop = asyncio.get_running_loop()
         program.faults, program.most_late = faults, most_late
         loop.add_signal_handler(signal.SIGTERM, setattr, program, "is_told_to_end", True)
         loop.set_exception_handler(lambda _, context: faults.append(str(context)))
         async with program.runtime as runtime, asyncio.TaskGroup() as tasks:
             for subject in subjects.values():
-                subject.model = await chaos_run.compiled(runtime, subject.source, **subject.options)
+                with program.source_of(subject.source) as source:
+                    subject.model = await chaos_run.compiled(runtime, source, **subject.options)
             tasks.create_task(program.count(await chaos_run.compiled(runtime, chaos_states.COUNTER)))
             tasks.create_task(program.recompile(random.Random(seed)))
             for number in range(CALLERS):
@@ -99,11 +102,11 @@ def run_program(
 
 
 class Spell:
-    def __init__(self, server: Any, faults: Faults, seed: int) -> None:
+    def __init__(self, server: Any, faults: Faults, seed: int, *, tight: bool) -> None:
         self.done: collections.Counter[str] = collections.Counter()
         self.rude_pids: set[int] = set()
         self._server, self._faults, self._pick = server, faults, random.Random(seed)
-        self._subjects = chaos_run.make_subjects(seed)
+        self._subjects, self._tight = chaos_run.make_subjects(seed), tight
 
     def run(self, kills: int) -> None:
         pick, steady = self._pick, self._start(chaos_run.LATE)
@@ -185,7 +188,8 @@ class Spell:
             return sorted(pid for device in runtime.devices.values() for pid in device.pids)
 
     def _start(self, most_late: float) -> Any:
-        served, options = FORK.RawArray("q", 2), {"seed": str(self._pick.random()), "most_late": most_late}
+        served = FORK.RawArray("q", 2)
+        options = {"seed": str(self._pick.random()), "most_late": most_late, "tight": self._tight}
         arguments = self._server.path, self._subjects, self._faults, served
         (program := FORK.Process(target=run_program, args=arguments, kwargs=options, daemon=True)).start()
         program.served = served
@@ -219,14 +223,17 @@ def at_rest(pid: int) -> tuple[int, int, int]:
 def main(options: argparse.Namespace) -> list[str]:
     with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as running:
         folder = Path(name)
-        arguments = "--program-memory", str(PROGRAM_MEMORY), "--cache-dir", folder, "--allow-code"
+        arguments = "--program-memory", str(PROGRAM_MEMORY), "--cache-dir", folder / "cache", "--allow-code"
+        if options.tight:
+            arguments += f"--model-memory={TIGHT_MEMORY}", f"--unload-after={chaos_run.TIGHT_UNLOAD_AFTER}"
+            running.enter_context(chaos_run.clearing(folder / "cache", options.seed))
 
         def start_server() -> Any:
             return running.enter_context(servers.server_process((), folder / "socket", arguments))
 
         (folder / "faults").touch()
         server, faults = start_server(), Faults(folder / "faults")
-        spell = Spell(server, faults, options.seed)
+        spell = Spell(server, faults, options.seed, tight=options.tight)
         spell.run(options.kills // 10)  # which brings its heap near its peak
         spell.done.clear()
         before = at_rest(server.pid)
@@ -252,4 +259,5 @@ if __name__ == "__main__":
     parser.add_argument("--rude", action="append", choices=rude_programs.KINDS, help="repeat it; default: every kind")
     parser.add_argument("--rude-seconds", type=float, default=10, help="for each kind of rude program, at least")
     parser.add_argument("--restarts", type=int, default=20)
+    parser.add_argument("--tight", action="store_true", help="with too little memory, and files that do not last")
     chaos_run.conclude(main(parser.parse_args()))

@@ -3,6 +3,8 @@
 It has the default devices, and so every engine that is installed, and Python functions. After each end it scribbles on
 the result and on the target, as a caller may. It exits with 1 on a wrong value, a scribble that was written over, a
 function's call that was repeated, a request left hanging, an error that is not nnsched's, or a process left behind.
+With --tight, the workers' memory is too small for the models, idle ones are unloaded at once, each model's file is
+spoilt once it has been opened, and the cache is cleared again and again.
 The seed fixes the requests and the faults, but not the moments at which they meet.
 """
 
@@ -15,10 +17,13 @@ import functools
 import itertools
 import os
 import random
+import shutil
 import signal
 import sys
 import tempfile
+import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +37,7 @@ import chaos_functions
 import nnsched
 import processes
 import real_models
+from nnsched._cache import Cache
 from nnsched._os import process as linux
 
 CALLERS, SAMPLES = 12, 16
@@ -43,6 +49,7 @@ LEAST_SERVED = 0.5
 # A kill of an idle worker tests little.
 LEAST_KILLS_IN_A_JOB = 1 / 3
 RECOMPILED = "batched", "split", "copy", "deep", "sized by its data", "IR", "function"
+TIGHT_MEMORY, TIGHT_UNLOAD_AFTER = 200_000_000, 0.2
 # How often a call of the ledger takes so many seconds, with such a timeout.
 LEDGER_CALLS = {(0, None): 300, (0.005, None): 100, (0.005, 0.004): 100, (1e6, 0.2): 1}
 
@@ -167,6 +174,47 @@ async def compiled(runtime: nnsched.Runtime, source: Any, **options: Any) -> nns
             return await runtime.compile(source, **options)
 
 
+@contextlib.contextmanager
+def spoilt_afterwards(source: Any) -> Iterator[Any]:
+    """Gives a copy of a model's files, which are then written over or replaced, and deleted."""
+    if isinstance(source, nnsched.Function):
+        yield source
+        return
+    with tempfile.TemporaryDirectory(dir=_folder().name) as name:
+        if isinstance(source, bytes):
+            (copy := Path(name, "model.onnx")).write_bytes(source)
+        else:
+            copy = Path(shutil.copy(source, name))
+            if copy.suffix == ".xml":
+                shutil.copy(source.with_suffix(".bin"), name)
+        yield copy
+        for path in list(Path(name).iterdir()):
+            zeros = bytes(path.stat().st_size)
+            if random.random() < 0.5:
+                path.unlink()
+            path.write_bytes(zeros)
+
+
+@contextlib.contextmanager
+def clearing(cache: Path, seed: int) -> Iterator[None]:
+    """Every few seconds, as `nnsched cache` would, or with all its folders."""
+
+    def clear() -> None:
+        while not is_over.wait(pick.random() * 4):
+            if pick.random() < 0.5:
+                Cache(cache).clear()
+            else:
+                shutil.rmtree(cache, ignore_errors=True)
+
+    pick, is_over = random.Random(seed), threading.Event()
+    (thread := threading.Thread(target=clear)).start()
+    try:
+        yield
+    finally:
+        is_over.set()
+        thread.join()
+
+
 def scribble_on(result: nnsched.Result) -> None:
     for array in result.values():
         array[...] = SCRIBBLE
@@ -194,11 +242,12 @@ class Chaos:
         self.kept: collections.deque[tuple[str, Any]] = collections.deque()
         self.strangers = processes.descendants()
         self.most_late = LATE
+        self.source_of = spoilt_afterwards if options.tight else contextlib.nullcontext
 
     async def run(self) -> None:
         self.strangers -= {pid for device in self.runtime.devices.values() for pid in device.pids}
         for subject in self.subjects.values():
-            subject.model = await self.runtime.compile(subject.source, **subject.options)
+            subject.model = await self.compile(subject)
         seeds = (random.Random(f"{self.options.seed} {number}") for number in range(CALLERS + 3))
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self.make_trouble(next(seeds)))
@@ -212,6 +261,10 @@ class Chaos:
                 while any(device.status != "available" for device in self.runtime.devices.values()):
                     await asyncio.sleep(0.1)
                 self.check(name, await subject.model.run(subject.samples[0]), subject.expected[0])
+
+    async def compile(self, subject: Subject) -> nnsched.CompiledModel:
+        with self.source_of(subject.source) as source:
+            return await self.runtime.compile(source, **subject.options)
 
     def is_over(self) -> bool:
         return self.outcomes.total() >= self.options.requests and self.done["kills"] >= self.options.kills
@@ -366,7 +419,7 @@ class Chaos:
             subject = self.subjects[pick.choice(RECOMPILED)]
             try:
                 async with asyncio.timeout(HANGING):
-                    old, subject.model = subject.model, await self.runtime.compile(subject.source, **subject.options)
+                    old, subject.model = subject.model, await self.compile(subject)
                 await old.aclose()
                 self.done["compiles"] += 1
             except nnsched.Error:
@@ -375,11 +428,14 @@ class Chaos:
 
 async def main(options: argparse.Namespace) -> list[str]:
     subjects, before, start = make_subjects(options.seed), processes.descendants(), time.monotonic()
-    runtime = nnsched.Runtime(cache_dir=None, logger=(lost := LostWorkers()))
+    cache = Path(_folder().name, "cache")
+    tight = {"cache_dir": cache, "model_memory": TIGHT_MEMORY, "unload_after": TIGHT_UNLOAD_AFTER}
+    runtime = nnsched.Runtime(**tight if options.tight else {"cache_dir": None}, logger=(lost := LostWorkers()))
     chaos = Chaos(runtime, subjects, options)
     asyncio.get_running_loop().set_exception_handler(lambda _, context: chaos.faults.append(str(context)))
     async with runtime:
-        await chaos.run()
+        with clearing(cache, options.seed) if options.tight else contextlib.nullcontext():
+            await chaos.run()
         stats = runtime.stats()
     for each in chaos.kept:
         chaos.check_scribbles(*each)
@@ -388,7 +444,10 @@ async def main(options: argparse.Namespace) -> list[str]:
     print(f"jobs: { ({name: device['jobs'] for name, device in stats['devices'].items()}) }")
     print(f"outcomes: {dict(chaos.outcomes.most_common())}; {stats['requests']['retried']} retries")
     print(f"{lost.in_a_job} of {chaos.done['kills']} kills hit a worker that was running or paused in a job")
+    reloads = sum(each["loads"] - 1 for each in stats["loading"].values())
+    print(f"{reloads} reloads of the models that are still open")
     conditions = {
+        "no model was loaded again": options.tight and not reloads,
         # Among a few kills, the share is luck.
         "too few kills hit a job": options.kills >= 30 and lost.in_a_job < LEAST_KILLS_IN_A_JOB * options.kills,
         "too few requests were served": chaos.outcomes["served"] < LEAST_SERVED * total,
@@ -411,4 +470,5 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--requests", type=int, default=200_000, help="at least so many")
     parser.add_argument("--kills", type=int, default=200)
+    parser.add_argument("--tight", action="store_true", help="with too little memory, and files that do not last")
     conclude(asyncio.run(main(parser.parse_args())))
