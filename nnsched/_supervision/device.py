@@ -89,6 +89,7 @@ class DeviceWorkers:
         self.card = (description.hardware or config.name) if description.memory else None
         self.is_asked_in_a_worker = description.type == "gpu" or description.exclusive
         self._has_one_worker = description.exclusive and not self.is_cpu
+        self._most_workers = most_workers(machine.usable_cores())  # which reads files, and every load asks
         self._ending: Process | None = None  # the last that had an exclusive device open
         self._lanes: dict[int, Lane] = {}
         self._seconds_unused: dict[Lane, int] = {}
@@ -176,7 +177,7 @@ class DeviceWorkers:
         if not self.is_cpu:
             slots, filled = (_SLOTS_BY_PRIORITY[priority], *_SLOTS_BY_PRIORITY), set(map(_slot_of, taken))
             lane = self._lane_in(next(slot for slot in slots if slot not in filled), ownership)
-        elif len(own := self._lanes_of(ownership)) < most_workers(machine.usable_cores()):
+        elif len(own := self._lanes_of(ownership)) < self._most_workers:
             lane = self._new_lane(itertools.count(), ownership)
         elif others := [lane for lane in own if lane not in taken]:
             lane = min(others, key=lambda lane: len(lane.users))
