@@ -19,21 +19,25 @@ class Footprint:
         self._weights = self._on_card = self._when_loaded = 0  # the first is 0 if they are not in the machine's memory
         self._workers: Sequence[int] = ()
         self._peak = self._earlier_peak = 0  # of one worker that has run a job
-        self._expected = 0
+        self._expected = self._in_files = 0
 
     @property
     def lacks_peak(self) -> bool:
         return not self._peak
 
-    def expect(self, weights: int, *, copies: int = 1) -> None:
-        """Of a load from other files than before, for which the engine may hold so many copies of those bytes."""
+    def expect(self, weights: int, *, in_files: int, copies: int = 1) -> None:
+        """Of a load from other files than before, for which the engine may hold so many copies of the weights."""
+        self._in_files = in_files if self._is_cpu else 0
         self._weights, self._on_card = weights if self._is_cpu else 0, self._on_card or weights
         self._when_loaded = self._peak = self._earlier_peak = 0
         self._expected = _EMPTY_WORKER + self._weights * copies
 
     def note_loaded(self, resident: int, *, on_card: int | None) -> None:
         self._on_card = self._on_card if on_card is None else on_card
-        self._when_loaded, self._expected = resident, max(resident, _EMPTY_WORKER + self._weights)
+        # What the load has read is what the engine packs. Its files have those weights twice, and jobs read the others.
+        packed = max(0, resident - 2 * _EMPTY_WORKER)
+        unread = max(0, self._in_files - 2 * packed)
+        self._when_loaded, self._expected = resident, max(resident + unread, _EMPTY_WORKER + self._weights)
 
     def note_workers(self, sizes: Sequence[int], *, has_worked: bool) -> None:
         self._workers = sizes

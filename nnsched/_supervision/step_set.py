@@ -162,7 +162,7 @@ class StepSet:
         """The same steps, from other files."""
         if self.request:
             self._take_files(request, held)
-            self.footprint.expect(self._weights_in(request, descriptors(held)))
+            self._expect(request, descriptors(held))
             for group in self.groups:
                 group.replace_workers()
 
@@ -176,13 +176,15 @@ class StepSet:
         self.request, self.files = replace(request, options=replace(request.options, deadline=math.inf)), held
 
     async def _make_room(self, request: to_worker.Prepare, files: Sequence[Descriptor], *, copies: int) -> None:
-        self.footprint.expect(self._weights_in(request, files), copies=copies)
+        self._expect(request, files, copies=copies)
         await self.room.make(self, request.name)
 
-    def _weights_in(self, request: to_worker.Prepare, files: Sequence[Descriptor]) -> int:
-        """Their bytes, at the least. An engine's own files may have them twice: as they came, and as it packs them."""
+    def _expect(self, request: to_worker.Prepare, files: Sequence[Descriptor], *, copies: int = 1) -> None:
+        """An engine's own files may have the weights twice: as they came, and as it packs them."""
         size = sum(file.size for file in files) + sum(len(each) for each in request.contents if isinstance(each, bytes))
-        return size // self.devices_in_plan if request.has_model_file else size // 2
+        if request.has_model_file:
+            size //= self.devices_in_plan
+        self.footprint.expect(size if request.has_model_file else size // 2, in_files=size, copies=copies)
 
     # Its memory.
 
