@@ -165,8 +165,8 @@ async def test_a_fallback_is_exact_or_fails(others):
 
 def fail_at_home(runtime):
     for step_set in runtime._client.connection._core.devices["onnxruntime"]._tenants:
-        step_set.failure = nnsched.DeviceLostError("it was unplugged")
-        step_set._announce()
+        step_set.first.failure = nnsched.DeviceLostError("it was unplugged")
+        step_set.first.announce()
 
 
 async def test_a_fallback_avoids_a_device_that_was_wrong_on_the_sample():
