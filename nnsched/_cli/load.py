@@ -13,6 +13,7 @@ from nnsched._loadtest.baseline import Baseline
 from nnsched._loadtest.load_test import LoadTest
 from nnsched._loadtest.progress import Progress
 from nnsched._loadtest.scenario import read_scenario
+from nnsched._sizes import bytes_in
 from nnsched._text import format_table, printable_json, printable_lines
 
 _OVER_THE_LIMIT = 3
@@ -32,6 +33,9 @@ def load(
     ] = None,
     report: Annotated[Path | None, typer.Option(help="Write an HTML page with plots to this file.")] = None,
     duration: Annotated[float | None, typer.Option(help="Seconds, in place of the scenario's.")] = None,
+    model_memory: Annotated[
+        str | None, typer.Option(help="All workers' memory, such as 2G, in place of the scenario's.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Run a load test. Exits with 3 if a stream misses more than its limit."""
@@ -40,6 +44,10 @@ def load(
         if not duration > 0:
             raise InvalidRequestError(f"--duration is {duration}; expected a positive number of seconds")
         scenario = msgspec.structs.replace(scenario, duration=duration)
+    if model_memory is not None:
+        if target:
+            raise InvalidRequestError("--model-memory does not go with --target; give it to that server")
+        scenario = msgspec.structs.replace(scenario, model_memory=bytes_in("--model-memory", model_memory))
     if report and (report.is_dir() or not os.access(report if report.exists() else report.parent, os.W_OK)):
         raise InvalidRequestError(f"cannot write {report}")
 

@@ -15,6 +15,7 @@ from nnsched._errors import Error, InvalidRequestError
 from nnsched._graph import Operation
 from nnsched._model_names import model_named
 from nnsched._options import Preference, Priority
+from nnsched._sizes import bytes_in
 
 _DAY = 24 * 3600
 Seconds = Annotated[float, Meta(ge=0, le=_DAY)]
@@ -111,6 +112,7 @@ class Stream(_Table, frozen=True):
     pad: dict[str, bool | int | float] = {}
     max_queued: Count = 1024
     replicas: Count | None = None
+    keep_loaded: bool = False
     signature: str | None = None
     outputs: tuple[str, ...] | None = None
     feed: dict[str, str] = {}
@@ -127,6 +129,11 @@ class Scenario(_Table, frozen=True):
     seed: Whole = 0
     max_miss_rate: Share | None = None
     devices: list[str | DeviceEntry] | None = None
+    model_memory: int | str | None = None
+
+    @property
+    def budget(self) -> int | None:
+        return None if self.model_memory is None else bytes_in("model_memory", str(self.model_memory))
 
     def limit_of(self, stream: Stream) -> float | None:
         return self.max_miss_rate if stream.max_miss_rate is None else stream.max_miss_rate

@@ -1,5 +1,6 @@
 """Serves a scenario's streams with the runtime."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -15,6 +16,7 @@ import nnsched
 from nnsched import CompiledModel, Device, InvalidRequestError, Runtime, State
 from nnsched._graph import Operation, ValueInfo
 from nnsched._loadtest import traffic, workload
+from nnsched._loadtest.loading import loading_between
 from nnsched._loadtest.progress import Progress
 from nnsched._loadtest.scenario import After, Scenario, Stream, blaming, model_of
 from nnsched._loadtest.shares import StreamWork
@@ -26,7 +28,8 @@ _SECONDS_TO_WARM = 3600
 
 @contextlib.asynccontextmanager
 async def serving(scenario: Scenario, path: Path, progress: Progress) -> AsyncIterator["RuntimeService"]:
-    async with Runtime(devices_of(scenario)) as runtime:
+    # Every unload is then for want of room, and shows that the models do not fit.
+    async with Runtime(devices_of(scenario), model_memory=scenario.budget, unload_after=None) as runtime:
         service = RuntimeService(runtime, scenario, path, progress)
         for stream in scenario.streams:
             with blaming(stream):
@@ -44,7 +47,8 @@ class RuntimeService:
         self._models: dict[str, CompiledModel] = {}  # by stream
         self._work = StreamWork()
         self._shares: dict[str, float] = {}  # of the cores, by model
-        self._loading_memory = 0
+        self._loading_memory = self._workers_peak = 0
+        self._waited: dict[str, float] = collections.defaultdict(float)  # for loads, by model
 
     async def add(self, stream: Stream) -> None:
         fed = await self._example_of_feed(stream)
@@ -65,6 +69,8 @@ class RuntimeService:
     async def play(self, run: Run, offsets: traffic.Offsets) -> None:
         before, run.loading_memory = self._runtime.stats(), self._loading_memory
         self._work.start_again()
+        self._waited.clear()
+        self._workers_peak = before["memory"]["workers"]
         serves = {
             name: functools.partial(self._request, work, work.requests(), self._new_state(work))
             for name, work in self.workloads.items()
@@ -81,6 +87,10 @@ class RuntimeService:
             await traffic.Player(run, self._scenario.streams, serves).play(offsets, tick)
             tracing.close()
             _add_jobs(run, trace)
+        streams = {model.name: self._users(model.name) for model in self._compiled.values()}
+        run.loading = loading_between(
+            before, self._runtime.stats(), streams=streams, waited=self._waited, peak=self._workers_peak
+        )
         for model, share in self._shares.items():
             run.shares |= self._work.divide(share, self._users(model))
 
@@ -112,6 +122,7 @@ class RuntimeService:
             "max_batch",
             "max_queued",
             "replicas",
+            "keep_loaded",
             "signature",
             "outputs",
         )
@@ -161,6 +172,7 @@ class RuntimeService:
             )
             result = await execution
             self._work.finished(stream.name, result.timing.on_device)
+            self._waited[self._models[stream.name].name] += result.timing.loading
         assert result is not None
         return result
 
@@ -172,6 +184,7 @@ class RuntimeService:
             return await self._turns(work, state, {**next(requests), **fed}, deadline)
         except nnsched.DeadlineMissedError as error:
             self._work.missed(work.stream.name, error.timing.on_device)
+            self._waited[self._models[work.stream.name].name] += error.timing.loading
             behind = {", ".join(self._users(name)) or name: seconds for name, seconds in error.behind.items()}
             raise Miss(error.phase, behind=behind) from None
         except nnsched.SupersededError:
@@ -187,6 +200,7 @@ class RuntimeService:
     def _take_figures(self, run: Run, before: Mapping[str, Any]) -> None:
         now, seconds = self._runtime.stats(), time.monotonic() - run.start
         run.memory.append(now["memory"]["resident"])
+        self._workers_peak = max(self._workers_peak, now["memory"]["workers"])
         for name, device in now["devices"].items():
             run.use[name] = (device["busy"] - before["devices"][name]["busy"]) / seconds
         for model, use in now["time"].items():

@@ -6,6 +6,7 @@ import statistics
 import msgspec
 
 from nnsched._arrays.percentiles import percentiles
+from nnsched._loadtest.loading import Loading
 from nnsched._loadtest.scenario import Scenario, Stream
 from nnsched._loadtest.traffic import Run
 
@@ -36,6 +37,7 @@ class RunSummary(msgspec.Struct, frozen=True):
     streams: list[StreamSummary]
     device_use: dict[str, float]
     memory: Memory | None
+    loading: Loading | None = None
 
 
 class Tried(msgspec.Struct, frozen=True):
@@ -60,7 +62,7 @@ class Summary(msgspec.Struct, frozen=True):
 
 def summarise(name: str, scenario: Scenario, runs: list[Run], found: Found | None = None) -> Summary:
     summaries = [
-        RunSummary(run.name, [_stream(scenario, each, run) for each in scenario.streams], run.use, _memory(run))
+        RunSummary(run.name, [_stream(scenario, each, run) for each in scenario.streams], run.use, _memory(run), run.loading)
         for run in runs
     ]
     return Summary(1, name, runs[0].duration, all(stream.passed for stream in summaries[0].streams), summaries, found)
@@ -97,7 +99,7 @@ def _stream(scenario: Scenario, stream: Stream, run: Run) -> StreamSummary:
 
 def tables(summary: Summary) -> list[list[list[str]]]:
     """Those that have more than their headings."""
-    return [rows for table in (_streams, _delays, _devices, _memories) if len(rows := table(summary)) > 1]
+    return [rows for table in (_streams, _delays, _devices, _memories, _loads) if len(rows := table(summary)) > 1]
 
 
 def _streams(summary: Summary) -> list[list[str]]:
@@ -131,6 +133,14 @@ def _memories(summary: Summary) -> list[list[str]]:
     return rows
 
 
+def _loads(summary: Summary) -> list[list[str]]:
+    rows, loading = [["model of", "loads", "unloads", "loading s", "requests waited s"]], summary.runs[0].loading
+    for each in loading.models if loading and not loading.fits else ():
+        times = f"{each.seconds:.2f}", f"{each.waited:.2f}"
+        rows.append([", ".join(each.streams), str(each.loads), str(each.unloads), *times])
+    return rows
+
+
 def _devices(summary: Summary) -> list[list[str]]:
     uses = [[name, run.name, f"{use:.0%}"] for run in summary.runs for name, use in run.device_use.items()]
     return [["device", "served by", "busy"], *uses]
@@ -138,6 +148,9 @@ def _devices(summary: Summary) -> list[list[str]]:
 
 def verdicts(summary: Summary) -> list[str]:
     lines = [f"{each.name} ({run.name}): {each.error}" for run in summary.runs for each in run.streams if each.error]
+    if loading := summary.runs[0].loading:
+        use = f"their workers took up to {loading.peak / 1e6:.0f} MB of {loading.budget / 1e6:.0f}"
+        lines.append(f"the models {'fit' if loading.fits else 'do not all fit'} in memory at once: {use}")
     for stream in summary.runs[0].streams:
         if stream.max_miss_rate is not None:
             verdict, relation = ("passed", "within") if stream.passed else ("FAILED", "over")

@@ -9,6 +9,7 @@ import time
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NamedTuple
 
+from nnsched._loadtest.loading import Loading
 from nnsched._loadtest.scenario import After, Closed, Stream
 
 Values = Mapping[str, Any]
@@ -61,6 +62,7 @@ class Run:
     use: dict[str, float] = dataclasses.field(default_factory=dict)  # the part of its time that each device was busy
     memory: list[int] = dataclasses.field(default_factory=list)  # bytes, at each tick
     loading_memory: int = 0  # the most before the start
+    loading: Loading | None = None
     spans: list[Span] = dataclasses.field(default_factory=list)  # the first jobs
     errors: dict[str, str] = dataclasses.field(default_factory=dict)  # the first of each stream
 

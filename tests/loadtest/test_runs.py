@@ -13,6 +13,7 @@ from nnsched._loadtest import engines, summary, traffic
 from nnsched._loadtest.scenario import Periodic, Scenario, Stream
 from tests import vendor_driver
 from tests.graphs import RELU
+from tests.loading.models import heavy
 
 NAME = "<script>alert(1)</script> & [b]é"
 SCENARIO = f"""
@@ -60,6 +61,7 @@ def test_figures_baseline_and_page(load, tmp_path):
     steady, doomed = report["runs"][0]["streams"]
     assert (steady["name"], steady["completed"], steady["misses"]) == (NAME, 10, {})
     assert (doomed["misses"], doomed["latency"]["p99"]) == ({"dropped": 1, "queued": 1, "running": 1}, None)
+    assert report["runs"][0]["loading"]["fits"] and report["runs"][1]["loading"] is None
     assert 0 < report["runs"][0]["device_use"]["onnxruntime"] < report["runs"][0]["device_use"]["<i>stuck"] <= 1
 
     tags, texts, parser = [], [], html.parser.HTMLParser()
@@ -74,6 +76,19 @@ def test_a_miss_limit_sets_the_exit_status(load):
     done = load("max_miss_rate = 0.5" + SCENARIO)
     assert done.returncode == 3
     assert "FAILED: doomed missed 3 of 3, over its limit of 50%" in done.stdout
+
+
+def test_models_that_do_not_fit_in_the_budget_take_turns(load, tmp_path):
+    text = 'duration = 0.1\nwarmup = 1\ndevices = ["onnxruntime"]\nmodel_memory = "1K"\n'
+    for number in range(2):
+        onnx.save(heavy(number + 1, megabytes=32), tmp_path / f"{number}.onnx")
+        text += f"""[[streams]]\nname = "s{number}"\nmodel = "{number}.onnx"\nshapes = {{ x = [1, 256] }}
+            arrivals = {{ kind = "periodic", rate = 1 }}\n"""
+    (run,) = json.loads(load(text, "--json", "--model-memory", "60M").stdout)["runs"]
+    loading, first = run["loading"], run["loading"]["models"][0]
+    assert [stream["completed"] for stream in run["streams"]] == [1, 1]
+    assert (loading["budget"], loading["fits"], first["streams"], first["loads"]) == (60 << 20, False, ["s0"], 1)
+    assert first["seconds"] > 0 and first["waited"] > 0
 
 
 def test_a_wrong_input_names_its_stream(load):
