@@ -52,8 +52,9 @@ class Residency:
         """`is_writing` says whether the cache has yet to get files that models hold."""
         self.gauge, self._unload_after, self._cores, self._is_writing = gauge, unload_after, cores, is_writing
         self.limits: dict[str | None, int] = {None: limit}
-        for device in devices:
-            if device.card and (memory := device.description.memory):
+        self._cards = [device for device in devices if device.card]
+        for device in self._cards:
+            if memory := device.description.memory:
                 self.limits[device.card] = min(memory, self.limits.get(device.card, memory))
         self._step_sets: dict[Ownership, dict[StepSet, None]] = {}
         self._loaders: dict[Ownership, Loader] = {}
@@ -285,11 +286,15 @@ class Residency:
         return [each for each in loaded if not each.is_compiling and not each.pinned()]
 
     def _free(self) -> dict[str | None, int]:
-        return _less(self.limits, total(each.claim() for each in self._all_step_sets() if each.has_room))
+        claims = (each.claim() for each in self._all_step_sets() if each.has_room)
+        return _less(self.limits, total([*claims, *self._being_freed()]))
 
     def _leaving(self) -> Sizes:
         unloading = (each for each in self._loaders.values() if each.state is State.UNLOADING)
-        return total(step_set.claim() for each in unloading for step_set in each.step_sets)
+        return total([*(step_set.claim() for each in unloading for step_set in each.step_sets), *self._being_freed()])
+
+    def _being_freed(self) -> list[Sizes]:
+        return [{device.card: size} for device in self._cards if (size := device.bytes_being_freed())]
 
     def _pinned(self, beside: Loader | None, *, with_tight: bool = False) -> Sizes:
         loaded = (each for each in self._loaders.values() if each.state is State.LOADED and each is not beside)

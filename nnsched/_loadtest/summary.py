@@ -62,7 +62,9 @@ class Summary(msgspec.Struct, frozen=True):
 
 def summarise(name: str, scenario: Scenario, runs: list[Run], found: Found | None = None) -> Summary:
     summaries = [
-        RunSummary(run.name, [_stream(scenario, each, run) for each in scenario.streams], run.use, _memory(run), run.loading)
+        RunSummary(
+            run.name, [_stream(scenario, each, run) for each in scenario.streams], run.use, _memory(run), run.loading
+        )
         for run in runs
     ]
     return Summary(1, name, runs[0].duration, all(stream.passed for stream in summaries[0].streams), summaries, found)

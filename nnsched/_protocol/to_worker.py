@@ -71,6 +71,7 @@ class Prepare(Message, frozen=True):
 
 class Release(Message, frozen=True):
     model: int
+    wants_answer: bool = False
 
 
 class Abort(Message, frozen=True):

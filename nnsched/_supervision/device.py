@@ -16,11 +16,11 @@ from nnsched._options import Priority
 from nnsched._os import machine
 from nnsched._os.descriptors import HasDescriptor
 from nnsched._planning.setup import DeviceConfig
-from nnsched._protocol import questions
+from nnsched._protocol import questions, to_worker
 from nnsched._protocol.client import DeviceInfo
 from nnsched._supervision.lane import Lane, WorkerListener
 from nnsched._supervision.ownership import Owner, Ownership
-from nnsched._supervision.process import Process
+from nnsched._supervision.process import Call, Process
 from nnsched._supervision.spawner import Spawner
 from nnsched._supervision.worker import Worker
 from nnsched.driver import Description
@@ -95,6 +95,7 @@ class DeviceWorkers:
         self._seconds_unused: dict[Lane, int] = {}
         self._tenants: dict[Tenant, None] = {}
         self._has_worked = False
+        self._releases: list[tuple[Call, int]] = []  # with the bytes of the card that each frees
 
     @property
     def workers(self) -> list[Worker]:
@@ -104,6 +105,20 @@ class DeviceWorkers:
     @property
     def models(self) -> int:
         return len(self._tenants)
+
+    def release(self, worker: Worker, steps: int, *, on_card: int) -> None:
+        """Have it free those steps."""
+        if self.card is None:
+            worker.process.tell(to_worker.Release(steps))
+            return
+        call = worker.process.call(to_worker.Release(steps, wants_answer=True))
+        call.is_work = False
+        self._releases.append((call, on_card))
+
+    def bytes_being_freed(self) -> int:
+        """Of its card. Another worker that asked for them now could find them still taken."""
+        self._releases = [(call, size) for call, size in self._releases if not call.is_answered]
+        return sum(size for _, size in self._releases)
 
     def failure_for(self, programs: Set[Owner]) -> Error | None:
         """It may be only their models that keep workers from starting, so other programs try for themselves."""

@@ -16,7 +16,7 @@ class Footprint:
 
     def __init__(self, device: DeviceWorkers) -> None:
         self._is_cpu, self._card = device.is_cpu, device.card
-        self._weights = self._on_card = self._when_loaded = 0  # the first is 0 if they are not in the machine's memory
+        self._weights = self.on_card = self._when_loaded = 0  # the first is 0 if they are not in the machine's memory
         self._workers: Sequence[int] = ()
         self._peak = self._earlier_peak = 0  # of one worker that has run a job
         self._expected = self._in_files = 0
@@ -28,12 +28,12 @@ class Footprint:
     def expect(self, weights: int, *, in_files: int, copies: int = 1) -> None:
         """Of a load from other files than before, for which the engine may hold so many copies of the weights."""
         self._in_files = in_files if self._is_cpu else 0
-        self._weights, self._on_card = weights if self._is_cpu else 0, self._on_card or weights
+        self._weights, self.on_card = weights if self._is_cpu else 0, self.on_card or weights
         self._when_loaded = self._peak = self._earlier_peak = 0
         self._expected = _EMPTY_WORKER + self._weights * copies
 
     def note_loaded(self, resident: int, *, on_card: int | None) -> None:
-        self._on_card = self._on_card if on_card is None else on_card
+        self.on_card = self.on_card if on_card is None else on_card
         # What the load has read is what the engine packs. Its files have those weights twice, and jobs read the others.
         packed = max(0, resident - 2 * _EMPTY_WORKER)
         unread = max(0, self._in_files - 2 * packed)
@@ -52,9 +52,9 @@ class Footprint:
         each = max(self._peak or self._earlier_peak or self._expected, self._weights)
         # A peak may be from when there was only one, with the weights to itself. So it does not count for each.
         host = max(sum(self._workers), each if workers else 0) + each * max(0, workers - max(1, len(self._workers)))
-        return {None: host} if self._card is None else {None: host, self._card: self._on_card * workers}
+        return {None: host} if self._card is None else {None: host, self._card: self.on_card * workers}
 
     def least(self) -> Sizes:
         """Without which it could not run at all."""
         host = max(self._when_loaded, self._weights)
-        return {None: host} if self._card is None else {None: host, self._card: self._on_card}
+        return {None: host} if self._card is None else {None: host, self._card: self.on_card}

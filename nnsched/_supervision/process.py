@@ -37,8 +37,13 @@ class Call:
     def __init__(self, process: "Process") -> None:
         self.process = process
         self.files: list[Descriptor] = []  # those that came with the answer
+        self.is_work = True  # or else its answer only says that the child has come so far
         self._answered = anyio.Event()
         self._answer: messages.Message | Error = messages.Ok()
+
+    @property
+    def is_answered(self) -> bool:
+        return self._answered.is_set()
 
     def answer(self, answer: messages.Message | Error, files: Sequence[Descriptor] = ()) -> None:
         self._answer, self.files = answer, list(files)
@@ -106,8 +111,8 @@ class Process:
 
     @property
     def is_busy(self) -> bool:
-        """Whether a call is unanswered."""
-        return bool(self._calls)
+        """Whether a call for some work is unanswered."""
+        return any(call.is_work for call in self._calls)
 
     def call(self, request: object, files: Sequence[HasDescriptor] = ()) -> Call:
         """A child answers its calls in order."""

@@ -190,7 +190,9 @@ class StepSet:
 
     def claim(self, further: int = 0) -> Sizes:
         """What it takes or soon will, with so many more workers."""
-        return self.footprint.of(max(self.count, int(self.has_room)) + further)
+        # On a card, a worker that is being drained still has its copy.
+        count = sum(len(group.lanes) for group in self.groups) if self.device.card else self.count
+        return self.footprint.of(max(count, int(self.has_room)) + further)
 
     def least(self) -> Sizes:
         return {where: size * self.first.least_workers for where, size in self.footprint.least().items()}

@@ -264,7 +264,7 @@ class WorkerGroup:
         self._replaces.pop(lane, None)
         self._draining.discard(lane)
         if worker := lane.worker.running:
-            worker.process.tell(to_worker.Release(self.number))
+            self._device.release(worker, self.number, on_card=self.steps.footprint.on_card)
             worker.sizes_run = {step: sizes for step, sizes in worker.sizes_run.items() if step[0] != self.number}
         self._device.leave(self, lane)
 

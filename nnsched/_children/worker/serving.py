@@ -32,7 +32,7 @@ from nnsched._protocol import messages, questions, to_worker
 from nnsched._protocol.channel import BlockingEnd
 
 _ABORT_INTERVAL = 0.002
-_Errand = to_worker.Prepare | to_worker.Upload | to_worker.Download | questions.Consult
+_Errand = to_worker.Prepare | to_worker.Release | to_worker.Upload | to_worker.Download | questions.Consult
 
 
 def _map(fd: int, *, writable: bool) -> mmap.mmap:
@@ -101,6 +101,8 @@ class WorkerLoop:
                 if self._models.pop(request.model, None):
                     self._carried.clear()
                 linux.give_back_freed_memory()
+                if request.wants_answer:  # after any prepare of those steps that is under way
+                    self._errands.put((request, []))
             case to_worker.Abort():
                 self._aborted.append(request.job)
                 threading.Thread(target=self._abort, args=(request,), daemon=True).start()
@@ -114,6 +116,8 @@ class WorkerLoop:
                     reply = self._from_its_turn.get()
                 elif isinstance(request, to_worker.Prepare):
                     reply = self._prepare(request, descriptors)
+                elif isinstance(request, to_worker.Release):
+                    reply = messages.Ok()
                 elif isinstance(request, questions.Consult):
                     reply = answering.answer(self._driver, *descriptors)
                 else:
