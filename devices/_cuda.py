@@ -34,3 +34,14 @@ def is_exclusive(index: int) -> bool:
         or library.cuDeviceGetAttribute(ctypes.byref(mode), _COMPUTE_MODE, device)
     )
     return not has_failed and mode.value == _EXCLUSIVE_PROCESS
+
+
+def total_memory(index: int) -> int | None:
+    """Of such a GPU, in bytes. The function without `_v2` counts in 32 bits."""
+    library, device, size = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.c_size_t()
+    has_failed = (
+        library.cuInit(0)
+        or library.cuDeviceGet(ctypes.byref(device), index)
+        or library.cuDeviceTotalMem_v2(ctypes.byref(size), device)
+    )
+    return None if has_failed else size.value

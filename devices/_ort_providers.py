@@ -16,7 +16,7 @@ import onnxruntime as ort
 
 from nnsched import driver
 
-from ._cuda import count_gpus, is_exclusive, pci_address
+from ._cuda import count_gpus, is_exclusive, pci_address, total_memory
 from ._faults import raise_if_devices_fault, raise_if_out_of_memory
 from ._ort_builds import rival_builds
 from ._ort_options import THREADS, refuse_graph_capture
@@ -103,6 +103,11 @@ class Provider:
         if self._plugged:
             return self._plugged.device.metadata.get("pci_bus_id", "").lower() or None
         return pci_address(self.index) if self.is_nvidia else None
+
+    @property
+    def card_bytes(self) -> int | None:
+        """WebGPU has no way to ask."""
+        return total_memory(self.index) if self.is_nvidia else None
 
     @property
     def is_exclusive(self) -> bool:

@@ -13,6 +13,7 @@ import onnxruntime as ort
 from nnsched import driver
 
 from ._hazards import first_of, of_other_kernels
+from ._memory import checked_memory, part_for_models
 from ._ort_builds import rival_builds
 from ._ort_options import OwnSettings
 from ._ort_providers import CPU, Provider, default_providers
@@ -35,6 +36,7 @@ class OnnxRuntimeDriver(driver.Driver):
         provider_options: Mapping[str, Any] | None = None,
         custom_ops: Sequence[str] | str = (),
         session_options: Mapping[str, Any] | None = None,
+        memory: int | None = None,
     ) -> None:
         """`index` picks one of the provider's GPUs."""
         # It takes its seed as it is imported, so all the workers of one parent would draw the same numbers.
@@ -43,6 +45,7 @@ class OnnxRuntimeDriver(driver.Driver):
         # memory, and on the CPU it is no faster.
         self._own = OwnSettings(custom_ops, session_options, defaults={"enable_mem_pattern": provider != CPU})
         self._provider = Provider(provider, index, provider_options)
+        self._memory = checked_memory(memory, is_cpu=self._provider.type == "cpu")
 
     @classmethod
     def discover(cls) -> Mapping[str, Mapping[str, Any]]:
@@ -79,6 +82,7 @@ class OnnxRuntimeDriver(driver.Driver):
             cautions=rival_builds(),
             hardware=provider.hardware,
             exclusive=provider.is_exclusive,
+            memory=self._memory or part_for_models(provider.card_bytes),
         )
 
     def status(self) -> Literal["available", "offline"]:

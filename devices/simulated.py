@@ -8,8 +8,8 @@ import select
 import signal
 import threading
 import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
@@ -17,6 +17,10 @@ from numpy.typing import NDArray
 
 from nnsched import driver
 
+from ._memory import checked_memory
+from ._simulated_card import prepared_on_card
+
+_AnyStep = TypeVar("_AnyStep", bound="_Step")
 _FAILURES = ("prepare", "device", "crash", "hang")
 # Nothing tells a process when it was stopped. So a job on the CPU waits in short naps, and one that lasts too long was
 # paused, or had no core, for the rest.
@@ -44,6 +48,7 @@ class SimulatedDriver(driver.Driver):
         gpu: bool = False,
         hardware: str | None = None,
         exclusive: bool = False,
+        memory: int | None = None,
         fail: str | None = None,
         fail_after: int = 0,
     ) -> None:
@@ -68,7 +73,9 @@ class SimulatedDriver(driver.Driver):
         self._delays = (each + numbers.uniform(0, jitter) for each in itertools.cycle(delays))
         # Trial runs would also use up the delays that were meant for the first requests.
         self._is_steady = hold is None and fail is None and len(delays) == 1
-        self._hardware, self._exclusive = hardware, exclusive
+        self._memory, self._exclusive = checked_memory(memory, is_cpu=cpu), exclusive
+        # A driver does not know its device's name, so only `hardware` can tell two cards apart.
+        self._hardware = hardware or ("simulated" if memory else None)
         self._level, self._opsets, self._version = driver.Level(level), opsets or {}, str(version)
         self._fail, self._jobs_before_failing = fail, fail_after
         self._abort_signal = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
@@ -87,6 +94,7 @@ class SimulatedDriver(driver.Driver):
             hardware=self._hardware,
             exclusive=self._exclusive,
             tolerance=wrapped.tolerance,
+            memory=self._memory,
         )
 
     def supported_operations(self, model: driver.Model) -> Sequence[bool]:
@@ -102,15 +110,18 @@ class SimulatedDriver(driver.Driver):
     def prepare(self, model: driver.StepModel, options: driver.PrepareOptions) -> driver.PreparedStep:
         if self._fail == "prepare":
             raise driver.DeviceLostError("simulated failure to prepare")
-        return _Step(self, self._wrapped.prepare(model, self._narrowed(options)))
+        size = len(model.graph) + len(model.weights)
+        return self._on_card(size, lambda: _Step(self, self._wrapped.prepare(model, self._narrowed(options))))
 
     def load(self, model: driver.WholeModel, options: driver.PrepareOptions) -> driver.LoadedModel:
         if self._fail == "prepare":
             raise driver.DeviceLostError("simulated failure to prepare")
-        return _Whole(self, self._wrapped.load(model, self._narrowed(options)))
+        size = sum(map(os.path.getsize, (model.path, *model.companions.values())))
+        return self._on_card(size, lambda: _Whole(self, self._wrapped.load(model, self._narrowed(options))))
 
     def cache_files_needed(self) -> tuple[int, int]:
-        return (0, 0) if self._fail == "prepare" else self._wrapped.cache_files_needed()
+        """With `memory` it has none, so that a step has one size however it is prepared."""
+        return (0, 0) if self._fail == "prepare" or self._memory else self._wrapped.cache_files_needed()
 
     def prepare_to_cache(
         self, model: driver.StepModel, options: driver.PrepareOptions, files: driver.CacheFiles
@@ -144,6 +155,13 @@ class SimulatedDriver(driver.Driver):
 
     def abort(self) -> None:
         os.eventfd_write(self._abort_signal, 1)
+
+    def _on_card(self, size: int, prepare: Callable[[], _AnyStep]) -> _AnyStep:
+        if not (self._memory and self._hardware):
+            return prepare()
+        step = prepared_on_card(prepare, size, card=self._hardware, capacity=self._memory)
+        step.size = size
+        return step
 
     def _narrowed(self, options: driver.PrepareOptions) -> driver.PrepareOptions:
         """Other hardware has no cores from the budget, so it takes as few as it can."""
@@ -193,6 +211,8 @@ class _Buffer:
 
 
 class _Step(driver.PreparedStep):
+    size: int | None = None
+
     def __init__(self, device: SimulatedDriver, wrapped: driver.PreparedStep) -> None:
         self._device, self._wrapped = device, wrapped
         self.survives_errors = wrapped.survives_errors
@@ -202,6 +222,9 @@ class _Step(driver.PreparedStep):
         return self._device.run(
             self._wrapped, arrays, [None if isinstance(each, _Buffer) else each for each in outputs]
         )
+
+    def memory(self) -> int | None:
+        return self.size
 
     def trim(self) -> None:
         self._wrapped.trim()

@@ -17,6 +17,7 @@ from nnsched import driver
 
 from .._faults import raise_if_devices_fault, raise_if_out_of_memory
 from .._hazards import first_of
+from .._memory import checked_memory, part_for_models
 from .engine import as_tensor, engine
 from .graphs import is_quantised, read, stays_exact, unfuse_reductions
 from .ir import IR, LoadedIr, read_ir, version_of
@@ -34,7 +35,8 @@ if not importlib.util.find_spec("openvino"):
 
 
 class OpenVinoDriver(driver.Driver):
-    def __init__(self, target: str = "CPU") -> None:
+    def __init__(self, target: str = "CPU", memory: int | None = None) -> None:
+        self._memory = checked_memory(memory, is_cpu=target == "CPU")
         available = ["CPU"] if target == "CPU" else self._core.available_devices
         if target not in available and f"{target}.0" not in available:  # they are numbered where there are several
             raise driver.UnsupportedError(f"OpenVINO has no target {target!r}, only {', '.join(available)}")
@@ -67,6 +69,7 @@ class OpenVinoDriver(driver.Driver):
             formats=("onnx", "tflite", IR),
             tolerance=_FLOAT16_ERROR if self._target.startswith("NPU") else None,
             hardware=None if self._target == "CPU" else self._pci_address(),
+            memory=self._memory or part_for_models(self._card_bytes()),
         )
 
     def status(self) -> Literal["available", "offline"]:
@@ -137,6 +140,13 @@ class OpenVinoDriver(driver.Driver):
         ov = engine()
         x = ov.opset13.parameter([2], np.float32)
         return self._core.compile_model(ov.Model([ov.opset13.relu(x)], [x]), self._target)
+
+    def _card_bytes(self) -> int | None:
+        """For an integrated GPU, it is the part of the machine's memory that it may use."""
+        name, target = "GPU_DEVICE_TOTAL_MEM_SIZE", self._target
+        if not target.startswith("GPU") or name not in self._core.get_property(target, "SUPPORTED_PROPERTIES"):
+            return None
+        return int(self._core.get_property(target, name))
 
     def _pci_address(self) -> str | None:
         if "DEVICE_PCI_INFO" not in self._core.get_property(self._target, "SUPPORTED_PROPERTIES"):

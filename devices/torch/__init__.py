@@ -11,8 +11,9 @@ from typing import Any, BinaryIO, Literal
 
 from nnsched import driver
 
-from .._cuda import count_gpus, is_exclusive, pci_address
+from .._cuda import count_gpus, is_exclusive, pci_address, total_memory
 from .._hazards import of_other_kernels
+from .._memory import checked_memory, part_for_models
 from .formats import is_pt2
 
 _ADVICE = "install the extra 'torch' of nnsched"
@@ -35,7 +36,7 @@ def _torch() -> Any:
 class TorchDriver(driver.Driver):
     """Without `onnx`, it takes only PyTorch's own models."""
 
-    def __init__(self, target: str = "cuda", onnx: bool = True) -> None:
+    def __init__(self, target: str = "cuda", onnx: bool = True, memory: int | None = None) -> None:
         if not isinstance(target, str) or not re.fullmatch(r"cpu|cuda(:\d+)?", target):
             raise driver.InvalidRequestError(f'option target is {target!r}; expected "cuda", "cuda:N" or "cpu"')
         if not isinstance(onnx, bool):
@@ -43,7 +44,7 @@ class TorchDriver(driver.Driver):
         if not importlib.util.find_spec("torch"):
             raise driver.UnsupportedError(f"PyTorch is not installed; {_ADVICE}")
         self._target, self._takes_onnx = "cuda:0" if target == "cuda" else target, onnx
-        self._is_gpu = target != "cpu"
+        self._is_gpu, self._memory = target != "cpu", checked_memory(memory, is_cpu=target == "cpu")
         if self._is_gpu and self._device.index >= (count := _torch().cuda.device_count()):
             raise driver.UnsupportedError(f"PyTorch {_version()} finds {count} GPUs, so there is no {target!r}")
 
@@ -82,6 +83,7 @@ class TorchDriver(driver.Driver):
             formats=("onnx", *own) if self._takes_onnx else own,
             hardware=pci_address(self._device.index) if self._is_gpu else None,
             exclusive=self._is_gpu and is_exclusive(self._device.index),
+            memory=(self._memory or part_for_models(total_memory(self._device.index))) if self._is_gpu else None,
         )
 
     def status(self) -> Literal["available", "offline"]:

@@ -99,6 +99,9 @@ class GpuStep(driver.PreparedStep):
                 for _ in range(2):
                     self.execute(ones, [None] * len(model.outputs))
 
+    def memory(self) -> int:
+        return sum(tensor.nbytes for tensor in self._program.placed.values())
+
     def execute(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> Sequence[Any]:
         try:
             with blaming_the_device(), torch.cuda.stream(self._stream):

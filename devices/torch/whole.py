@@ -128,6 +128,10 @@ class GpuModel(CpuModel):
             self._end.synchronize()
             return [to_array(each) if isinstance(each, Tensor) else each for each in answers]
 
+    def memory(self) -> int:
+        module = self._runnable.module
+        return sum(each.numel() * each.element_size() for each in (*module.parameters(), *module.buffers()))
+
     def trim(self) -> None:
         with cuda.launching:
             torch.cuda.empty_cache()

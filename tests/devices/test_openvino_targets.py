@@ -15,6 +15,7 @@ PROPERTIES = {
     "GPU.0": {
         "DEVICE_ARCHITECTURE": "GPU: vendor=0x8086 arch=v12.0.0",
         "DEVICE_PCI_INFO": types.SimpleNamespace(domain=0, bus=59, device=2, function=0),
+        "GPU_DEVICE_TOTAL_MEM_SIZE": 8 << 30,
     },
     "GPU.1": {"DEVICE_ARCHITECTURE": "GPU: vendor=0x10de arch=v8.6.0"},
     "NPU": {},
@@ -36,6 +37,11 @@ def test_gpu_means_the_first_and_only_intels_are_offered():
     assert OpenVinoDriver("GPU").describe().hardware == "0000:3b:02.0"
     assert OpenVinoDriver("GPU.1").describe().type == "gpu"
     assert list(OpenVinoDriver.discover()) == ["openvino", "openvino-gpu.0", "openvino-npu"]
+
+
+def test_a_gpu_declares_part_of_its_memory_or_what_it_is_told():
+    assert [OpenVinoDriver(each).describe().memory for each in ("GPU", "GPU.1", "CPU")] == [6 << 30, None, None]
+    assert OpenVinoDriver("GPU", memory=5).describe().memory == 5
 
 
 def test_the_npu_says_that_it_rounds_everything():

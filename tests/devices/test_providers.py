@@ -22,6 +22,7 @@ CUDA, TENSORRT = "CUDAExecutionProvider", "TensorrtExecutionProvider"
 def two_gpus(monkeypatch):
     monkeypatch.setattr(providers, "count_gpus", lambda: 2)
     monkeypatch.setattr(providers, "is_exclusive", lambda index: index == 1)
+    monkeypatch.setattr(providers, "total_memory", lambda index: 8 << 30)
     monkeypatch.setattr(providers, "pci_address", lambda index: f"0000:0{index}:00.0")
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [CUDA, TENSORRT, "CPUExecutionProvider"])
     monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: None)
@@ -37,6 +38,7 @@ def test_two_gpus_are_two_devices_and_use_no_tf32(two_gpus):
     assert (description.type, description.hardware, description.exclusive) == ("gpu", "0000:01:00.0", True)
     options = {"device_id": "1", "use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"}
     assert two_gpus.call_args.kwargs["providers"] == [(CUDA, options)]
+    assert (description.memory, ort_driver.OnnxRuntimeDriver(CUDA, memory=5).describe().memory) == (6 << 30, 5)
     with pytest.raises(UnsupportedError, match="finds 2 devices"):
         ort_driver.OnnxRuntimeDriver(CUDA, 2)
 

@@ -1,5 +1,6 @@
 """A real GPU path: ONNX Runtime's WebGPU plug-in. `scripts/test-webgpu` runs it on software Vulkan."""
 
+import asyncio
 import os
 import signal
 
@@ -18,6 +19,7 @@ from tests.api.test_real_models import detector_inputs, minilm_inputs
 from tests.api.test_state import GROWING
 from tests.dispatch.test_preemption import stopped
 from tests.graphs import X, assert_matches, layout, parse, plain_run, where
+from tests.loading.models import MB, answer, heavy
 from tests.rigging import against_home, rig
 
 GPU = Device("onnxruntime", name="gpu", provider="WebGpuExecutionProvider")
@@ -189,3 +191,13 @@ def test_working_memory_comes_back():
     before = linux.resident_bytes(os.getpid())
     step.trim()
     assert before - linux.resident_bytes(os.getpid()) > 90e6
+
+
+async def test_more_models_than_its_memory_holds():
+    gpu = Device("onnxruntime", name="gpu", provider="WebGpuExecutionProvider", memory=20 * MB)
+    async with nnsched.Runtime([gpu], cache_dir=None) as runtime:
+        models = [await runtime.compile(heavy(n, megabytes=8)) for n in range(5)]
+        for _ in range(2):
+            assert await asyncio.gather(*map(answer, models * 2)) == pytest.approx([0, 1, 2, 3, 4] * 2)
+            assert sum(model.loaded for model in models) <= 2
+        assert runtime.stats()["requests"]["retried"] == 0
