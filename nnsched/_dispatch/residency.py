@@ -143,8 +143,7 @@ class Residency:
             self._step_sets.pop(step_set.ownership, None)
 
     async def make(self, step_set: StepSet, name: str) -> None:
-        least = step_set.footprint.least()
-        if error := self._too_large(name, least, self._loaders.get(step_set.ownership)):
+        if error := self._too_large(name, step_set.least(), self._loaders.get(step_set.ownership)):
             raise error if step_set.device.is_cpu else DeviceFailedError(error, step_set.device.name)
         waiter = _Waiter(Place(-step_set.priority, math.inf, time.monotonic()), step_set=step_set)
         if not self._waiters and not _lacking(self._need_of(waiter), self._free()):

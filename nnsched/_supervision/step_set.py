@@ -55,6 +55,7 @@ class StepSet:
     files: Sequence[HeldFile] = ()
     is_asleep = False
     has_room = False  # for one worker, even before that is on its way
+    instances = 1  # the workers that it cannot do without
     devices_in_plan = 1  # which all get the same model file
 
     def __init__(self, device: DeviceWorkers, ownership: Ownership, *, priority: Priority, room: Room) -> None:
@@ -146,8 +147,8 @@ class StepSet:
 
     async def load_instances(self) -> None:
         """All that it may have, for good. One at a time, as a constructor may fetch files that the next then finds."""
-        first = self.first
-        while first.count < first.most_workers:
+        first, self.instances = self.first, self.first.most_workers
+        while first.count < self.instances:
             await self.room.make(self, first.request.name)
             if (lane := first.further_lane(self.priority)) is None:
                 raise ResourceExhaustedError(f"device {self.device.name!r} allows only {first.count} instances")
@@ -156,7 +157,7 @@ class StepSet:
             except BaseException:
                 self.device.leave(first, lane)
                 raise
-        first.least_workers = first.most_workers
+            first.least_workers = first.count  # at once, or it would be ended to make room for the next
 
     def move_to(self, request: to_worker.Prepare, held: Sequence[HeldFile]) -> None:
         """The same steps, from other files."""
@@ -195,7 +196,7 @@ class StepSet:
         return self.footprint.of(max(count, int(self.has_room)) + further)
 
     def least(self) -> Sizes:
-        return {where: size * self.first.least_workers for where, size in self.footprint.least().items()}
+        return {where: size * self.instances for where, size in self.footprint.least().items()}
 
     def resident_bytes(self) -> int:
         return sum(self._shares())

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 
+import numpy as np
 import pytest
 
 import nnsched
@@ -73,3 +74,22 @@ async def test_a_shared_model_outlives_the_program_that_opened_it(tmp_path):
             assert await answer(model) == 7
             await until(lambda: not model.loaded)
             assert await answer(model) == 7
+
+
+class Ballast:
+    def __init__(self, log):
+        self.weights = np.ones(WEIGHTS * MB, np.uint8)
+        with open(log, "a") as file:
+            file.write("made ")
+
+    def __call__(self, x):
+        return {"y": x}
+
+
+async def test_instances_that_cannot_all_fit_are_refused_after_the_first(tmp_path):
+    log = tmp_path / "log"
+    function = nnsched.Function(Ballast, args=[log], inputs={"x": (int, ())}, outputs={"y": (int, ())})
+    async with nnsched.Runtime(["python"], model_memory=BUDGET, cache_dir=None) as runtime:
+        with pytest.raises(ResourceExhaustedError, match=r"Ballast needs \d{3} MB, and model_memory is 110 MB"):
+            await runtime.compile(function, replicas=4)
+        assert log.read_text() == "made "
