@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import functools
 import gzip
+import http.client
 import itertools
 import json
 import logging
@@ -55,8 +56,22 @@ def server(*arguments: str) -> Iterator[Any]:
     process.allow_all_descriptors()
     with tempfile.TemporaryDirectory() as folder:
         write_models(Path(folder))
-        with servers.inference_server(Path(folder), *arguments) as started:
+        with servers.inference_server(Path(folder), "--unload-after", "never", *arguments) as started:
+            _load_models(started)
             yield started
+
+
+def _load_models(started: Any) -> None:
+    """So that whatever the server logs or grows by from then on is the clients' doing."""
+    sequence = {"sequence_id": 1, "sequence_start": True, "sequence_end": True}
+    with contextlib.closing(http.client.HTTPConnection(started.http)) as connection:
+        for name in _GRAPHS:
+            inputs = [{"name": "x", "datatype": "FP32", "shape": [1], "data": [1]}]
+            body = json.dumps({"inputs": inputs, "parameters": sequence if name == "sum" else {}})
+            connection.request("POST", f"/v2/models/{name}/infer", body)
+            answer = json.load(connection.getresponse())
+            assert "outputs" in answer, answer
+    servers.logged(started, "event='model_loaded'", len(_GRAPHS))
 
 
 def memory(started: Any) -> int:

@@ -36,6 +36,7 @@ def repository(tmp_path_factory):
         state [{ input_name: "sum" output_name: "next" data_type: TYPE_INT64 dims: [1] }] }"""
     write_model(folder / "sum", SUM, config)
     config = """dynamic_batching { default_queue_policy { max_queue_size: 1 } }
+        parameters { key: "keep_loaded" value { string_value: "true" } }
         parameters { key: "devices" value { string_value: "slow" } }"""
     write_model(folder / "slow", RELU, config)
     return folder

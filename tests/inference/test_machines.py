@@ -26,6 +26,7 @@ from tests.inference.test_clients import metric
 
 SILERO = """sequence_batching { state { input_name: "state" output_name: "stateN" dims: [2, 1, 128] } }"""
 UNEVEN = """parameters { key: "devices" value { string_value: "simulated" } }
+    parameters { key: "keep_loaded" value { string_value: "true" } }
     dynamic_batching { default_queue_policy { max_queue_size: 1 } }"""
 needs_nginx = pytest.mark.skipif(not shutil.which("nginx"), reason="nginx is not installed")
 

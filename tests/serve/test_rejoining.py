@@ -89,7 +89,8 @@ async def test_after_a_kill_the_same_handles_work_and_nothing_that_was_held_has_
                     with pytest.raises(ClosedError, match="no server listens") as lost:
                         await call
                     assert lost.value.transient
-                assert "neg" in runtime.stats()["models"]
+                assert "neg" in runtime.stats()["models"].keys() & runtime.stats()["loading"].keys()
+                assert {"workers", "model_memory"} <= runtime.stats()["memory"].keys()
                 assert [(each.status, each.pids) for each in runtime.devices.values()] == [("offline", ())]
                 later = runtime.empty(LARGE, "f")
                 later[:] = 7
