@@ -5,14 +5,14 @@ import collections
 import concurrent.futures
 import contextlib
 import functools
+import gc
 import multiprocessing
 import os
 import random
 import statistics
 import tempfile
-import threading
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
@@ -88,8 +88,12 @@ def _growth_of_idle_runtime(models: Models, cache: str) -> int:
     return asyncio.run(growth())
 
 
+def _another_process() -> concurrent.futures.Executor:
+    return concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
 def _in_new_program(work: Callable[..., int], *arguments: Any) -> int:
-    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    with _another_process() as pool:
         return pool.submit(work, *arguments).result()
 
 
@@ -164,28 +168,23 @@ class RecentSessions:
         return (await in_thread((await self._sessions[path]).run, None, inputs))[0]
 
 
-def _memory_of_workers() -> int:
+def _memory_of_workers(program: int) -> int:
     """All that the runtime's own children have forked, and so also workers that are starting or ending."""
     size = 0
-    for pid in processes.descendants() - processes.children():
-        with contextlib.suppress(OSError, StopIteration):  # it has just ended
-            size += processes.memory(pid)
+    for pid in processes.descendants(program) - processes.children(program):
+        if not processes.children(pid):  # or it is an engine's parent, which holds no model
+            with contextlib.suppress(OSError, StopIteration):  # it has just ended
+                size += processes.memory(pid)
     return size
 
 
-@contextlib.contextmanager
-def _sampling(measure: Callable[[], int], samples: list[int]) -> Iterator[None]:
-    def sample() -> None:
-        while not is_over.wait(_SECONDS_BETWEEN_SAMPLES):
-            samples.append(measure())
-
-    is_over = threading.Event()
-    (sampler := threading.Thread(target=sample)).start()
-    try:
-        yield
-    finally:
-        is_over.set()
-        sampler.join()
+def _sample(measure: Callable[[int], int], program: int, seconds: float) -> list[int]:
+    """For a process of its own."""
+    end, samples = time.monotonic() + seconds, []
+    while time.monotonic() < end:
+        time.sleep(_SECONDS_BETWEEN_SAMPLES)
+        samples.append(measure(program))
+    return samples
 
 
 def _runtime(cache: Path, **options: Any) -> nnsched.Runtime:
@@ -193,7 +192,7 @@ def _runtime(cache: Path, **options: Any) -> nnsched.Runtime:
     return nnsched.Runtime(["onnxruntime"], cache_dir=cache, cache_limit=8 << 30, **options)
 
 
-async def _frame_and_budget(paths: list[Path], cache: Path) -> tuple[dict[str, Any], int]:
+async def _frame_and_budget(paths: list[Path], text: dict[str, Any], cache: Path) -> tuple[dict[str, Any], int]:
     """The budget is what the camera and the first few models take, with one worker each. It fills the cache too."""
     async with _runtime(cache) as runtime:
         frame = await frame_for(1 / 4, await runtime.compile(real_models.ocr_detector()))
@@ -203,17 +202,18 @@ async def _frame_and_budget(paths: list[Path], cache: Path) -> tuple[dict[str, A
         await (detector := await runtime.compile(real_models.ocr_detector())).run(frame)
         models = [await runtime.compile(path) for path in paths[:MODELS_THAT_FIT]]
         for model in models:
-            await model.run(TEXT)
+            await model.run(text)
         budget = sum(map(processes.memory, runtime.devices["onnxruntime"].pids))
         del detector
     return frame, budget
 
 
-async def small_budget(rounds: int = 4, seconds: float = 9) -> None:
+async def _small_budget(length: int, rounds: int = 4, seconds: float = 9) -> None:
     """Callers pick models by Zipf's law, and each waits for its result. A camera takes a quarter of the machine."""
     paths, cache = real_models.tuned_minilms(MODELS_IN_ALL), real_models.CACHE / "tuned-minilms-cache"
-    expected = [peers.session(path).run(None, TEXT)[0] for path in paths]
-    frame, budget = await _frame_and_budget(paths, cache)
+    text = tokens(1, length)
+    expected = [peers.session(path).run(None, text)[0] for path in paths]
+    frame, budget = await _frame_and_budget(paths, text, cache)
     plain, plain_camera = RecentSessions(MODELS_THAT_FIT), peers.in_threads(real_models.ocr_detector(), spin=False)
     rates, latencies, samples, counts = (collections.defaultdict(list) for _ in range(4))
     weights, failures = 1 / np.arange(1, MODELS_IN_ALL + 1), []
@@ -228,7 +228,9 @@ async def small_budget(rounds: int = 4, seconds: float = 9) -> None:
             failures.append(error)
         counts[name].append(time.monotonic() - start)
 
-    async with _runtime(cache, model_memory=budget) as runtime:
+    async with contextlib.AsyncExitStack() as stack:
+        await asyncio.wrap_future((outside := stack.enter_context(_another_process())).submit(_memory_of_program))
+        runtime = await stack.enter_async_context(_runtime(cache, model_memory=budget))
         detector = await runtime.compile(real_models.ocr_detector())
         models = [await runtime.compile(path) for path in paths]
         await asyncio.sleep(_SECONDS_TO_SETTLE)
@@ -236,26 +238,33 @@ async def small_budget(rounds: int = 4, seconds: float = 9) -> None:
             await detector.run(frame)
 
         async def embed(number: int) -> Any:
-            return (await models[number].run(TEXT))["last_hidden_state"]
+            return (await models[number].run(text))["last_hidden_state"]
 
         contenders = {
             "nnsched": (lambda arrival: detector.run(frame, deadline=arrival + 1 / FPS), embed, _memory_of_workers),
-            "plain": (lambda _: plain_camera(frame), lambda number: plain.run(paths[number], TEXT), processes.memory),
+            "plain": (lambda _: plain_camera(frame), lambda number: plain.run(paths[number], text), processes.memory),
         }
+        # For both alike. A full collection of this program's imports would hold up its event loop for two frames.
+        gc.freeze()
+        stack.callback(gc.unfreeze)
         for turn in range(rounds):
             for name, (detect, its_embed, measure) in contenders.items():
                 await asyncio.sleep(0.2)
                 background = functools.partial(ask, name, its_embed, random.Random(turn))
-                with _sampling(measure, samples[name]):
-                    camera = open_loop(detect, every(1 / FPS, seconds))
-                    its, rate = await rate_beside(camera, background, callers=CALLERS)
+                sampling = asyncio.wrap_future(outside.submit(_sample, measure, os.getpid(), seconds))
+                camera = open_loop(detect, every(1 / FPS, seconds))
+                its, rate = await rate_beside(camera, background, callers=CALLERS)
+                samples[name] += await sampling
                 latencies[name] += its
                 rates[name].append(rate)
         loading = runtime.stats()["loading"]
     loads = {"nnsched": sum(loading[model.name]["loads"] - 1 for model in models), "plain": plain.loads}
     in_time = {name: sum(each is not None and each <= 1 / FPS for each in its) for name, its in latencies.items()}
     rate, frames = {name: statistics.mean(each) for name, each in rates.items()}, len(latencies["plain"])
-    what, sizes = f"{MODELS_IN_ALL} models in a budget for {MODELS_THAT_FIT}", np.divide(samples["nnsched"], budget)
+    what, sizes = (
+        f"{MODELS_IN_ALL} models in a budget for {MODELS_THAT_FIT}, on {length} tokens",
+        np.divide(samples["nnsched"], budget),
+    )
     detail = f"{len(sizes)} samples, with a median of {np.median(sizes):.2f}x of {budget / 1e6:.0f} MB"
     report(f"{what}, the workers' peak against the budget", sizes.max(), detail, at_most=1.1)
     detail = f"{in_time['nnsched']} of {frames}; beside plain sessions {in_time['plain']}"
@@ -268,4 +277,13 @@ async def small_budget(rounds: int = 4, seconds: float = 9) -> None:
     remark(f"the program with plain sessions peaked at {max(samples['plain']) / 1e6:.0f} MB")
 
 
-BENCHMARKS = idle_models, first_request, small_budget
+async def small_budget() -> None:
+    await _small_budget(128)
+
+
+async def small_budget_short_requests() -> None:
+    """A search query's length, for which a load counts for more."""
+    await _small_budget(16)
+
+
+BENCHMARKS = idle_models, first_request, small_budget, small_budget_short_requests
