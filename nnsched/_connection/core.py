@@ -157,6 +157,7 @@ class Core:
             unload_after=settings.unload_after,
             cores=machine.usable_cores(),
             is_writing=lambda: bool(self._writer and self._writer.unwritten),
+            is_crowded=dispatcher.is_crowded,
         )
         tasks.start(residency.serve)
         sharing = Sharing(self.devices.values(), residency)

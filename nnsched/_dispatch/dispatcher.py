@@ -52,6 +52,10 @@ class Dispatcher:
         """Whether no urgent job has run lately."""
         return self._pump.is_quiet()
 
+    def is_crowded(self) -> bool:
+        """Whether an urgent job is running, with no core to spare."""
+        return self._pump.is_crowded()
+
     # From callers.
 
     def submit(

@@ -40,6 +40,9 @@ class Pump:
     def is_quiet(self) -> bool:
         return self._scheduler.is_quiet(time.monotonic())
 
+    def is_crowded(self) -> bool:
+        return self._scheduler.is_crowded()
+
     def tell(self, event: events.Event) -> None:
         # Performing a command may settle a fence, and so come back here. That event waits its turn.
         self._events.append(event)

@@ -24,6 +24,7 @@ from nnsched._supervision.step_set import StepSet
 from nnsched._supervision.worker_group import WorkerGroup
 
 _SECONDS_BETWEEN_LOOKS = 0.005  # while any waits for room
+_SECONDS_FOR_A_GAP = 0.1  # longer than a camera's frame takes; after that, urgent work is taken to leave none
 _SECONDS_BETWEEN_IDLE_LOOKS = 0.05  # at the most, for an `unload_after` that is shorter than the usual second
 
 
@@ -48,8 +49,13 @@ class Residency:
         unload_after: float,
         cores: int,
         is_writing: Callable[[], bool],
+        is_crowded: Callable[[], bool],
     ) -> None:
-        """`is_writing` says whether the cache has yet to get files that models hold."""
+        """`is_writing` says whether the cache has yet to get files that models hold.
+
+        `is_crowded` says whether an urgent job is running, with no core to spare.
+        """
+        self._is_crowded, self._crowded_since = is_crowded, math.inf
         self.gauge, self._unload_after, self._cores, self._is_writing = gauge, unload_after, cores, is_writing
         self.limits: dict[str | None, int] = {None: limit}
         self._cards = [device for device in devices if device.card]
@@ -181,11 +187,11 @@ class Residency:
     # Deciding.
 
     def _admit(self, now: float) -> None:
-        if not self._waiters:
-            return
         for waiter in self._waiters.values():
             if waiter.loader and (head := waiter.loader.head()):
                 waiter.place, waiter.insists = head, True
+        if self._waits_for_a_gap(now):
+            return
         promised: Sizes = {}
         for key, waiter in sorted(self._waiters.items(), key=lambda each: each[1].place):
             if key not in self._waiters or (waiter.loader and waiter.loader.state is not State.UNLOADED):
@@ -205,6 +211,15 @@ class Residency:
             else:
                 promised = total([promised, need])
 
+    def _waits_for_a_gap(self, now: float) -> bool:
+        """Between urgent jobs. A worker's end and a fork take a core for milliseconds, and cannot be paused."""
+        if not (self._waiters and self._is_crowded()):
+            self._crowded_since = math.inf
+            return False
+        self._crowded_since = min(self._crowded_since, now)
+        is_gap_expected = now - self._crowded_since < _SECONDS_FOR_A_GAP
+        return is_gap_expected and all(self._can_wait(each.place, now) for each in self._waiters.values())
+
     def _has_room_for(self, waiter: _Waiter, need: Sizes, promised: Sizes, now: float) -> bool:
         """If not, it sets about making some."""
         loader = waiter.loader
@@ -217,8 +232,7 @@ class Residency:
             del self._waiters[loader]
             loader.fail(error)
             return False
-        for step_set in self._all_step_sets():
-            step_set.shed()
+        self._shed()
         lacking = _lacking(need, total([_less(self._free(), promised), self._leaving()]))
         if not lacking:
             return False
@@ -249,8 +263,7 @@ class Residency:
         """Workers may have grown by more than was expected. The model that was used last stays, or none could run."""
         if self._waiters or not _lacking({}, total([self._free(), self._leaving()])):
             return
-        for step_set in self._all_step_sets():
-            step_set.shed()
+        self._shed()
         if lacking := _lacking({}, total([self._free(), self._leaving()])):
             others = sorted(self._candidates(), key=lambda each: max(each.usage.last, each.usage.loaded_at))[:-1]
             others = [each for each in others if not each.is_tight]
@@ -263,6 +276,11 @@ class Residency:
             head = loader.head() if loader.state is State.LOADING and loader.can_wait else None
             if head and not self._can_wait(head, now):
                 loader.hurry()
+
+    def _shed(self) -> None:
+        for step_set in self._all_step_sets():
+            if not step_set.is_asleep:
+                step_set.shed()
 
     def _may_start(self, place: Place) -> bool:
         """Each load takes a core."""

@@ -27,6 +27,10 @@ class Pauses:
         """It has gone."""
         self._paused.discard(process)
 
+    def spare_cores(self) -> int:
+        """Beside urgent jobs. If none has a core, they are on GPUs, and need one to launch their kernels."""
+        return max(0, self._cores - max(1, self._books.busy_cores))
+
     def update(self, now: float) -> tuple[list[events.Command], list[events.Command]]:
         """The commands that pause, and those that resume."""
         books, jobs = self._books, self._books.workers.jobs
@@ -56,8 +60,7 @@ class Pauses:
         patient = {process: None for process in patient if not (process in jobs and jobs[process].is_urgent)}
         may_run = len(patient)
         if books.urgent_jobs and account.precedence != STARVED:
-            # With none on the cores, the urgent jobs are on GPUs, and need one to launch their kernels.
-            may_run = min(may_run, max(0, self._cores - max(1, books.busy_cores)))
+            may_run = min(may_run, self.spare_cores())
         waiting, running = int(may_run < len(patient)), int(may_run > 0)
         account.change(now, waiting - account.waiting, running - account.running, 1)
         return processes | dict.fromkeys(list(patient)[may_run:], True)

@@ -27,6 +27,10 @@ class Scheduler:
         """Whether no urgent job has run lately."""
         return now - self._executions.last_urgent > LATELY and not self._books.urgent_jobs
 
+    def is_crowded(self) -> bool:
+        """Whether an urgent job is running, with no core to spare."""
+        return self._books.urgent_jobs > 0 and not self._pauses.spare_cores()
+
     def is_about_to_kill(self, now: float) -> bool:
         """Whether `TimePassed` would find an aborted job overdue."""
         return self._books.aborted.lowest(math.inf) <= now
