@@ -203,9 +203,10 @@ async def _frame_and_budget(paths: list[Path], text: dict[str, Any], cache: Path
         models = [await runtime.compile(path) for path in paths[:MODELS_THAT_FIT]]
         for model in models:
             await model.run(text)
-        budget = sum(map(processes.memory, runtime.devices["onnxruntime"].pids))
+        sizes = list(map(processes.memory, runtime.devices["onnxruntime"].pids))
         del detector
-    return frame, budget
+    # With half a model more, so that a megabyte either way does not change how many fit.
+    return frame, sum(sizes) + max(sizes) // 2
 
 
 async def _small_budget(length: int, rounds: int = 4, seconds: float = 9) -> None:
