@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from nnsched._scheduling.accounts import is_urgent
 from nnsched._scheduling.plan import ScheduledPlan
 from nnsched._scheduling.tuning import LATELY, REMEMBERED, SLICE, SMALL_PART
 
@@ -40,7 +41,7 @@ class Want(msgspec.Struct, frozen=True, kw_only=True):
 class Loaded(msgspec.Struct, frozen=True, kw_only=True):
     """A model that is not pinned. `head` is the most urgent of its requests that are ready or running.
 
-    `rate` counts its recent requests, and `priority` is the highest among them.
+    `rate` counts its recent requests, and `priority` is that of the latest.
     """
 
     sizes: Sizes
@@ -81,6 +82,11 @@ def choose(want: Want, lacking: Sizes, loaded: list[Loaded], now: float) -> list
     if best is None:
         return Verdict.NO_ROOM
     free_to_go = [place for place in ordinary if _gives_way(loaded[place], want, now)]
+    # A job that is under way has to end first, however long it is. So an urgent request prefers idle models.
+    if is_urgent(-want.place.negated_priority, want.place.deadline < math.inf):
+        idle = [place for place in free_to_go if loaded[place].head is None]
+        if at_once := _enough(idle, lacking, loaded):
+            return at_once
     if set(best) <= set(free_to_go):
         return best
     # A model that is used often is not given up merely because those that are used seldom are busy for a moment.

@@ -70,6 +70,12 @@ def test_urgency_cuts_a_turn_short_and_the_lack_of_it_does_not():
     assert chosen(busy(due=1), at=place(waited=5)) is Verdict.WAIT
 
 
+def test_an_urgent_request_waits_for_no_job_if_an_idle_model_can_go():
+    models = loaded(rate=100, idle=0.1), busy(Priority.LOW)
+    assert chosen(*models) == [1]
+    assert chosen(*models, at=place(Priority.HIGH)) == chosen(*models, at=place(due=1)) == [0]
+
+
 def test_nothing_waits_for_good():
     assert chosen(busy(Priority.HIGH, due=0.03, is_tight=True), at=place(Priority.LOW, waited=11)) == [0]
 
