@@ -106,7 +106,9 @@ class Loader:
 
     @property
     def is_tight(self) -> bool:
-        return self.usage.is_tight(self.model.plan.seconds_a_run)
+        # Off the CPU, its loads so far may have found a worker there, which will be gone when the device is idle.
+        start = max((each.device.seconds_to_start for each in self.step_sets if not each.device.is_cpu), default=0.0)
+        return self.usage.is_tight(start + self.model.plan.seconds_a_run)
 
     def pinned(self) -> Kept | None:
         if self._users.keep is Keep.ALWAYS:
@@ -176,7 +178,7 @@ class Loader:
             for step_set in woken:
                 await step_set.has_settled.wait()
             self._work_when_loaded = self._work()
-            self.usage.note_loaded(began, time.monotonic())
+            self.usage.note_loaded(began, time.monotonic(), has_failed=any(each.failure for each in woken))
             self._become(State.LOADED)
             for step_set, group in list(self.asked.items()):
                 step_set.wake(self.asked.pop(step_set, group), can_wait=self.can_wait)

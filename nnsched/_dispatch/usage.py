@@ -52,10 +52,12 @@ class Usage:
     def note_unloading(self, now: float) -> None:
         self.unloaded_at, self.unloads = now, self.unloads + 1
 
-    def note_loaded(self, began: float, now: float) -> None:
+    def note_loaded(self, began: float, now: float, *, has_failed: bool) -> None:
+        """If it `has_failed`, its requests are now the fallback's to deal with, and its time says nothing."""
         self.seconds_unloaded, self.unloaded_at = self.unloaded_until(now), None
         self.loaded_at, self.loads, self._seconds_loading = now, self.loads + 1, self._seconds_loading + now - began
-        self._reloads.append(now - began)
+        if not has_failed:
+            self._reloads.append(now - began)
 
     def tidy(self) -> None:
         """To be called once a second."""

@@ -95,6 +95,7 @@ class DeviceWorkers:
         self._seconds_unused: dict[Lane, int] = {}
         self._tenants: dict[Tenant, None] = {}
         self._has_worked = False
+        self.seconds_to_start = 0.0  # that its latest worker took
         self._releases: list[tuple[Call, int]] = []  # with the bytes of the card that each frees
 
     @property

@@ -1,5 +1,6 @@
 """A place for one worker of a device. A worker that dies is replaced when its lane is next asked for one."""
 
+import time
 from collections.abc import Collection
 from typing import Any, Protocol
 
@@ -38,6 +39,7 @@ class LaneDevice(Protocol):
     loop: Loop
     spawner: Spawner
     tasks: Tasks
+    seconds_to_start: float
 
 
 class Lane:
@@ -79,6 +81,7 @@ class Lane:
         device, config = self._device, self._device.config
         if self._process:  # some devices let only one process open them
             await self._process.gone.wait()
+        start = time.monotonic()
         process = self._process = await device.spawner.spawn_worker(
             config, f"the worker of {config.name!r}", device.listener.job_replied, device.listener
         )
@@ -92,6 +95,7 @@ class Lane:
             raise
         if device.description.type == "cpu":
             process.set_patience(_CPU_PATIENCE)
+        device.seconds_to_start = time.monotonic() - start
         can_abort = device.description.level >= Level.L4
         worker = Worker(process, device=config.name, lane=self.number, can_abort=can_abort, loop=device.loop)
         device.listener.worker_ready(worker)
