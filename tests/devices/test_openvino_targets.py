@@ -6,9 +6,9 @@ from unittest import mock
 import numpy as np
 import openvino as ov
 import pytest
-from nnsched_devices.openvino import OpenVinoDriver
 
 from nnsched import DeviceLostError, driver
+from nnsched_devices.openvino import OpenVinoDriver
 from tests.graphs import RELU
 
 PROPERTIES = {

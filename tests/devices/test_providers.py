@@ -8,11 +8,11 @@ from unittest import mock
 import numpy as np
 import onnxruntime
 import pytest
-from nnsched_devices import _ort_providers as providers
-from nnsched_devices import onnxruntime as ort_driver
 
 import nnsched
 from nnsched import Device, DeviceLostError, UnsupportedError, driver
+from nnsched_devices import _ort_providers as providers
+from nnsched_devices import onnxruntime as ort_driver
 from tests.graphs import RELU
 
 CUDA, TENSORRT = "CUDAExecutionProvider", "TensorrtExecutionProvider"

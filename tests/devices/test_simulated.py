@@ -3,10 +3,10 @@
 import os
 
 import pytest
-from nnsched_devices.simulated import SimulatedDriver
 
 import nnsched
 from nnsched import Device, Gate, Priority
+from nnsched_devices.simulated import SimulatedDriver
 from tests.graphs import NEG, RELU, X
 
 CORE = min(os.sched_getaffinity(0))

@@ -20,7 +20,6 @@ from tests.graphs import assert_matches, layout, parse, plain_run
 
 torch = pytest.importorskip("torch")
 from nnsched_devices.torch import cuda, operations, program, steps  # noqa: E402
-
 from tests.devices import fake_cuda  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")

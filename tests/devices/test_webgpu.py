@@ -6,7 +6,6 @@ import signal
 
 import numpy as np
 import pytest
-from nnsched_devices.onnxruntime import OnnxRuntimeDriver
 
 import nnsched
 import real_models
@@ -15,6 +14,7 @@ from nnsched._os import process as linux
 from nnsched.conformance import DriverTests
 from nnsched.conformance._onnx_cases import scores
 from nnsched.driver import PrepareOptions, StepModel, ValueInfo
+from nnsched_devices.onnxruntime import OnnxRuntimeDriver
 from tests.api.test_real_models import detector_inputs, minilm_inputs
 from tests.api.test_state import GROWING
 from tests.dispatch.test_preemption import stopped

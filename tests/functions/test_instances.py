@@ -12,11 +12,11 @@ import time
 
 import anyio
 import pytest
-from nnsched_devices.python import signals
 
 import nnsched
 import processes
 from nnsched._os.machine import usable_cores
+from nnsched_devices.python import signals
 from tests.functions.targets import COUNTED, Counter
 
 

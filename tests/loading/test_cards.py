@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from nnsched_devices.simulated import SimulatedDriver
 
 import nnsched
 from nnsched import Device, DeviceLostError, InvalidRequestError, Priority, ResourceExhaustedError, driver
+from nnsched_devices.simulated import SimulatedDriver
 from tests.graphs import RELU, parse, where
 from tests.loading.models import MB, ONES, answer, heavy, loading
 from tests.logs import Log

@@ -9,12 +9,12 @@ import ml_dtypes
 import numpy as np
 import openvino as ov
 import pytest
-from nnsched_devices.openvino import OpenVinoDriver
-from nnsched_devices.openvino.ir import IR
 from openvino import opset13 as ops
 
 import nnsched
 from nnsched import ExecutionError, InvalidModelError, InvalidRequestError, UnsupportedError, driver
+from nnsched_devices.openvino import OpenVinoDriver
+from nnsched_devices.openvino.ir import IR
 
 NUMBERS = np.random.default_rng(0)
 WEIGHTS = NUMBERS.standard_normal((256, 256), np.float32)

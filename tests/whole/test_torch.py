@@ -15,17 +15,17 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
-from nnsched_devices.torch import TorchDriver
 
 import nnsched
 from nnsched import ExecutionError, InvalidModelError, InvalidRequestError, UnsupportedError, driver
 from nnsched._api import torch_objects
+from nnsched_devices.torch import TorchDriver
 from tests.graphs import RELU
 
 torch = pytest.importorskip("torch")
-from nnsched_devices.torch import cuda, module, whole  # noqa: E402
 from torch import nn  # noqa: E402
 
+from nnsched_devices.torch import cuda, module, whole  # noqa: E402
 from tests.devices import fake_cuda  # noqa: E402
 
 X = np.random.default_rng(0).standard_normal((3, 4), np.float32)

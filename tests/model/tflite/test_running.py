@@ -5,11 +5,11 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from nnsched_devices import litert as litert_driver
 
 import nnsched
 import real_models
 from nnsched import DeadlineMissedError, Device, ExecutionError, InvalidRequestError, Level, UnsupportedError
+from nnsched_devices import litert as litert_driver
 from tests.graphs import RELU, X, alternating, assert_matches, layout, where
 from tests.model.tflite.building import Model, chain, interpret, looping, quantised
 
