@@ -3,6 +3,8 @@
 import sys as _sys
 from importlib import import_module as _import
 
+__version__ = "0.2.0"  # a literal, so that setuptools can read it without importing the package
+
 if _sys.platform != "linux":
     raise ImportError(
         f"nnsched runs only on Linux, whose memfd, pidfd and eventfd it is built on; this is {_sys.platform}"
