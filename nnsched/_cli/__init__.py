@@ -1,25 +1,29 @@
-"""The command line."""
+"""The command line.
+
+The shell runs `nnsched` at each press of Tab, which needs the options of every command and the work of none. So the
+module of a command imports, at its top, only what its signature needs. The rest is imported inside the command.
+"""
 
 import sys
 
+_COMMANDS_WITH_A_RUNTIME = "devices", "plan", "run"
+
 
 def main() -> None:
-    # Every command under `exec` would wait for what the others import: numpy, anyio and typer.
-    if sys.argv[1:2] == ["exec"]:
+    command, *arguments = sys.argv[1:] or [""]
+    if command == "exec":  # without typer, whose import would delay every command that is run in this way
         from nnsched._cli.execute import execute
 
-        execute(sys.argv[2:])
+        execute(arguments)
 
-    asked = next(iter(sys.argv[1:]), None)
-    if asked in ("devices", "plan", "run") and "--help" not in sys.argv:
+    if command in _COMMANDS_WITH_A_RUNTIME and "--help" not in arguments:
         from nnsched._supervision.root import start_spare
 
-        start_spare()
+        start_spare()  # now, so that it starts while this process is still importing
 
-    from nnsched._cli.commands import add_large_commands, app
+    from nnsched._cli.commands import app
     from nnsched._errors import Error
 
-    add_large_commands(asked)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         app(prog_name="nnsched")

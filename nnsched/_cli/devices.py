@@ -1,25 +1,26 @@
-"""The option --device, which several commands have."""
+"""The command that lists devices."""
 
-import json
-from typing import Annotated
-
-import typer
-
-from nnsched._api.device import Device
-from nnsched._errors import InvalidRequestError
-
-_HELP = 'A driver, module:Class, or JSON such as {"driver": "onnxruntime", "name": "cpu"}; repeat it. Default: all.'
-Devices = Annotated[list[str] | None, typer.Option("--device", help=_HELP)]
+from nnsched._cli.options import Devices, Json, devices_named, print_json
+from nnsched._text import format_table
 
 
-def devices_named(texts: list[str] | None) -> list[Device] | None:
-    return list(map(_device, texts)) if texts else None
+def devices(device: Devices = None, as_json: Json = False) -> None:
+    """List the devices that models can run on.
 
+    It starts each device, and shows its type, the formats that it takes, its level of operations, whether it works,
+    and its engine's version.
+    """
+    import msgspec
 
-def _device(text: str) -> Device:
-    if not text.lstrip().startswith("{"):
-        return Device(text.strip())
-    try:
-        return Device(**json.loads(text))
-    except (json.JSONDecodeError, TypeError) as error:
-        raise InvalidRequestError(f'--device is {text}; expected JSON with a "driver": {error}') from None
+    from nnsched._api.blocking import BlockingRuntime
+
+    with BlockingRuntime(devices_named(device)) as runtime:
+        found = runtime.devices
+    if as_json:
+        print_json({"devices": [{"name": name, **msgspec.to_builtins(info)} for name, info in found.items()]})
+        return
+    rows = [
+        (name, info.type, ", ".join(info.formats), info.level.name, info.status, info.version)
+        for name, info in found.items()
+    ]
+    print(format_table([("device", "type", "formats", "level", "status", "version"), *rows]))

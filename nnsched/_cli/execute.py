@@ -21,7 +21,24 @@ from nnsched._options import Priority
 from nnsched._os import process_table, sockets, weights
 from nnsched._text import printable
 
-SUMMARY = "Run any command at a priority, with the server scheduling its ONNX Runtime sessions."
+DESCRIPTION = """Run any command at a priority.
+
+The kernel weighs the command against the rest of the machine, and its
+numerical libraries are told not to spin. If it is a Python program, the server
+runs its ONNX Runtime sessions at that priority too. With no server, the
+command still runs.
+
+The exit status is the command's own, or 2 for a wrong option, 126 for a
+command that cannot be run, and 127 for one that is not found."""
+HELP = {
+    "command": "The command and its arguments. Put -- before it.",
+    "priority": "low, medium or high. Default: low under `nice`, else that of any `nnsched exec` that this one runs "
+    "under, else medium.",
+    "timeout": "Fail each run of a hosted ONNX Runtime session that takes longer than this. Default: no limit.",
+    "socket": "The server's socket. Default: NNSCHED_SOCKET, else your own server's, else /run/nnsched/socket.",
+}
+PRIORITIES = [each.name.lower() for each in Priority]
+
 _SITE = str(Path(__file__).parents[1] / "_ort/site")
 _YEAR = 365 * 24 * 3600
 # For each library, what stops its idle threads from spinning; and the other variables by which a user may have chosen.
@@ -77,12 +94,13 @@ def execute(arguments: list[str]) -> NoReturn:
 
 def _parser() -> argparse.ArgumentParser:
     usage = "%(prog)s [--priority P] [--timeout SECONDS] [--socket PATH] -- COMMAND..."
-    parser = argparse.ArgumentParser("nnsched exec", usage, SUMMARY, allow_abbrev=False)
-    names = [each.name.lower() for each in Priority]
-    parser.add_argument("--priority", type=str.lower, choices=names, help="Default: medium, or low under nice.")
-    parser.add_argument("--timeout", type=_seconds, metavar="SECONDS", help="For each run of a session.")
-    parser.add_argument("--socket", metavar="PATH", help="Default: NNSCHED_SOCKET, or one in the runtime folder.")
-    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="With its arguments.")
+    parser = argparse.ArgumentParser(
+        "nnsched exec", usage, DESCRIPTION, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
+    )
+    parser.add_argument("--priority", type=str.lower, choices=PRIORITIES, help=HELP["priority"])
+    parser.add_argument("--timeout", type=_seconds, metavar="SECONDS", help=HELP["timeout"])
+    parser.add_argument("--socket", metavar="PATH", help=HELP["socket"])
+    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND", help=HELP["command"])
     return parser
 
 

@@ -7,56 +7,148 @@ import re
 from pathlib import Path
 from typing import Annotated
 
-import anyio
 import typer
 
-from nnsched._api import arguments
-from nnsched._api.settings import checked_settings
-from nnsched._cli.devices import Devices, devices_named
+from nnsched._cli.options import Devices, devices_named
 from nnsched._errors import InvalidRequestError
-from nnsched._os import process, sockets
-from nnsched._serve.front import Address, Front, FrontOptions
 from nnsched._serve.limits import Limits
-from nnsched._serve.running import run_until_signalled
-from nnsched._serve.server import Server
 from nnsched._sizes import bytes_in
-
-Socket = Annotated[
-    Path | None, typer.Option("--socket", help="Default: NNSCHED_SOCKET, or one in the user's runtime folder.")
-]
-_ADDRESS = "[HOST:]PORT|unix:PATH"
 
 
 def serve(
-    socket: Socket = None,
-    group: Annotated[str | None, typer.Option(help="A group whose members may connect too.")] = None,
+    socket: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="PATH",
+            help="Where to listen for programs. Default: NNSCHED_SOCKET, or else a socket in your runtime folder. "
+            "All users' programs look at /run/nnsched/socket too.",
+        ),
+    ] = None,
+    group: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME", help="Let the members of this group connect. Default: only your user and root may."
+        ),
+    ] = None,
     allow_code: Annotated[
-        bool, typer.Option("--allow-code", help="Let programs open functions, and models whose loading runs code.")
+        bool,
+        typer.Option(
+            "--allow-code",
+            help="Let programs open Python functions, and models whose loading runs code, such as .pt2 files. "
+            "Whoever may connect can then run any code as the server's user.",
+        ),
     ] = False,
     device: Devices = None,
     model_memory: Annotated[
-        str | None, typer.Option(help="All workers' memory, such as 2G. Default: three quarters of all.")
+        str | None,
+        typer.Option(
+            metavar="SIZE",
+            help="The memory for all workers together, such as 2G. Models are unloaded to keep to it. K, M, G and T "
+            "are powers of 1,024. Default: three quarters of the machine's, or of the control group's limit.",
+        ),
     ] = None,
-    unload_after: Annotated[str, typer.Option(help="A model's idle time, such as 90s, 10m, or never.")] = "5m",
+    unload_after: Annotated[
+        str,
+        typer.Option(
+            metavar="TIME",
+            help="Unload a model that has had no request for this long, such as 90s, 10m or 2h, or never.",
+        ),
+    ] = "5m",
     program_memory: Annotated[
-        str | None, typer.Option(help="Each program's shared memory, such as 512M. Default: half of all.")
+        str | None,
+        typer.Option(
+            metavar="SIZE",
+            help="The shared memory for each program's results and states, such as 512M. Its inputs may take as much "
+            "again, and so may its device buffers. Default: half of the machine's.",
+        ),
     ] = None,
-    program_models: Annotated[int, typer.Option(help="Each program's open models.")] = Limits.models,
-    program_requests: Annotated[int, typer.Option(help="Each program's requests under way.")] = Limits.requests,
-    min_share: Annotated[float, typer.Option(help="The part of the cores that starved work gets.")] = 0.05,
-    cache_dir: Annotated[Path | None, typer.Option(help="Default: the user's cache folder.")] = None,
-    models: Annotated[Path | None, typer.Option(help="A folder of model files, or a Triton repository.")] = None,
-    http: Annotated[str | None, typer.Option(metavar=_ADDRESS, help="Serve those over HTTP.")] = None,
-    grpc: Annotated[str | None, typer.Option(metavar=_ADDRESS, help="Serve those over gRPC.")] = None,
-    token_file: Annotated[Path | None, typer.Option(help="Has the bearer token. Default: NNSCHED_TOKEN.")] = None,
-    no_token: Annotated[bool, typer.Option("--no-token", help="Listen beyond loopback with no token.")] = False,
-    tls_cert: Annotated[Path | None, typer.Option(help="A certificate chain, as PEM.")] = None,
-    tls_key: Annotated[Path | None, typer.Option(help="Its key, as PEM.")] = None,
-    body_limit: Annotated[str, typer.Option(help="The largest request, once it is unpacked.")] = "64M",
-    shared_memory: Annotated[bool, typer.Option("--shared-memory", help="Let clients name files in /dev/shm.")] = False,
-    model_control: Annotated[bool, typer.Option("--model-control", help="Let clients load and unload models.")] = False,
+    program_models: Annotated[
+        int, typer.Option(metavar="COUNT", help="How many models each program may have open.")
+    ] = Limits.models,
+    program_requests: Annotated[
+        int, typer.Option(metavar="COUNT", help="How many requests each program may have under way.")
+    ] = Limits.requests,
+    min_share: Annotated[
+        float,
+        typer.Option(
+            metavar="FRACTION",
+            help="The part of the cores that less urgent work still gets while urgent work wants them all. With 0, "
+            "priority is strict.",
+        ),
+    ] = 0.05,
+    cache_dir: Annotated[
+        Path | None,
+        typer.Option(metavar="FOLDER", help="Where to keep compiled models. Default: nnsched in your cache folder."),
+    ] = None,
+    models: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FOLDER",
+            help="The models to serve with --http or --grpc: a folder of model files, or a Triton repository. They "
+            "may run code, even without --allow-code.",
+        ),
+    ] = None,
+    http: Annotated[
+        str | None,
+        typer.Option(
+            metavar="ADDRESS",
+            help="Serve --models over HTTP, at PORT, HOST:PORT or unix:PATH. A port with no host is on loopback.",
+        ),
+    ] = None,
+    grpc: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Serve --models over gRPC, at PORT, HOST:PORT or unix:PATH.")
+    ] = None,
+    token_file: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="Network clients must send the bearer token in this file. An address that other machines can reach "
+            "needs one. Default: the token in NNSCHED_TOKEN, if any.",
+        ),
+    ] = None,
+    no_token: Annotated[
+        bool, typer.Option("--no-token", help="Serve with no token, even if other machines can reach the address.")
+    ] = False,
+    tls_cert: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Turn on TLS for HTTP and gRPC, with this chain of certificates in PEM."),
+    ] = None,
+    tls_key: Annotated[Path | None, typer.Option(metavar="FILE", help="The private key of --tls-cert, in PEM.")] = None,
+    body_limit: Annotated[
+        str,
+        typer.Option(
+            metavar="SIZE", help="The largest request that a network client may send, once it is decompressed."
+        ),
+    ] = "64M",
+    shared_memory: Annotated[
+        bool,
+        typer.Option(
+            "--shared-memory",
+            help="Let network clients pass tensors in files of /dev/shm. They can then read and write any file there "
+            "that the server can.",
+        ),
+    ] = False,
+    model_control: Annotated[
+        bool, typer.Option("--model-control", help="Let network clients load and unload the models of --models.")
+    ] = False,
 ) -> None:
-    """Schedule the models of all the programs that connect, until SIGTERM or Ctrl-C."""
+    """Start one scheduler for all the machine's programs.
+
+    Programs reach it with `Runtime.connect()`, or under `nnsched exec`. With --models, and --http or --grpc, it also
+    serves network clients by the Open Inference Protocol, for which it needs the extra `serve`.
+
+    It logs to standard error. On SIGTERM or Ctrl-C it finishes the requests that are under way, for up to 30 s or until
+    a second signal.
+    """
+    import anyio
+
+    from nnsched._api import arguments
+    from nnsched._api.settings import checked_settings
+    from nnsched._os import process, sockets
+    from nnsched._serve.front import Address, Front, FrontOptions
+    from nnsched._serve.running import run_until_signalled
+    from nnsched._serve.server import Server
+
     settings = checked_settings(
         devices_named(device),
         cache_dir=cache_dir or ...,
@@ -70,7 +162,8 @@ def serve(
         requests=arguments.count("--program-requests", program_requests),
         may_run_code=allow_code,
     )
-    path, members = sockets.named_path(socket) or sockets.default_path(), None if group is None else _group(group)
+    path = sockets.named_path(socket) or sockets.default_path()
+    members = None if group is None else _group(group)
     front = None
     if models or http or grpc:
         if not (models and (http or grpc)):
@@ -107,9 +200,11 @@ def _token(path: Path | None) -> str | None:
         text = path.read_text("utf-8-sig", "replace") if path else os.environ.get("NNSCHED_TOKEN")
     except OSError as error:
         raise InvalidRequestError(f"cannot read the token in {path}: {error.strerror}") from None
-    if text is not None and not re.fullmatch(r"[!-~]+", text := text.strip()):
+    if text is None:
+        return None
+    if not re.fullmatch(r"[!-~]+", text.strip()):
         raise InvalidRequestError(f"{path or 'NNSCHED_TOKEN'} has no token; expected one word of plain ASCII")
-    return text
+    return text.strip()
 
 
 def _group(name: str) -> int:
@@ -120,8 +215,11 @@ def _group(name: str) -> int:
 
 
 def _idle_seconds(text: str) -> float | None:
+    from nnsched._api import arguments
+
     if text.strip().lower() == "never":
         return None
-    if not (found := re.fullmatch(r"\s*(\d+(?:\.\d+)?) ?([smh]?)\s*", text)):
+    found = re.fullmatch(r"\s*(\d+(?:\.\d+)?) ?([smh]?)\s*", text)
+    if not found:
         raise InvalidRequestError(f"--unload-after is {text!r}; expected seconds, a time such as 10m or 2h, or never")
     return arguments.duration("--unload-after", float(found[1]) * {"m": 60, "h": 3600}.get(found[2], 1))

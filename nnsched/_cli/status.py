@@ -8,11 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any
 
 import typer
-from rich.live import Live
-from rich.text import Text
 
-from nnsched._api.blocking import BlockingRuntime, status_of_server
-from nnsched._cli.serve import Socket
+from nnsched._cli.options import ServerSocket
 from nnsched._text import format_table, printable, printable_lines
 
 _COUNTS = "active", "completed", "missed", "failed"
@@ -33,12 +30,42 @@ _LATE_COLUMNS = (
 
 
 def status(
-    socket: Socket = None,
-    late: Annotated[bool, typer.Option("--late", help="Show recent misses, and who was ahead of each.")] = False,
-    watch: Annotated[bool, typer.Option("--watch", help="Renew it every second, until Ctrl-C.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON; with --watch, a line each second.")] = False,
+    socket: ServerSocket = None,
+    late: Annotated[
+        bool, typer.Option("--late", help="Show the latest missed deadlines, and what each request waited for.")
+    ] = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Show it again every second, until Ctrl-C.")] = False,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print JSON in place of text. With --watch, print one line each second.")
+    ] = False,
 ) -> None:
-    """Show the server's programs and their models, with their shares of the cores, memory and misses."""
+    """Show a server's programs, models and misses.
+
+    It lists each connected program with its models, and each command under `nnsched exec`. A share is a part of all the
+    cores over the last 10 s. A command is listed until its own process ends, if the server can see it in /proc.
+
+    The JSON has the server's `socket`, `pid` and `cores`; the bytes of all its processes (`resident`), of its `workers`
+    and of their budget (`model_memory`); and `programs`.
+
+    Each program has `name`, `pid` (0 in a namespace that the server cannot see into), `user`, `share`, the bytes of its
+    results and states (`memory`), and counts of requests: `active`, `completed`, `missed` and `failed`. Each of its
+    `models` has `name`, `share`, those counts, `latency`, the bytes `resident` in its workers, how many `users` have it
+    open, and `loading`, as in `Runtime.stats`.
+
+    A command's share includes its CPU time and all its descendants' work. It also has its `priority`, the `mechanism`
+    that weighs it, any `shortfall` of that, the pid of any command that it runs `within`, and its latest 64
+    `plain_sessions`, each with a `model` and the `reason` why it is not hosted.
+
+    With --late, the JSON has only `late`, with the oldest miss first. Each has its `time` since the epoch, `program`,
+    `pid`, `model`, `priority`, `timeout`, `phase`, the seconds that it was `queued` and that its model was `loading`,
+    and the three models that it was longest `behind`. The server keeps 256 misses, and at most 64 of one program.
+    Labels are never shown, since every program that may connect can read this.
+    """
+    from rich.live import Live
+    from rich.text import Text
+
+    from nnsched._api.blocking import BlockingRuntime, status_of_server
+
     with BlockingRuntime.connect(socket) as runtime, contextlib.ExitStack() as showing:
         live = showing.enter_context(Live(auto_refresh=False)) if watch and not as_json else None
         with contextlib.suppress(KeyboardInterrupt):

@@ -14,7 +14,7 @@ import nnsched
 from nnsched import Gate
 from nnsched._api.settings import checked_settings
 from nnsched._cli import status
-from nnsched._cli.commands import add_large_commands, app
+from nnsched._cli.commands import app
 from nnsched._observing.misses import RecentMisses
 from nnsched._serve import allowance, rationed
 from tests.graphs import RELU, X
@@ -26,7 +26,6 @@ async def test_a_miss_is_shown_with_who_was_ahead_but_no_label_after_its_program
     with ThreadedServer(checked_settings([nnsched.Device("simulated", ops=["Relu"], hold=gate)])) as server:
 
         def shown(*options):
-            add_large_commands("status")
             return CliRunner().invoke(app, ["status", "--socket", str(server.path), "--late", *options]).stdout
 
         assert shown() == "No request has missed its deadline.\n"
