@@ -18,6 +18,7 @@ GREETING, MARK = struct.Struct("<8sI"), b"nnsched\0"
 NOTICE = 0xFFFF0001
 LARGEST = 1 << 14
 CREDENTIALS = struct.Struct("iII")  # of a socket's peer: its process, user and group
+MACHINE_SOCKET = "/run/nnsched/socket"  # of a server for all users, such as docs/examples/nnsched.service starts
 _LONGEST_TEXT, _LONGEST_LIST = 500, 64
 
 
@@ -25,7 +26,7 @@ def send(path: str | os.PathLike[str], fields: dict[str, object], *, is_named: b
     """Whether a server listens at `path`. Each field replaces that of this process's earlier notices.
 
     A long text keeps its start, and a long list its end. Another user's server counts only if the path `is_named`, or
-    is the one in NNSCHED_SOCKET: anyone could listen at a default path in /tmp.
+    is the one in NNSCHED_SOCKET, or the machine's: anyone could listen at a default path in /tmp.
     """
     try:
         data = GREETING.pack(MARK, NOTICE) + _encoded(fields)  # first, as the server waits only so long for it
@@ -33,7 +34,7 @@ def send(path: str | os.PathLike[str], fields: dict[str, object], *, is_named: b
             end.setblocking(False)
             end.connect(os.fspath(path))
             _, user, _ = CREDENTIALS.unpack(end.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, CREDENTIALS.size))
-            if user not in (0, os.geteuid()) and not is_named and os.fspath(path) != path_in_environment():
+            if user not in (0, os.geteuid()) and not is_named and not is_open_to_any_server(path):
                 return False
             end.send(data, socket.MSG_NOSIGNAL)
     except BlockingIOError:  # it listens, but has too many callers waiting
@@ -41,6 +42,11 @@ def send(path: str | os.PathLike[str], fields: dict[str, object], *, is_named: b
     except (OSError, ValueError):
         return False
     return True
+
+
+def is_open_to_any_server(path: str | os.PathLike[str]) -> bool:
+    """Whether a server of any user may be trusted there: this user has named the path, or root has made its folder."""
+    return os.fspath(path) in (path_in_environment(), MACHINE_SOCKET)
 
 
 def path_in_environment() -> str | None:

@@ -76,7 +76,7 @@ def execute(arguments: list[str]) -> NoReturn:
         parser.error("--socket is empty; expected a path")
     named = sockets.named_path(given.socket)
     try:
-        path = named or sockets.default_path()
+        path = named or sockets.find_server()
     except OSError as error:
         parser.error(f"cannot use the runtime folder, so give --socket: {error}")
 
@@ -86,7 +86,8 @@ def execute(arguments: list[str]) -> NoReturn:
     terms = terms._replace(has_server=_notice.send(path, notice, is_named=bool(named)))
     has_been_said = outer and not outer.has_server and outer.socket == terms.socket
     if not terms.has_server and not has_been_said:
-        _say(f"no server listens at {path}, so only the kernel ranks {terms.name}; start one with `nnsched serve`")
+        advice = sockets.advice_without_a_server()
+        _say(f"no server listens at {path}, so only the kernel ranks {terms.name}; {advice}")
     if given.priority and terms.shortfall and not (outer and outer.shortfall == terms.shortfall):
         _say(f"{terms.name} is not fully {given.priority}: {terms.shortfall}")
     _become(command, _environment(terms, named))

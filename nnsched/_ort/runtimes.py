@@ -6,6 +6,7 @@ from pathlib import Path
 from nnsched._api import shared_runtime
 from nnsched._api.blocking import BlockingRuntime, connect_once, has_closed, server_path, server_user
 from nnsched._connection.remote.dialling import NoServerError
+from nnsched._notice import is_open_to_any_server
 from nnsched._ort import forks
 from nnsched._ort.setting import Setting
 from nnsched._os import sockets
@@ -26,7 +27,7 @@ os.register_at_fork(after_in_child=_start_afresh)
 
 def socket_of(setting: Setting) -> Path:
     of_its_runtime = setting.runtime and server_path(setting.runtime)
-    return of_its_runtime or sockets.named_path(setting.socket) or sockets.default_path()
+    return of_its_runtime or sockets.named_path(setting.socket) or sockets.find_server()
 
 
 def runtime_for(setting: Setting) -> BlockingRuntime:
@@ -44,10 +45,10 @@ def runtime_for(setting: Setting) -> BlockingRuntime:
 
 def _start(setting: Setting) -> BlockingRuntime:
     global _user
-    is_named = sockets.named_path(None) is not None
-    user = os.geteuid() if _user is None and not is_named else _user
+    path = socket_of(setting)
+    user = os.geteuid() if _user is None and not is_open_to_any_server(path) else _user
     try:
-        runtime = connect_once(socket_of(setting), user=user).start()
+        runtime = connect_once(path, user=user).start()
     except NoServerError:
         if setting.is_under_exec or _user is not None:
             raise

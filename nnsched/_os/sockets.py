@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import platformdirs
 
+from nnsched import _notice
 from nnsched._notice import CREDENTIALS, path_in_environment
 
 _SO_PEERGROUPS = 59
@@ -56,7 +57,35 @@ def named_path(given: object) -> Path | None:
     return Path(os.path.abspath(os.path.expanduser(given)))
 
 
+def find_server() -> Path:
+    """Where a program looks if no socket is named: at this user's own server, or else at the machine's."""
+    own, machine = default_path(), Path(_notice.MACHINE_SOCKET)
+    if _may_use(machine) and listening_process(own) is None:
+        return machine
+    return own
+
+
+def _may_use(machine: Path) -> bool:
+    """Its folder is enough, so that a program which starts while the server restarts waits at the right path."""
+    if not os.path.isdir(machine.parent):
+        return False
+    if machine.parent.parent.stat().st_mode & stat.S_IWOTH:  # as in some containers, where anyone may have made it
+        return False
+    return not _is_forbidden(machine)
+
+
+def _is_forbidden(path: Path) -> bool:
+    return os.path.exists(path) and not os.access(path, os.W_OK, effective_ids=True)
+
+
+def advice_without_a_server() -> str:
+    if _is_forbidden(Path(_notice.MACHINE_SOCKET)):
+        return f"to use the one at {_notice.MACHINE_SOCKET}, join that file's group and log in again"
+    return "start one with `nnsched serve`"
+
+
 def default_path() -> Path:
+    """Where this user's own server listens."""
     with warnings.catch_warnings(action="ignore"):  # that the user has no runtime folder, and gets one in /tmp
         return platformdirs.user_runtime_path("nnsched") / "socket"
 

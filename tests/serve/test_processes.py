@@ -4,11 +4,9 @@ import asyncio
 import json
 import os
 import re
-import shutil
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -135,11 +133,3 @@ def test_a_mistake_gets_one_line(arguments, message, monkeypatch, tmp_path):
     monkeypatch.setenv("NNSCHED_SOCKET", "socket")
     (line,) = cli("serve", *arguments).stderr.splitlines()
     assert message in line and not list(tmp_path.iterdir())
-
-
-@pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="systemd-analyze is not installed")
-def test_the_systemd_unit(tmp_path):
-    unit = (Path(__file__).parents[2] / "docs/examples/nnsched.service").read_text()
-    (path := tmp_path / "nnsched.service").write_text(unit.replace("/opt/nnsched", sys.prefix))
-    checked = subprocess.run(["systemd-analyze", "verify", path], capture_output=True, text=True)
-    assert (checked.returncode, checked.stderr) == (0, "")

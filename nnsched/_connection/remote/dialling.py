@@ -34,10 +34,11 @@ class NoServerError(ClosedError):
     """Nothing listens on the socket."""
 
 
-async def dial(path: Path, *, is_named: bool, user: int | None) -> socket.socket:
-    """A socket to a server of this version. It has to be root's or that of `user`, if there is one.
+async def dial(path: Path, *, trusts_any_user: bool, user: int | None) -> socket.socket:
+    """A socket to a server of this version. The server will see the program's models and data, so its user matters.
 
-    If not, one that has not been named has to be root's or that of this process's user.
+    Root's is always accepted. With `user`, so is that user's alone. Without, so is that of this process's user, or
+    anyone's if the caller `trusts_any_user`.
     """
     with contextlib.ExitStack() as on_failure:
         try:
@@ -47,13 +48,13 @@ async def dial(path: Path, *, is_named: bool, user: int | None) -> socket.socket
             owner = sockets.peer_of(end).user
             if user is not None and owner not in (0, user):
                 raise ClosedError(f"the server at {path} is that of user {owner}; the one before was user {user}'s")
-            if user is None and not is_named and owner not in (0, os.geteuid()):
+            if user is None and not trusts_any_user and owner not in (0, os.geteuid()):
                 raise ClosedError(f"the server at {path} is that of user {owner}; name it, if you mean to use it")
             with contextlib.suppress(ConnectionError):  # a server that has no place for it does not wait for this
                 end.send(GREETING.pack(MARK, to_server.VERSION), NO_SIGNAL)
             version = await read_greeting(end)
         except (FileNotFoundError, ConnectionRefusedError):
-            advice = "start one with `nnsched serve`"
+            advice = sockets.advice_without_a_server()
             raise NoServerError(f"no server listens at {path}; {advice}", transient=True) from None
         except ConnectionResetError:
             raise ClosedError(f"the server at {path} has gone", transient=True) from None

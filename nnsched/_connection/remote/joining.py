@@ -13,6 +13,7 @@ from nnsched._connection.remote.dialling import NoServerError, dial
 from nnsched._connection.remote.joined import JoinedServer, News
 from nnsched._errors import ClosedError, Error, duplicate
 from nnsched._loop import Loop
+from nnsched._notice import is_open_to_any_server
 from nnsched._os import sockets
 from nnsched._protocol import to_server
 
@@ -35,7 +36,8 @@ class Joining:
 
     def __init__(self, path: object, listener: JoiningListener, *, rejoins: bool, user: int | None) -> None:
         named = sockets.named_path(path)
-        self.path, self._is_named = named or sockets.default_path(), named is not None
+        self.path = named or sockets.find_server()
+        self._trusts_any_user = named is not None or is_open_to_any_server(self.path)
         self.server: JoinedServer | None = None
         self.latest: JoinedServer | None = None
         self.closed_by: Error | None = None
@@ -47,7 +49,9 @@ class Joining:
         """Until it has closed, and any server has taken its leave."""
         while not self.closed_by:
             server = JoinedServer(f"the server at {self.path}", self, loop)
-            await server.attend(functools.partial(dial, self.path, is_named=self._is_named, user=self._trusted_user))
+            await server.attend(
+                functools.partial(dial, self.path, trusts_any_user=self._trusts_any_user, user=self._trusted_user)
+            )
             is_refused = server is not self.latest and not isinstance(self._why_away, NoServerError)
             if not self.closed_by:
                 with anyio.move_on_after(_SECONDS_AFTER_A_REFUSAL if is_refused else _SECONDS_BETWEEN_LOOKS):
