@@ -1,13 +1,28 @@
 """The contract that a driver implements.
 
-A driver is a subclass of `Driver`, given to `Device` or named in the entry-point group `nnsched.drivers`. The runtime
-builds it, with the device's options as keyword arguments, in processes of its own: in each worker that runs its steps,
-and in a helper that asks what it supports. A GPU or an exclusive device is asked in a worker instead. None prints to a
-terminal.
+A driver is a subclass of `Driver`. It imports nothing from nnsched but this module. Every driver implements
+`Driver.describe` and `PreparedStep.execute`. One that runs operations of ONNX or TFLite adds
+`Driver.supported_operations` and `Driver.prepare`. One with a format of its own adds `Driver.recognise` and
+`Driver.load`. A driver may do both, and the other methods are optional.
 
-Every driver has `Driver.describe` and `PreparedStep.execute`. One for ONNX or TFLite also has
-`Driver.supported_operations` and `Driver.prepare`. One with a format of its own has `Driver.recognise` and
-`Driver.load`. The rest is optional.
+**Naming it.** There are three ways to give a driver to `Device`:
+
+- `Device("acme")` finds it in the entry-point group `nnsched.drivers`.
+- `Device(AcmeDriver)` takes a class from any module, script, notebook or function. If workers cannot import the class,
+  it is pickled with the globals that it uses.
+- `Device("acme:AcmeDriver")` has only the workers import it, from `sys.path` or the current folder.
+
+The cache keeps what an installed driver has compiled until its `Description.version` changes. For any other driver, it
+also notices changes to its code, and to the files that it has imported by the end of `__init__`.
+
+**Where it runs.** The runtime makes an instance once as it starts, in each worker that runs the device's steps, and in
+a helper process that asks what it supports. A GPU or an exclusive device is asked in a worker instead, which saves
+opening it again. None of these processes prints to a terminal. The device's options are the keyword arguments of
+`__init__`. They must be plain data, except that a `Fence` or a `Gate` arrives as its file descriptor.
+
+**What is checked.** The runtime checks everything that a driver returns: its description, the length of its answers,
+the types and shapes of its outputs, and its timings. A breach counts as a fault of the device, and the result is not
+used.
 """
 
 import abc
@@ -78,14 +93,16 @@ class Performance(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Capabilities(msgspec.Struct, frozen=True, kw_only=True):
-    """The time and the power that a device takes, where ONNX Runtime on the CPU takes 1. Lower is better.
+    """How fast and how frugal a device claims to be. The planner goes by this until it has measured something.
 
-    A device whose time is 100 or more is a last resort: it gets only what no other can run. While a device that is
-    not `steady` is allowed, nothing is measured, because a trial run there would hang or mislead. It is checked against
-    the home engine in the background, on a request.
+    `time` and `power` are relative to ONNX Runtime on the CPU, which has 1 for both. Lower is better. A device whose
+    time is 100 or more is a last resort: it gets only what no other device can run.
 
-    Other figures may hold for an operation `by_type` of its first input, such as "float16"; for float32 in a model
-    that allows `reduced_precision`; and for `control_flow`.
+    Three fields give other figures for some kinds of work: `by_type` for operations by the type of their first input,
+    such as "float16"; `reduced_precision` for float32 in a model that allows it; and `control_flow`.
+
+    Set `steady` to false if a trial run would hang or give a misleading time. While such a device is allowed, no plan
+    is measured, and the device is checked against the home engine in the background, on a real request.
     """
 
     time: float = 1.0
@@ -102,21 +119,46 @@ class Capabilities(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Description(msgspec.Struct, frozen=True, kw_only=True):
-    """What a device says of itself. `extensions` names the other operation domains that it knows.
+    """What a device says of itself.
 
-    `opsets` has the newest version that it knows of some domains, with "" for standard ONNX. It is shown none newer.
-    `formats` has those of the models that it takes: "onnx", "tflite", "ort" for ONNX Runtime's own, or a `WholeFormat`.
-    `cautions` are faults of its installation, of which a runtime warns as it starts.
+    `version` is part of the cache's keys, so change it whenever compiled steps or their files would change.
 
-    A device that is not a CPU may say two more things. `hardware` names its card, by the PCI address if it has one,
-    as in "0000:01:00.0". Devices with the same name take turns. One that is `exclusive` can be opened by only one
-    process at a time, so all its work is done in a single worker.
+    `type` decides which workers the device gets. In a server, each program has its own.
 
-    One with memory of its own gives the bytes of it that models may take as `memory`. Idle models are then unloaded to
-    make room for others. See `PreparedStep.memory`.
+    - "cpu": one or more for each model. They share the core budget, and may be paused by a signal at any moment.
+    - "gpu": up to one for each priority. They may be paused too, and take no cores from the budget.
+    - "accelerator" and "other": one, and another while plans are measured. They are never paused, and take no cores.
 
-    One that computes with fewer bits than a model asks for, such as float16 or int8, declares a `tolerance`: the error
-    to expect in an output, as a part of that output's largest value.
+    `level` limits the operations that the driver is shown, and the parts of this contract that the runtime uses. Each
+    level adds to the one before:
+
+    - L1: fixed shapes of float32, int32, int64 and uint8.
+    - L2: the driver gets `PrepareOptions.preference` and `reduced_precision`.
+    - L3: unknown sizes and ranks, other numeric types and bool, per-channel quantisation, other domains, and TFLite's
+      sparse weights. The runtime uses `infer_types`, `timing` and cache files.
+    - L4: int8 quantised per tensor, and If, Loop and Scan over fixed shapes. The driver gets `priority` and `deadline`,
+      and the runtime uses `abort` and `allocate`.
+    - L5: control flow over values that change size; strings, sequences, maps and optionals.
+
+    `opsets` has the newest version that it knows of each domain, with "" for standard ONNX. It is shown no operation
+    that needs a newer one; the plan then says "too new for" the device. `extensions` names the other operation domains
+    that it knows.
+
+    `formats` lists the models that it takes: "onnx", "tflite", "ort" for ONNX Runtime's own, or a `WholeFormat`.
+    `cautions` are faults of its installation, which a runtime gives as warnings when it starts.
+
+    `tolerance` is for a device that computes with fewer bits than a model asks for, such as float16 or int8. It is the
+    error to expect in an output, as a fraction of that output's largest value. Every operation then counts as inexact,
+    so the device gets what an exact one can run only if the caller allows `reduced_precision`, or insists on it.
+
+    The last three fields are only for a device that is not a CPU:
+
+    - `hardware` names its card, by the PCI address if it has one, as in "0000:01:00.0". Devices that give the same name
+      take turns, even if their drivers differ.
+    - `exclusive` means that only one process at a time can open it. A single worker then does all its work and is
+      never paused, and a replacement starts only after that worker has gone.
+    - `memory` is how many bytes of its own memory models may take. Idle models are unloaded to stay within that. See
+      `PreparedStep.memory`.
     """
 
     version: str
@@ -257,7 +299,10 @@ class PreparedStep(abc.ABC):
         return None
 
     def memory(self) -> int | None:
-        """Optional: the bytes of its device's own memory that it holds. With None, the size of its files counts."""
+        """Optional: the bytes of its device's own memory that it holds. With None, the size of its files counts.
+
+        The step must free that memory when its last reference is dropped.
+        """
         return None
 
     def trim(self) -> None:  # noqa: B027
@@ -273,11 +318,14 @@ class PreparedStep(abc.ABC):
 class LoadedModel(PreparedStep):
     """A whole model, ready to run. Set `inputs` and `outputs` to tensors, in the order that `execute` has them.
 
-    If one run can affect the next, or anything else, it `keeps_state`. Then it is loaded once, or as often as the
-    caller has asked, and a run that has started is never repeated. Nor is it loaded again after an exception or an
-    `abort`.
+    Set `keeps_state` if one run can affect the next, or has any other side effect. The model is then loaded only once,
+    or as many times as the caller's `replicas`. It is not loaded again after an exception or an `abort`, and a run that
+    has started is never repeated.
 
-    Set `threads` if it takes just so many, whatever its options say.
+    Set `threads` if it always uses that many, whatever its options say.
+
+    Loading is slow, so a run whose request has ended is given time to finish before its worker is killed: twice its
+    usual length, and then as long as the model took to load.
     """
 
     inputs: Sequence[ValueInfo]
@@ -315,7 +363,11 @@ class Buffer(Protocol):
 
 
 class Driver(abc.ABC):
-    """Code that runs steps on one kind of device. Raise `InvalidRequestError` from `__init__` for a bad option."""
+    """Code that runs steps on one kind of device.
+
+    Open the device and start any threads in `__init__`, not on import: see `preload`. Raise `InvalidRequestError` from
+    `__init__` for a bad option.
+    """
 
     @classmethod
     def discover(cls) -> Mapping[str, Mapping[str, Any]]:
@@ -332,7 +384,7 @@ class Driver(abc.ABC):
 
     @abc.abstractmethod
     def describe(self) -> Description:
-        """Say what this device is. The answer must not change."""
+        """Say what this device is. The answer must be the same in every call and every process."""
 
     def status(self) -> Literal["available", "offline"]:
         """Optional: asked when a worker starts, and after a fault. An offline one is ended, and tried again later."""
@@ -342,7 +394,8 @@ class Driver(abc.ABC):
     def recognise(cls, file: BinaryIO) -> WholeFormat | None:
         """Say which of the driver's own formats a file is in, if any. It is not ONNX or TFLite, and may be rubbish.
 
-        Read no more than it takes to tell. Run nothing that is in the file, and open no device.
+        Read no more than it takes to tell. Run nothing that is in the file, and open no device. Do not raise, even if
+        the file is empty or damaged.
         """
         return None
 
@@ -361,10 +414,11 @@ class Driver(abc.ABC):
         return [False] * len(model.operations)
 
     def inexact_operations(self, model: Model) -> Sequence[str | None]:
-        """Optional: for each of `model.operations`, what this engine is known to compute otherwise in it, or None.
+        """Optional: for each of `model.operations`, how this engine is known to compute it differently, or None.
 
-        The measure is the format's home engine: ONNX Runtime on the CPU, or LiteRT. Give one of `model.hazards`, or a
-        few words of your own. The device gets such an operation only if the caller insists, or no other can run it.
+        The comparison is with the format's home engine: ONNX Runtime on the CPU, or LiteRT. Answer with one of the
+        operation's `model.hazards`, or with a few words of your own. The device gets such an operation only if the
+        caller insists, or if no other device can run it.
         """
         return [None] * len(model.operations)
 
@@ -383,7 +437,12 @@ class Driver(abc.ABC):
         return None
 
     def cache_files_needed(self) -> tuple[int, int]:
-        """Optional, from L3: how many model files and data files hold one compiled step."""
+        """Optional, from L3: how many model files and data files hold one compiled step.
+
+        One worker fills them in `prepare_to_cache`. Every worker, in this process and in later ones, then calls
+        `prepare_from_cache` with nothing but those files. Map them rather than read them, so that workers share one
+        copy.
+        """
         return 0, 0
 
     def prepare_to_cache(self, model: StepModel, options: PrepareOptions, files: CacheFiles) -> None:  # noqa: B027

@@ -1,6 +1,12 @@
-"""Finds what ONNX Runtime's other providers get wrong without a word: bad indices, and tensors past a binding.
+"""Finds what ONNX Runtime's other providers get wrong without an error.
 
-A step is given further outputs, which show its indices and its sizes. They are checked on the host after each run.
+They answer an index that is out of range with zeros. So does WebGPU for a tensor past its limit for one binding, which
+is 128 MB on software Vulkan. So a step is given further outputs, which show its indices and its largest sizes, and the
+host checks them after each run. A request that fails the check goes to the home engine or, if the caller has insisted
+on this device, gets `ExecutionError`.
+
+Nothing can be shown from inside control flow. So a provider declines an If, a Loop or a Scan that indexes, and WebGPU
+declines them all. Temporary tensors inside one of the engine's kernels are not seen either.
 """
 
 import math

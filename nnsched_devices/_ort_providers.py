@@ -1,4 +1,9 @@
-"""ONNX Runtime's execution providers: which there are, and how to open a session on one."""
+"""ONNX Runtime's execution providers: which there are, and how to open a session on one.
+
+Providers that compute on the CPU take their threads from the core budget. OpenVINO's defaults to the CPU and to full
+precision, and `scripts/test-openvino-provider` tests it. TensorRT never uses TF32. WebGPU is not safe in threads, so a
+compile holds up the jobs in its worker.
+"""
 
 import contextlib
 import functools

@@ -1,4 +1,11 @@
-"""LiteRT's interpreter, for TFLite models: with XNNPACK on the CPU, or with an external delegate."""
+"""LiteRT's interpreter, for TFLite models: with XNNPACK on the CPU, or with an external delegate.
+
+It cannot abort a run. It sizes its tensors anew whenever the shapes of the inputs change, and keeps the working memory
+of the latest shapes. Each worker repacks the weights, so a second one costs that memory again.
+
+An operation that a delegate leaves to the CPU counts as not supported. Delegates have been tested only with one that
+takes nothing, and with stand-ins.
+"""
 
 import importlib.metadata
 import os

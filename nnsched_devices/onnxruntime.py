@@ -1,4 +1,19 @@
-"""ONNX Runtime, on any of its execution providers."""
+"""ONNX Runtime, on any of its execution providers.
+
+It cannot exchange bfloat16 or narrower types with numpy. So it declines operations with such inputs or outputs, unless
+it can run the whole model.
+
+On any provider but the CPU's own:
+
+- An operation that the provider would hand back to the CPU counts as not supported, and the planner cuts around it. The
+  exception is cheap arithmetic on sizes, indices and masks, which it does on the host within its own session.
+- Steps have guards against silent errors: see `_ort_guards`. An .ort file cannot be given any, so all of it is inexact.
+- Integers may have only 32 bits, except on CUDA, so arithmetic on integers that depend on the data is inexact.
+- Compiled steps are not cached.
+
+On the CPU, the cache's files hold the repacked weights too, so that workers share those. They take up to twice the
+model's size.
+"""
 
 import contextlib
 import mmap
@@ -42,7 +57,7 @@ class OnnxRuntimeDriver(driver.Driver):
         # It takes its seed as it is imported, so all the workers of one parent would draw the same numbers.
         ort.set_seed(int.from_bytes(os.urandom(4)))
         # From its second run of a shape, it would take one block beside those of the first. That doubles its working
-        # memory, and on the CPU it is no faster.
+        # memory, and on the CPU it gains at most 3%.
         self._own = OwnSettings(custom_ops, session_options, defaults={"enable_mem_pattern": provider != CPU})
         self._provider = Provider(provider, index, provider_options)
         self._memory = checked_memory(memory, is_cpu=self._provider.type == "cpu")

@@ -1,4 +1,13 @@
-"""Whether a plan's results are close enough to those of the format's home engine."""
+"""Whether a plan's results are close enough to those of the format's home engine.
+
+Each output is judged by itself, and the values between steps are not compared:
+
+- Normally, floats must be within `RTOL` and `ATOL`, and other types must be equal.
+- An output that is quantised, or has just been dequantised, may also be off by one step of its scale.
+- With reduced precision, floats may also be off by 5% of the output's largest magnitude, and 5% of the elements of any
+  other type may differ. Floats that are narrower than float32 always count as reduced precision.
+- An output that depends on a random operation is not compared.
+"""
 
 import math
 from collections.abc import Mapping

@@ -9,6 +9,7 @@ import msgspec
 
 from nnsched import _wire
 from nnsched._compiling.choosing import Chooser
+from nnsched._compiling.device_resources import DeviceResources
 from nnsched._compiling.head_start import HeadStart
 from nnsched._compiling.order import Compiled, Order
 from nnsched._compiling.padding import PaddingClaim, with_padding
@@ -16,7 +17,6 @@ from nnsched._compiling.preparation import Preparation
 from nnsched._compiling.reading import Reading, recall_choice
 from nnsched._compiling.retries import Attempt, PlanFailedError, Retries, Trust
 from nnsched._compiling.setting_up import set_up
-from nnsched._compiling.sharing import Sharing
 from nnsched._compiling.snapshot import take_snapshot
 from nnsched._compiling.source import first_intact
 from nnsched._compiling.trial import Trials
@@ -55,14 +55,14 @@ class Builder:
         *,
         writer: CacheWriter | None,
         helpers: Helpers,
-        sharing: Sharing,
+        resources: DeviceResources,
         trials: Trials,
         observer: Observer,
         tasks: Tasks,
     ) -> None:
         """With no `writer`, there is no cache."""
         self._writer, self._cache = writer, writer.cache if writer else None
-        self._helpers, self._sharing = helpers, sharing
+        self._helpers, self._resources = helpers, resources
         self._trials, self._observer, self._tasks = trials, observer, tasks
 
     async def build(self, order: Order, setup: Setup | None) -> Compiled:
@@ -105,10 +105,10 @@ class Builder:
             return helper
 
         async with contextlib.AsyncExitStack() as helping:
-            reading = Reading(order.source, order.digest, take_helper, self._sharing.devices.values())
+            reading = Reading(order.source, order.digest, take_helper, self._resources.devices.values())
             if not order.snapshot:
                 await reading.begin()
-            setup = attempt.setup or order.setup or await set_up(order, reading.summary, self._sharing)
+            setup = attempt.setup or order.setup or await set_up(order, reading.summary, self._resources)
             if isinstance(setup.format, WholeFormat):
                 head_start.close()
                 await helping.aclose()
@@ -170,7 +170,7 @@ class Builder:
             snapshot = await in_thread(take_snapshot, order.source, format, self._cache, abandon_on_cancel=True)
         if order.digest not in (None, snapshot.digest):
             raise InvalidModelError(f"{order.source.where} has changed since it was compiled")
-        prepared = await load_whole(order, setup, snapshot, self._sharing)
+        prepared = await load_whole(order, setup, snapshot, self._resources)
         choice = Choice(plan=prepared.plan, basis=f"whole, as it is {format.title}")
         reasons = self._tell_of(order, setup, prepared.plan, earlier)
         return Compiled(
@@ -195,7 +195,9 @@ class Builder:
 
     def _may_serve_at_once(self, order: Order, size: int) -> bool:
         """Rather than from the cache's files. It then holds copies of its weights until the cache has been written."""
-        return order.options.keep is not Keep.ON_DEMAND and self._sharing.room.has_spare(_COPIES_UNTIL_SAVED * size)
+        return order.options.keep is not Keep.ON_DEMAND and self._resources.residency.has_spare(
+            _COPIES_UNTIL_SAVED * size
+        )
 
     async def _begin_if_foreseeable(self, order: Order, head_start: HeadStart) -> None:
         if order.placement or order.options.samples or not order.source.is_worth_loading_as_it_is:
@@ -203,12 +205,12 @@ class Builder:
         if self._writer and not self._may_serve_at_once(order, order.source.file.size):
             return
         try:
-            setup = await set_up(order, to_helper.Summary("onnx", [], []), self._sharing)
+            setup = await set_up(order, to_helper.Summary("onnx", [], []), self._resources)
         except UnsupportedError:  # it may be of another format
             return
         if device := setup.favourite():
             threads = threads_for_whole(setup.devices[device].cores, setup.options.preference)
-            step_set = self._sharing.place(device, order.options, ownership=order.ownership, on_trial=False)
+            step_set = self._resources.place(device, order.options, ownership=order.ownership, on_trial=False)
             head_start.begin(step_set, msgspec.structs.replace(setup.options, threads=threads), name=order.name)
 
     async def _prepare(
@@ -293,7 +295,7 @@ class Builder:
     def _preparation(
         self, order: Order, plan: Plan, file: HeldFile, *, on_trial: bool = False, begun: StepSet | None = None
     ) -> Preparation:
-        prepared = self._sharing.prepared(
+        prepared = self._resources.prepared(
             order.name,
             plan,
             order.options,

@@ -1,4 +1,11 @@
-"""Chooses a model's plan: as the devices declare, or by a race. No guest has a part in it without evidence."""
+"""Chooses a model's plan: as the devices declare, or by a race. No guest has a part in it without evidence.
+
+Nothing is measured without a sample if there is only one device, or if `placement` has pinned every operation.
+Measuring stops after 30 seconds, or after half of what is left of the compile's timeout.
+
+A GPU or an accelerator that no input at hand can show to be right *awaits evidence*. The home engine serves the model
+meanwhile, and `_dispatch.probation` has this choice made again on copies of real requests.
+"""
 
 import contextlib
 import functools

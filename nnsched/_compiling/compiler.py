@@ -11,8 +11,8 @@ import msgspec
 from nnsched._cache import Cache
 from nnsched._compiling import retries
 from nnsched._compiling.builder import Builder
+from nnsched._compiling.device_resources import DeviceResources
 from nnsched._compiling.order import Compiled, Order
-from nnsched._compiling.sharing import Sharing
 from nnsched._compiling.source import Source
 from nnsched._dispatch.fallback import Fallback, Fallbacks
 from nnsched._dispatch.plan import PreparedPlan
@@ -33,7 +33,7 @@ from nnsched._supervision.device import DeviceWorkers
 from nnsched._supervision.ownership import Ownership
 
 
-class Later(NamedTuple):
+class LaterCompiles(NamedTuple):
     """The compiles that a model may yet need.
 
     There is a `reconsider` if requests are to be the evidence for some device. They all read the `source`, whose files
@@ -49,9 +49,15 @@ class Later(NamedTuple):
 
 class Compiler:
     def __init__(
-        self, builder: Builder, *, cache: Cache | None, sharing: Sharing, observer: Observer, are_devices_listed: bool
+        self,
+        builder: Builder,
+        *,
+        cache: Cache | None,
+        resources: DeviceResources,
+        observer: Observer,
+        are_devices_listed: bool,
     ) -> None:
-        self._build, self._cache, self._sharing, self._observer = builder.build, cache, sharing, observer
+        self._build, self._cache, self._resources, self._observer = builder.build, cache, resources, observer
         self._are_devices_listed = are_devices_listed
 
     async def compile(
@@ -64,7 +70,7 @@ class Compiler:
         deadline: float,
         ownership: Ownership,
         other_sources: Collection[Source],
-    ) -> tuple[Compiled, Later]:
+    ) -> tuple[Compiled, LaterCompiles]:
         async with ownership.owner.compiles:
             source = await in_thread(Source, model, self._cache)
             first = Order(
@@ -79,7 +85,7 @@ class Compiler:
                 placement=placement,
                 deadline=deadline,
             )
-            with self._sharing.least_used_first(devices) as ordered:
+            with self._resources.least_used_first(devices) as ordered:
                 compiled = await self._build(dataclasses.replace(first, devices=ordered), None)
         options = dataclasses.replace(options, samples=[])
         again = dataclasses.replace(
@@ -101,7 +107,7 @@ class Compiler:
             has_choice, replicas = False, 1 if is_on_cpu else replicas or 1  # on a CPU, its instances are workers
         fallbacks = Fallbacks(build, self._observer, ownership, has_choice=has_choice)
         spread = Spread(setup, replicas, functools.partial(self._build_replica, again, setup))
-        return compiled, Later(
+        return compiled, LaterCompiles(
             fallbacks, reconsider if compiled.choice.awaits_evidence else None, spread, source, first.shelf
         )
 

@@ -1,7 +1,18 @@
 """Chooses among plans by running them.
 
-A plan on trial runs like any other, in workers of its own. So it pays for its boundaries, shares the cores, and
-is pushed aside by urgent work, all as it would be in use. Its times are the scheduler's, which leave pauses out.
+A plan on trial runs like any other, in workers of its own that end with the compile. So its time includes its cuts and
+the cores that its devices share, as it would in use. The times are the scheduler's, which leave out pauses for urgent
+work.
+
+Plans join the race in up to three *heats*:
+
+1. The declared plan, and each device with all the operations that it may have.
+2. Large parallel branches on different devices, unless the model is for throughput.
+3. For latency, and only with a sample, a quick model on one thread. It stays there unless that is clearly slower.
+
+In each *lap* of a heat, every plan takes one *turn* of a few runs. A plan that is wrong on the samples is dropped
+before it is timed, and only the winner is checked on their variations. A choice that may be down to luck, or to a lack
+of time or cores, is not cached, so the next compile measures again.
 """
 
 import functools
@@ -33,7 +44,7 @@ from nnsched._supervision.helper import Helper, HelperLostError
 _RUNS_A_TURN, _SECONDS_A_TURN = 4, 0.15
 _LAPS, _SECONDS_A_HEAT = 16, 3.0
 _LAPS_IF_UNDECIDED = 48
-_SMALL_MODEL = 0.005
+_SMALL_MODEL = 0.005  # seconds; a quicker one is also tried on one thread
 
 
 class Contest:
@@ -48,7 +59,8 @@ class Contest:
 
     async def run(self, seconds: float) -> Choice | None:
         """With too little time, the best that it has seen and checked by then. None if there was nothing to race."""
-        self._examiner.patience, self._racing_ends = seconds / 3, time.monotonic() + seconds * 2 / 3
+        self._examiner.patience = seconds / 3  # so that one slow plan cannot use up all the time
+        self._racing_ends = time.monotonic() + seconds * 2 / 3  # the rest is for checking the winner
         with anyio.move_on_after(seconds) as limit:
             await self._time_the_plans()
             await self._check_the_winner()

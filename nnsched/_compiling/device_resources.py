@@ -1,4 +1,4 @@
-"""The devices as things to be shared: their cores, and the workers and threads that a step takes on them."""
+"""The cores and cards behind the devices, and the workers and threads that each step takes on them."""
 
 import collections
 import contextlib
@@ -20,14 +20,15 @@ from nnsched._supervision.ownership import Ownership
 from nnsched._supervision.step_set import StepSet
 
 
-class Sharing:
-    def __init__(self, devices: Collection[DeviceWorkers], room: Residency) -> None:
+class DeviceResources:
+    def __init__(self, devices: Collection[DeviceWorkers], residency: Residency) -> None:
         self._cores = {
             device.name: frozenset(device.config.cores or machine.allowed_cores())
             for device in devices
             if device.description.type == "cpu"
         }
-        self.devices, self.room = {device.name: device for device in devices}, room
+        self.devices = {device.name: device for device in devices}
+        self.residency = residency
         self._expected: collections.Counter[str] = collections.Counter()  # the compiles under way that favour each
         self._budgets = budgets({each.name: self._cores.get(each.name) for each in devices}, machine.usable_cores())
         cards: dict[str, tuple[Budget, ...]] = {}
@@ -98,7 +99,7 @@ class Sharing:
     def place(self, device: str, options: CompileOptions, *, ownership: Ownership, on_trial: bool) -> StepSet:
         """With a home, and no steps yet."""
         priority = options.prepare.priority
-        step_set = StepSet(self.devices[device], ownership, priority=priority, room=self.room)
+        step_set = StepSet(self.devices[device], ownership, priority=priority, room=self.residency)
         step_set.first.find_home(on_trial=on_trial)
         return step_set
 

@@ -1,4 +1,14 @@
-"""Whether a plan gives the home engine's results: on samples, and on variations of them."""
+"""Whether a plan gives the home engine's results: on samples, and on variations of them.
+
+Agreement on an output counts only if zeros would not have agreed too. So a guest gets no part in an output that is
+blank for every input tried, nor in a model whose outputs all depend on random operations.
+
+If the model takes no other size along some free axis, a plan that is not the declared one stays unchecked, and loses.
+The caller can mend that with samples that differ along that axis, or by fixing its size.
+
+If the home engine cannot run the whole model, the declared plan's results count as right. A plan that disagrees is
+dropped, unless it is the only one.
+"""
 
 import contextlib
 import functools
@@ -31,6 +41,7 @@ from nnsched._protocol import to_helper
 from nnsched._supervision.device import DeviceFailedError
 from nnsched._supervision.helper import Helper
 
+# A made-up input is given up if a loop runs on it for both so many seconds, and so many times the slowest run so far.
 _LEAST_LOOP_TIMEOUT, _LOOP_OVER_SLOWEST_RUN = 1.0, 4
 
 

@@ -1,7 +1,11 @@
 """Has ONNX Runtime load a model's own file, while a helper is still checking it.
 
 Most models end as one step on that engine, and the check takes as long as the load. No request reaches that session
-unless the check passes, and its plan is the one that was foreseen.
+unless the check passes, and its plan is the one that was foreseen. So `compile` raises the same errors either way.
+
+It is tried only if all devices are CPUs, and there is no `sample`, `placement`, `outputs`, `shapes` or `overridable`.
+The session is thrown away if the model turns out to have external weights, dead operations, or declared shapes of inner
+values, which may be stale.
 """
 
 import contextlib

@@ -3,8 +3,8 @@
 import msgspec
 
 from nnsched._compiling import samples
+from nnsched._compiling.device_resources import DeviceResources
 from nnsched._compiling.order import Order
-from nnsched._compiling.sharing import Sharing
 from nnsched._errors import (
     UnsupportedError,
 )
@@ -15,10 +15,10 @@ from nnsched._protocol import to_helper
 from nnsched._supervision.device import DeviceWorkers
 
 
-async def set_up(order: Order, summary: to_helper.Summary, sharing: Sharing) -> Setup:
+async def set_up(order: Order, summary: to_helper.Summary, resources: DeviceResources) -> Setup:
     if isinstance(summary.format, WholeFormat):
-        return await _set_up_whole(order, summary.format, summary.driver, sharing)
-    allowed, kind = sharing.facts(_usable(order, summary.format)), FORMAT_NAMES[summary.format]
+        return await _set_up_whole(order, summary.format, summary.driver, resources)
+    allowed, kind = resources.facts(_usable(order, summary.format)), FORMAT_NAMES[summary.format]
     devices = {name: facts for name, facts in allowed.items() if summary.format in facts.description.formats}
     if not devices:
         advice = f"allow the driver {HOME_ENGINES[summary.format].driver!r}"
@@ -49,8 +49,8 @@ async def set_up(order: Order, summary: to_helper.Summary, sharing: Sharing) -> 
     return msgspec.structs.replace(setup, guests=[name for name in guests if not setup.is_exact(name)])
 
 
-async def _set_up_whole(order: Order, format: WholeFormat, driver: str | None, sharing: Sharing) -> Setup:
-    subject, allowed = f"{order.source.where}: it is {format.title}", sharing.facts(_usable(order, format))
+async def _set_up_whole(order: Order, format: WholeFormat, driver: str | None, resources: DeviceResources) -> Setup:
+    subject, allowed = f"{order.source.where}: it is {format.title}", resources.facts(_usable(order, format))
     formats = {name: its for name, facts in allowed.items() if (its := declared(facts.description, format))}
     if not formats:
         advice = f"the driver {driver!r}" if driver else f"a device whose formats have {format.name!r}"

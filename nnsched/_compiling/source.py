@@ -1,6 +1,9 @@
 """The caller's hold on a model's files. Through it the helper reads them, even after they are renamed or deleted.
 
-A model is known by its content. So that a warm compile need not read it, the cache remembers each large file's digest.
+A model is known by its content. So that a warm compile need not read it, the cache remembers each large file's digest
+for as long as the file's identity, size, times and a sample of its bytes stay the same. A write through a memory map
+changes those times only if its page is clean, so the first compile has the file written to disk. That cannot be done on
+tmpfs, where a file is hashed every time.
 """
 
 import contextlib

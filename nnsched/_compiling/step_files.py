@@ -1,4 +1,9 @@
-"""The files that a plan's steps are prepared from: the model file, and the drivers' own in the cache."""
+"""The files that a plan's steps are prepared from: the model file, and the drivers' own in the cache.
+
+A step is `from_cache` if its driver has loaded its compiled form. These are compiled again from a cached graph instead:
+steps of drivers with no cache files, plans that would need over 96 files, OpenVINO's steps with an input of unknown
+rank, and ONNX Runtime's steps with control flow in a model of over 16 MB.
+"""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 

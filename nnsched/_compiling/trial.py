@@ -1,4 +1,8 @@
-"""Runs a plan that is being measured. It goes through the dispatcher like any other, but belongs to no model."""
+"""Runs a plan that is being measured. It goes through the dispatcher like any other, but belongs to no model.
+
+A trial runs at LOW priority, or at MEDIUM if no urgent job has run for a second. On a device that cannot be paused,
+urgent work may have to wait for one trial job.
+"""
 
 import math
 import time

@@ -1,4 +1,8 @@
-"""Inputs like a sample, but with other values, and with other sizes along each free axis."""
+"""Inputs like a sample, but with other values, and with other sizes along each free axis.
+
+The values are drawn afresh even if the sample is blank, and zeros are tried too. The sizes are one, half, one more and
+double. No variation has an empty axis, or a float much beyond the sample's range, so faults there are not found.
+"""
 
 import dataclasses
 import math

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 import msgspec
 
+from nnsched._compiling.device_resources import DeviceResources
 from nnsched._compiling.order import Order
 from nnsched._compiling.retries import PlanFailedError
-from nnsched._compiling.sharing import Sharing
 from nnsched._compiling.snapshot import Snapshot
 from nnsched._dispatch.plan import PreparedPlan
 from nnsched._errors import InvalidModelError, InvalidRequestError, UnsupportedError
@@ -19,12 +19,12 @@ from nnsched._supervision.device import DeviceFailedError
 from nnsched._supervision.ownership import Owner
 
 
-async def load_whole(order: Order, setup: Setup, snapshot: Snapshot, sharing: Sharing) -> PreparedPlan:
+async def load_whole(order: Order, setup: Setup, snapshot: Snapshot, resources: DeviceResources) -> PreparedPlan:
     source, format, ownership = order.source, snapshot.format, order.ownership
     step, is_function = whole.first_step(setup), format.name == FUNCTION.name
     if is_function and order.digest is None:
         ownership.owner = Owner()  # so that it shares no worker, and no other model suffers for what it does
-    step_set = sharing.place(step.device, order.options, ownership=ownership, on_trial=False)
+    step_set = resources.place(step.device, order.options, ownership=ownership, on_trial=False)
     step_set.preparer.streams = source.streams if is_function else ()
     request = to_worker.Prepare(
         model=step_set.number,
@@ -43,7 +43,7 @@ async def load_whole(order: Order, setup: Setup, snapshot: Snapshot, sharing: Sh
             worker = await step_set.load_first(request, snapshot.files)
             assert step_set.preparer.interface is not None
             plan = whole.plan_for(step, step_set.preparer.interface, source.options, setup)
-            prepared = sharing.prepared(
+            prepared = resources.prepared(
                 order.name,
                 plan,
                 order.options,

@@ -1,4 +1,14 @@
-"""Fills the cache for models that are serving already: when the runtime is idle, as it closes, or as Python exits."""
+"""Fills the cache for models that are serving already, so that a cold compile need not wait for it.
+
+Writing takes a second load of the model. That is done once the runtime has been idle for a second or two, or after ten
+seconds in any case. The model then moves to new workers, which map the cache's files and so share its weights. No
+request waits for the move, but a second compile of the same model waits for the writing.
+
+Closing the runtime finishes the writing, and so does a normal exit of Python. Ctrl-C and cancellation do not.
+
+Only models on the CPU come here, and only those between 256 kB and a sixteenth of the machine's memory. The others are
+written during their compile: see `Preparation.can_save_later`.
+"""
 
 import atexit
 import contextlib

@@ -15,7 +15,7 @@ import anyio
 from nnsched._cache import Cache
 from nnsched._compiling.builder import Builder
 from nnsched._compiling.compiler import Compiler
-from nnsched._compiling.sharing import Sharing
+from nnsched._compiling.device_resources import DeviceResources
 from nnsched._compiling.trial import Trials
 from nnsched._compiling.writer import CacheWriter
 from nnsched._connection.models import OpenModels
@@ -160,13 +160,22 @@ class Core:
             is_crowded=dispatcher.is_crowded,
         )
         tasks.start(residency.serve)
-        sharing = Sharing(self.devices.values(), residency)
+        resources = DeviceResources(self.devices.values(), residency)
         trials = Trials(dispatcher, self.allocator, loop)
         builder = Builder(
-            writer=self._writer, helpers=self._helpers, sharing=sharing, trials=trials, observer=observer, tasks=tasks
+            writer=self._writer,
+            helpers=self._helpers,
+            resources=resources,
+            trials=trials,
+            observer=observer,
+            tasks=tasks,
         )
         compiler = Compiler(
-            builder, cache=cache, sharing=sharing, observer=observer, are_devices_listed=settings.devices is not None
+            builder,
+            cache=cache,
+            resources=resources,
+            observer=observer,
+            are_devices_listed=settings.devices is not None,
         )
         self.models = OpenModels(
             compiler=compiler, dispatcher=dispatcher, observer=observer, tasks=tasks, residency=residency

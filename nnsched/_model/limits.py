@@ -1,4 +1,7 @@
-"""How large a model may be. These are checked before any work that grows with what they bound."""
+"""How large a model may be. These are checked before any work that grows with what they bound.
+
+Memory is capped too: parsing may take 4 GiB plus 4 times the file, and inferring shapes 1 GiB plus 50 times the graph.
+"""
 
 import contextlib
 import math
@@ -7,12 +10,12 @@ from collections.abc import Iterator, Sequence
 from nnsched._errors import InvalidModelError
 from nnsched._os import process as linux
 
-OPERATIONS = 500_000
+OPERATIONS = 500_000  # with those in subgraphs and function calls
 NESTING = 30  # protobuf parses little more
 CALL_DEPTH = 100
 GRAPH_BYTES = 1 << 31
 TENSOR_BYTES = 1 << 36
-SPARSE_BYTES = 1 << 30
+SPARSE_BYTES = 1 << 30  # once it is made dense
 RANK = 64  # numpy's
 
 

@@ -6,11 +6,14 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
-# Less than this is noise, and following it would give the same model a different plan on every compile.
+# A difference under 3% and 0.1 ms is noise. Following it would give the same model a different plan on every compile.
 _MARGIN, _MARGIN_SECONDS = 0.03, 0.0001
-WORTHWHILE = 1.04  # times the speed; a lead that is passed over adds to what the trip to a worker costs
-# The chance that a plan which is no faster passes for it. The fewest turns that can show that are five out of five.
-_LUCK, FEWEST_TURNS = 1 / 32, 5
+# How many times as fast a plan must be to displace the default. It is no higher, because a lead that is passed over
+# adds to what the trip to a worker costs already.
+WORTHWHILE = 1.04
+# The chance that a plan which is no faster wins enough turns anyway.
+_LUCK = 1 / 32
+FEWEST_TURNS = 5  # winning all of five has just that chance
 
 
 class TimedStep(NamedTuple):

@@ -1,4 +1,11 @@
-"""Chooses a device for each node."""
+"""Chooses a device for each node.
+
+A node goes where the caller has pinned it; or else where a proposal wishes it; or else to the cheapest device that
+supports it. Among equally cheap devices, the one that supports most of the model wins, and then the first listed.
+
+A group of dequantise, operation and quantise stays together unless a pin or a lack of support forces a cut. Dequantise
+nodes, and nodes that read only constants, get no device: they are repeated in each step that reads them.
+"""
 
 import dataclasses
 import functools

@@ -12,7 +12,8 @@ from nnsched._planning.steps import StepOutline
 
 Wishes = dict[int, str]
 
-# Parts of the model's work under which an island may not pay for its two boundaries.
+# An *island* is a step of one device between those of others. One with less than such a part of the model's work may
+# not pay for its two cuts, so a plan without them is proposed for each of these.
 _SMALL_ISLANDS = 0.02, 0.15
 # The part of the work that must be able to run beside the rest.
 _WORTH_BRANCHING = 0.15

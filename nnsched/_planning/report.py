@@ -23,6 +23,12 @@ class StepReport:
     what differs. They are there because the caller insisted, or because no other device runs them.
 
     A function `keeps_state`, and so may a whole model. A run of it that has started is never repeated.
+
+    `operations` leaves out `Constant` nodes, which count as weights, and operations that no output needs. A call of a
+    local function is one operation, and so is an If, a Loop or a Scan with its bodies.
+
+    `cache_token` is the 32 bytes that name it in the cache, or None if there is no cache. `from_cache` says that its
+    driver loaded a compiled form from there, rather than compiling it again.
     """
 
     device: str

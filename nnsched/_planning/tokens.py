@@ -1,4 +1,10 @@
-"""Names for cached things. A name covers all that could change the thing, so a stale one is never asked for."""
+"""Names for cached things. A name covers all that could change the thing, so a stale one is never asked for.
+
+A step's name is its `cache_token`. It covers the model's bytes and external weights, the caller's own `cache_token`,
+the step's operations, the device's name, options and driver version, the processor, the threads, `preference`,
+`priority`, `reduced_precision`, and the versions of nnsched and onnx. A plan's name also covers the allowed devices,
+`placement`, batching, and the shapes of the sample.
+"""
 
 import hashlib
 

@@ -22,8 +22,11 @@ class DriverTests(CommonTests):
     If the driver declines the model that is run at several sizes, give one of your own. `sized_cases` are of one model,
     at different sizes, the largest last. `rejected_inputs` are inputs that its engine refuses as it runs.
 
-    A case that the driver declines is skipped, and so is one of the hard cases, of large integers and of ties, that it
-    says is inexact.
+    That model is run at every pair of sizes, and after an aborted request and a rejected one. This tests the claim of
+    `PreparedStep.survives_errors`.
+
+    Some further cases, with large integers and with ties, test the claim of `Driver.inexact_operations`. One that the
+    driver calls inexact is skipped, and so is any case that it declines.
     """
 
     sized_cases: ClassVar[Sequence[Case]] = [scores(rows) for rows in (1, 4, 20_000)]

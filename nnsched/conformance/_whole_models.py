@@ -27,6 +27,14 @@ class WholeModelTests(CommonTests):
 
     If a model `keeps_state`, its case has what the first run gives. Two more things are for the first case's model:
     `rejected_inputs` are inputs that its engine refuses as it runs, and `slow_inputs` keep it busy for several seconds.
+
+    The tests check that:
+
+    - `recognise` takes these files and no others, and does not raise for a damaged one.
+    - `load` reports the right inputs and outputs, and refuses a file or a companion that is cut short.
+    - Results are right, also in a second model of the same file, from the cache, and in a worker that replaces a
+      killed one.
+    - No run affects the next, unless the model keeps state, and a rejected or aborted request harms no other.
     """
 
     rejected_inputs: ClassVar[Sequence[Mapping[str, Any]]] = ()

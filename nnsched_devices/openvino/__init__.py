@@ -1,6 +1,21 @@
 """OpenVINO, on any of its targets, for its own IR and for ONNX and TFLite models.
 
-It is imported late. That takes longer than all the rest of a runtime's start, and most programs never use it.
+It is imported late, unless the machine has a GPU or an NPU to ask about. The import takes longer than all the rest of a
+runtime's start, and most programs never use it. So a broken installation may show only in `compile`.
+
+Each worker repacks the weights, so a second one costs that memory again. A step with an input of unknown rank is
+compiled by its first request.
+
+What is known of how it differs from the home engines:
+
+- It declines float64, uint32 and uint64, int64 constants beyond int32, and in TFLite all int64 inputs.
+- Its integers have 32 bits, it divides them as floats, and it gives a plausible result for an index out of range.
+- Quantised models drift with depth: by one unit over three layers, by 8 over an int8 MobileNetV2 with random weights,
+  and by up to 16% in MiniLM int8.
+- It agrees with LiteRT on MediaPipe's face, hand, pose and selfie models, except for the pose model's mask. There,
+  values of up to 1,500 differ by up to 5, as they do between LiteRT's own two sets of kernels, so a race drops it.
+- It has faults that only a sample can show. In 2026.5, Tile can give wrong values when its repeats are an input, and
+  attributes from recent opsets may be ignored.
 """
 
 import functools

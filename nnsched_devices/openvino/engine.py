@@ -25,7 +25,10 @@ def front_end(name: str) -> Any:
 
 @contextlib.contextmanager
 def linked(paths: Mapping[str, str]) -> Iterator[str]:
-    """It goes by a path's suffix. So there is a link for each suffix here, and this gives their common stem."""
+    """OpenVINO goes by a path's suffix. So this makes a link for each suffix, and gives their common stem.
+
+    A worker that is killed meanwhile leaves the temporary folder behind.
+    """
     with tempfile.TemporaryDirectory(prefix="nnsched-") as folder:
         for suffix, path in paths.items():
             os.symlink(path, f"{folder}/model{suffix}")

@@ -1,4 +1,15 @@
-"""OpenVINO's own format: a graph in an .xml file, with its weights in a .bin."""
+"""OpenVINO's own format: a graph in an .xml file, with its weights in a .bin.
+
+It is computed in float32 unless the model allows reduced precision, even if its weights were saved as float16. The NPU
+computes in float16, so it gets an IR only with reduced precision, or if it is the only device allowed.
+
+A port with several names goes by the name of its operation if that is among them, or else by the first in the alphabet,
+with numbers last. One with no name goes by its operation's. Two outputs of one name become "y" and "y_1". Ports may
+have numpy's types, strings and bfloat16; any other, such as u4, is refused. `rt_info` becomes the metadata, with keys
+such as "model_info.labels". Variables last from request to request, and through an error.
+
+Only OpenVINO's reader for IR sees the file, and no extension is loaded. That is why an IR runs no code.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence

@@ -1,4 +1,8 @@
-"""Runs each `nnsched.Function`: on the CPU, or on hardware that the function drives itself."""
+"""Runs each `nnsched.Function`: on the CPU, or on hardware that the function drives itself.
+
+The functions of an exclusive device share one process. So they share their imported modules, wait for each other's
+`__init__`, and are all made afresh if one crashes.
+"""
 
 import importlib
 import platform

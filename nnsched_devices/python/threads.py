@@ -1,4 +1,8 @@
-"""Keeps a function's libraries to its threads."""
+"""Keeps a function's libraries to its threads.
+
+A session of ONNX Runtime that a function makes with more than one thread also needs the entry
+`session.force_spinning_stop=1`, or its threads spin after each call. No variable of the environment sets that.
+"""
 
 import functools
 import os

@@ -1,4 +1,12 @@
-"""PyTorch: its own models, and the tuned path to a CUDA GPU for ONNX. It is imported late, as that takes seconds."""
+"""PyTorch: its own models, and the tuned path to a CUDA GPU for ONNX. It is imported late, as that takes seconds.
+
+PyTorch's own models run eagerly, with no CUDA graph: see `whole`. They go to a GPU without being measured or checked
+against the CPU, since PyTorch is their own engine. One that fails on its sample there goes to the CPU instead.
+
+An ONNX model is turned into PyTorch calls through the table in `operations`, which covers all of ResNet-50, MiniLM and
+PP-OCR detection. The rest is declined, control flow and quantisation included, and the planner cuts around it.
+`target="cpu"` runs the same table on the CPU.
+"""
 
 import contextlib
 import functools

@@ -1,4 +1,10 @@
-"""Reads a .pt2 file, as `torch.export.save` writes it."""
+"""Reads a .pt2 file, as `torch.export.save` writes it.
+
+The inputs have the names of `forward`'s arguments, and the shapes that they were exported with. A dynamic dimension is
+a free axis, and a request that breaks the export's rules for one gets `ExecutionError`. An argument that the export has
+made a constant is not an input. The file's `extra_files` are the model's metadata. A file with CUDA tensors needs a GPU
+to load.
+"""
 
 import contextlib
 import importlib

@@ -1,4 +1,7 @@
-"""Tells whether a run has changed a module, which then keeps state."""
+"""Tells whether a run has changed a module, which then keeps state.
+
+A change is any write to a buffer or a parameter, any attribute that is set, and any list that grows.
+"""
 
 import collections
 import logging

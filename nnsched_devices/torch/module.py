@@ -1,4 +1,8 @@
-"""Reads an `nn.Module` that the runtime has saved with its samples."""
+"""Reads an `nn.Module` that the runtime has saved with its samples.
+
+Its inputs are those that the sample names, each as a tensor of the sample's type. A `forward(*inputs)` gets them in the
+sample's order. Every axis is free. The module is run on the samples as it loads, to learn its outputs.
+"""
 
 import inspect
 from collections.abc import Callable, Sequence

@@ -1,4 +1,12 @@
-"""Runs a program: directly on the CPU; on a GPU through pinned memory, and as a CUDA graph once its shapes recur."""
+"""Runs a program: directly on the CPU; on a GPU through pinned memory, and as a CUDA graph once its shapes recur.
+
+The second request with the same shapes is captured, and a step keeps the graphs that were used most recently. A step
+with fixed shapes is captured in the compile. One whose sizes depend on the data always runs eagerly. An index that is
+out of range is the request's error, and leaves the CUDA context whole.
+
+Without a GPU, the tests show that models can be captured by running them on PyTorch's `meta` device, where reading a
+tensor back, or mixing in one from the host, raises.
+"""
 
 import collections
 import contextlib

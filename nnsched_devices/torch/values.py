@@ -1,4 +1,7 @@
-"""Between PyTorch's nested arguments and results, and arrays with names."""
+"""Between PyTorch's nested arguments and results, and arrays with names.
+
+bfloat16 and float8 are `ml_dtypes` arrays outside the worker, and a request may give float32 for them.
+"""
 
 import dataclasses
 import functools

@@ -1,4 +1,11 @@
-"""Runs a module or an exported program eagerly, just as its own program would."""
+"""Runs a module or an exported program eagerly, just as its own program would.
+
+It computes in the model's own types, so on the CPU reduced precision changes nothing. It gets a copy of each input, and
+may write to that. On the CPU, all of a model's workers share one copy of its weights.
+
+An abort ends a run at its next call of a submodule, or within eight operations of an exported program, and the model
+stays loaded. A model that keeps state is never aborted.
+"""
 
 import contextlib
 import threading

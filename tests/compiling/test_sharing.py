@@ -1,4 +1,4 @@
-from nnsched._compiling.sharing import budgets
+from nnsched._compiling.device_resources import budgets
 
 
 def test_budgets_nest_and_the_quota_bounds_them_all():

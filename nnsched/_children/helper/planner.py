@@ -29,7 +29,11 @@ def at_home(step: StepModel, options: Mapping[str, Any] | None = None) -> Prepar
 
 
 def presumable(model: _model.View, setup: Setup) -> str | None:
-    """The device that need not be asked about this model, if there is one."""
+    """The device that need not be asked about this model, if there is one.
+
+    Asking about each operation is slow, and the home engine takes nearly every model. So where all devices are CPUs it
+    is simply given a large one, and the drivers are asked only if that fails.
+    """
     # LiteRT finds a missing operation only once it has the sizes of a request.
     if model.format == "tflite" or not (device := setup.favourite()):
         return None

@@ -1,6 +1,7 @@
 """In a worker: leaves a stream's values in its device's memory, so that the next request need not upload them.
 
 Shared memory gets a copy of each, by which a state outlives this worker. So any of them may be forgotten at any time.
+Only those of the latest few streams are kept, and only until the worker is idle.
 """
 
 import math

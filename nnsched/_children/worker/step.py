@@ -1,4 +1,12 @@
-"""A driver's prepared step, checked against the contract, and kept from passing anything on between requests."""
+"""A driver's prepared step, checked against the contract, and kept from passing anything on between requests.
+
+After an abort or an error, the step is prepared again, unless its driver says that it `survives_errors`. OpenVINO, for
+one, would answer the next request with the failed one's data. Preparing is dear, so a run that is expected to end
+sooner than that would take is left to end rather than aborted.
+
+A guest is refused inputs with NaN or infinity, on which engines differ most; the request then goes to the home engine.
+Minus infinity may still come from an earlier step, because attention masks hold it.
+"""
 
 import math
 import threading

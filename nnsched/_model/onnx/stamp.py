@@ -1,6 +1,7 @@
 """The lowest opset and IR version that keep a step's meaning.
 
-Engines refuse a model by its stamp, even if nothing in it has changed for years.
+Engines refuse a model by its stamp, even if nothing in it has changed for years. With the lowest one, a model that was
+saved by a newer onnx runs on an older engine unless it really uses something new.
 """
 
 import functools

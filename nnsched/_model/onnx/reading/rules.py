@@ -1,7 +1,10 @@
 """What each operation must satisfy. Dead operations are exempt, since nothing runs them.
 
-onnx is stricter than ONNX Runtime, and it is the engine that exporters test with. So where a rule is broken, the
-engine has the last word: if it loads the model, the fault is only noted.
+onnx is stricter than ONNX Runtime, and it is the engine that exporters test with. So where a rule about attributes,
+shapes, scales, zero points or the bodies of control flow is broken, the engine has the last word: if it loads the
+model, the fault is only noted, and costs at most the knowledge of a shape. Wrong element types are always refused.
+
+Unsorted nodes, missing names, stale shapes and initializers that are listed as inputs break no rule.
 """
 
 import contextlib
