@@ -96,10 +96,10 @@ def namespace(number: int) -> Iterator[tuple[str, list[str]]]:
 
 
 @contextlib.contextmanager
-def nginx(addresses: Sequence[str]) -> Iterator[str]:
-    """With the manual's configuration, in front of three servers. Gives its address."""
+def nginx(addresses: Sequence[str], site: str | None = None) -> Iterator[str]:
+    """In front of three servers, with the manual's configuration or an edited copy. Gives its address."""
     port = free_port()
-    site = (_EXAMPLES / "nginx.conf").read_text().replace("127.0.0.1:8000", f"127.0.0.1:{port}")
+    site = (site or (_EXAMPLES / "nginx.conf").read_text()).replace("127.0.0.1:8000", f"127.0.0.1:{port}")
     for number, address in enumerate(addresses, start=1):
         site = site.replace(f"192.0.2.{number}:8000", address)
     with tempfile.TemporaryDirectory() as folder:

@@ -13,9 +13,11 @@ spec:
     prometheus.kserve.io/path: /metrics
   containers:
     - name: kserve-container
-      image: nnsched:0.1.0
+      image: nnsched:0.2.0
       # With no token, since the cluster's gateway decides who may call.
       command: [nnsched, serve, --models=/mnt/models, --http=0.0.0.0:8080, --no-token, --cache-dir=/tmp/nnsched]
+      # It is ready once all its models have been checked, and never while one of them is broken. So if you add a
+      # livenessProbe, use /v2/health/live: with this path, a slow check would get the container restarted.
       readinessProbe:
         httpGet: {path: /v2/health/ready, port: 8080}
       resources:
