@@ -36,6 +36,10 @@ class Held:
         return await self.runtime.compile(path, **options)
 
 
+def loading_of(direct):
+    return direct.repository.runtime.stats()["loading"][direct.repository.served("m").model.name]
+
+
 @pytest.fixture
 async def folder(runtime, tmp_path):
     for name, model in {"a": NEG, "b": ABS, "m": RELU}.items():
@@ -62,7 +66,7 @@ async def test_a_request_hurries_its_models_check_past_the_others_and_waits(fold
     await checking
     assert held.begun == ["a", "m", "b"] and direct.repository.is_ready
     await until(lambda: not direct.repository.served("b").model.loaded)
-    assert direct.repository.loading()[0]["m", "1"]["loads"] == 1  # it stayed, for the request that waited
+    assert loading_of(direct)["loads"] == 1  # it stayed, for the request that waited
 
 
 @pytest.mark.parametrize(
@@ -99,9 +103,9 @@ async def test_a_load_that_is_given_up_leaves_the_model_to_be_checked(folder):
 async def test_a_timeout_that_leaves_no_time_for_a_load_keeps_the_model(direct):
     await direct.load(RELU)
     await direct.infer(X)
-    await until(lambda: direct.repository.loading()[0]["m", "1"]["kept"] is None)
+    await until(lambda: loading_of(direct)["kept"] is None)
     direct.repository.served("m").terms(request(timeout=1))
-    await until(lambda: direct.repository.loading()[0]["m", "1"]["kept"] == "deadlines")
+    await until(lambda: loading_of(direct)["kept"] == "deadlines")
 
 
 def test_a_server_unloads_what_is_idle_and_says_so(tmp_path):

@@ -7,7 +7,6 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, cast
 
 import msgspec
-import prometheus_client
 from aiohttp import web
 
 from nnsched import Error, InvalidRequestError
@@ -152,7 +151,7 @@ class _Routes:
         return _json(_plain(self._service.model_statistics(*_named(request))))
 
     async def _metrics(self, request: web.Request) -> web.Response:
-        text = prometheus_client.generate_latest(self._service)
+        text = await self._service.metrics.text()
         return web.Response(body=text, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
 
     async def _index(self, request: web.Request) -> web.Response:

@@ -48,7 +48,7 @@ class Entry:
 
 class Repository:
     def __init__(self, folder: Path, runtime: Runtime, log: Log) -> None:
-        self._folder, self._runtime, self._log = folder, runtime, log
+        self._folder, self.runtime, self._log = folder, runtime, log
         self._recognise = Recogniser(runtime.devices)
         contents = self._scan()
         for reason in contents.skipped:
@@ -138,15 +138,8 @@ class Repository:
             self._unchecked.pop(name, None)
             entry.versions, entry.state, entry.reason, entry.has_failed = {}, "UNAVAILABLE", "unloaded", False
 
-    def loading(self) -> tuple[dict[tuple[str, str], dict[str, Any]], dict[str, Any]]:
-        """The runtime's figures for each version's loads, with its `resident` bytes, and for memory in all."""
-        stats = self._runtime.stats()
-        all_served = (each for entry in self.entries.values() for each in entry.versions.values())
-        return {
-            (each.name, each.version): stats["loading"][each.model.name]
-            | {"resident": stats["memory"]["models"][each.model.name]}
-            for each in all_served
-        }, stats["memory"]
+    def all_served(self) -> list[Served]:
+        return [served for entry in self.entries.values() for served in entry.versions.values()]
 
     async def _check(self, name: str, entry: Entry) -> None:
         async with entry.lock:
@@ -185,12 +178,12 @@ class Repository:
             options["keep_loaded"] = Keep.ON_DEMAND
         if is_whole and configured.config.max_batch_size and isinstance(options.get("max_batch"), BatchIfAllowed):
             options["max_batch"] = int(options["max_batch"])  # nothing can check that its rows are independent
-        model = await self._runtime.compile(path, **options)
+        model = await self.runtime.compile(path, **options)
         listed = [each.name for each in configured.config.input]
         if defaulted := [each for each in listed if each in submitter_of(model).info.overridable]:
             await model.aclose()  # only the file could tell which of them have defaults
             options["overridable"] = [*options.get("overridable", ()), *defaulted]
-            model = await self._runtime.compile(path, **options)
+            model = await self.runtime.compile(path, **options)
         served = Served(name, version, model, configured)
         if configured.config.max_batch_size and options.get("max_batch", 1) > served.most_in_a_batch:
             ignored.append("batching, which the model does not allow; the parameter max_batch would say why")

@@ -2,20 +2,19 @@
 
 import hmac
 import importlib.metadata
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from numpy.typing import NDArray
-from prometheus_client.core import Metric
 from tritonclient.grpc import service_pb2 as pb
 
 from nnsched import InvalidRequestError
 from nnsched._arrays import datatypes
 from nnsched._loop import in_thread
 from nnsched._serve.front import FrontOptions
-from nnsched._serve.inference import statistics
 from nnsched._serve.inference.exchange import Parameters, RefusedError, Status
 from nnsched._serve.inference.inferences import Inferences
+from nnsched._serve.inference.metrics import Metrics
 from nnsched._serve.inference.repository import Repository
 from nnsched._serve.inference.shared_memory import SharedMemory
 from nnsched._serve.inference.stock import Claim
@@ -33,6 +32,7 @@ class Service:
         self.shared_memory = SharedMemory(is_on=options.shared_memory, most_bytes=options.body_limit)
         self.bodies, self.answers = Transfers(options.body_limit), Transfers(options.body_limit)
         self.inferences = Inferences(repository, self.shared_memory, self.answers)
+        self.metrics = Metrics(repository, self.inferences)
 
     def pass_time(self, now: float) -> None:
         self.inferences.sequences.expire(now)
@@ -71,12 +71,6 @@ class Service:
         listed = [{"name": key[0], "version": key[1], **self.inferences.counts[key].as_tritons()} for key in chosen]
         return pb.ModelStatisticsResponse(model_stats=listed)
 
-    def collect(self) -> Iterator[Metric]:
-        counts = self.inferences.counts
-        listed = {key: counts[key] for key in (*self._loaded(), *counts)}
-        yield from statistics.metrics(listed, sequences=len(self.inferences.sequences))
-        yield from statistics.loading_metrics(*self.repository.loading())
-
     async def index(self, *, only_ready: bool) -> Any:
         models = [{"name": name, "version": version, "state": "READY"} for name, version in self._loaded()]
         for name in () if only_ready else await in_thread(self.repository.names):
@@ -110,4 +104,4 @@ class Service:
             raise RefusedError(Status.PERMISSION_DENIED, "clients may load and unload models only with --model-control")
 
     def _loaded(self) -> list[tuple[str, str]]:
-        return [(name, version) for name, entry in self.repository.entries.items() for version in entry.versions]
+        return [(served.name, served.version) for served in self.repository.all_served()]
