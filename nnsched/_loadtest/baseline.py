@@ -108,8 +108,8 @@ class _InThreads:
                 carried = {name: outputs[output] for name, output in work.carry.items()}
                 if time.monotonic() > deadline:
                     break
-            row = threading.current_thread().name.replace("_", " ")
-            self._run.add_span(traffic.Span("cpu", row, Path(work.stream.model).name, start, time.monotonic()))
+            thread = threading.current_thread().name.replace("_", " ")
+            self._run.add_span(traffic.Span("cpu", thread, (work.stream.name,), start, time.monotonic()))
             return outputs
 
         try:

@@ -1,8 +1,7 @@
 """The report as one HTML page, which loads nothing and runs nothing."""
 
-from html import escape
-
 from nnsched._loadtest import plots, summary
+from nnsched._loadtest.plots import as_text
 from nnsched._loadtest.scenario import Scenario
 from nnsched._loadtest.traffic import Run
 
@@ -29,40 +28,52 @@ path { fill: none } .grid { stroke: #e4e4ec } .limit { stroke: #555; stroke-dash
 
 
 def render(figures: summary.Summary, scenario: Scenario, runs: list[Run]) -> str:
-    title = escape(f"Load test: {figures.scenario}")
+    title = as_text(f"Load test: {figures.scenario}")
     parts = [
         f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{title}</title>',
         f'<meta name="viewport" content="width=device-width, initial-scale=1"><style>{_STYLE}</style><h1>{title}</h1>',
         f"<p>{figures.duration:g} s. Latency counts from the intended arrival, for requests that got a result.</p>",
     ]
-    for line in summary.verdicts(figures):
-        parts.append(f'<p class="{"passed" if line.startswith("passed") else "failed"}">{escape(line)}</p>')
+    for finding in summary.findings(figures):
+        parts.append(f'<p class="{"passed" if finding.is_good else "failed"}">{as_text(finding.text)}</p>')
     parts += map(_table, summary.tables(figures))
 
-    parts += "<h2>Latency</h2>", _key({run.name: f"c{number}" for number, run in enumerate(runs)})
+    parts += "<h2>Latency</h2>", _key([(run.name, f"c{number}") for number, run in enumerate(runs)])
     for stream in scenario.streams:
         drawn = "".join(plot(runs, stream.name, stream.timeout) for plot in (plots.over_time, plots.by_percentile))
-        parts.append(f'<h3>{escape(stream.name)}</h3><div class="plots">{drawn}</div>')
+        parts.append(f'<h3>{as_text(stream.name)}</h3><div class="plots">{drawn}</div>')
 
-    names = dict.fromkeys(span.name for run in runs for span in run.spans if span.name != "paused")
-    colours = {name: number for number, name in enumerate(names)}
-    key = {name: f"c{number % plots.PALETTE}" for name, number in colours.items()}
-    parts += "<h2>Timeline</h2><p>The first jobs, by worker. Scroll sideways.</p>", _key(key | {"paused": "paused"})
-    for run in runs:
-        if run.spans:
-            labels, rows = plots.timeline(run, colours)
-            parts.append(f'<h3>{run.name}</h3><div class="timeline">{labels}<div class="scroll">{rows}</div></div>')
+    parts += _timelines(scenario, runs)
     return "\n".join(parts) + "\n</html>\n"
 
 
-def _table(rows: list[list[str]]) -> str:
-    lines = [
-        "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row) + "</tr>"
-        for tag, row in zip(["th"] + ["td"] * len(rows), rows, strict=False)
+def _timelines(scenario: Scenario, runs: list[Run]) -> list[str]:
+    traced = [run for run in runs if run.spans]
+    if not traced:  # another server does not tell of its jobs
+        return []
+    colours = {stream.name: number % len(_COLOURS) for number, stream in enumerate(scenario.streams)}
+    key = [(name, f"c{colour}") for name, colour in colours.items()]
+    parts = [
+        "<h2>Timeline</h2><p>The first jobs, by worker. Scroll sideways, and point at a job for its streams.</p>",
+        _key([*key, ("a job that is paused", "paused")]),
     ]
+    for run in traced:
+        labels, rows = plots.timeline(run, colours)
+        parts.append(
+            f'<h3>{as_text(run.name)}</h3><div class="timeline">{labels}<div class="scroll">{rows}</div></div>'
+        )
+    return parts
+
+
+def _table(rows: list[list[str]]) -> str:
+    def line(tag: str, cells: list[str]) -> str:
+        return "<tr>" + "".join(f"<{tag}>{as_text(cell)}</{tag}>" for cell in cells) + "</tr>"
+
+    lines = [line("th", rows[0]), *(line("td", row) for row in rows[1:])]
     return f'<div class="scroll"><table>{"".join(lines)}</table></div>'
 
 
-def _key(kinds: dict[str, str]) -> str:
-    entries = "".join(f'<span><i class="{kind}"></i>{escape(name)}</span>' for name, kind in kinds.items())
+def _key(kinds: list[tuple[str, str]]) -> str:
+    """Each entry is a name, and the class that gives its colour."""
+    entries = "".join(f'<span><i class="{kind}"></i>{as_text(name)}</span>' for name, kind in kinds)
     return f'<p class="key">{entries}</p>'

@@ -1,17 +1,18 @@
 """The report's plots, as SVG. Colours come from the page's style sheet."""
 
+import html
 import math
-from collections.abc import Callable, Sequence
-from html import escape
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from nnsched._loadtest.traffic import Outcome, Run
+from nnsched._loadtest.traffic import Outcome, Run, Span
+from nnsched._text import printable
 
 _WIDTH, _HEIGHT = 540, 230
 _LEFT, _RIGHT, _TOP, _BOTTOM = 52, 16, 40, 36
 _ROW, _LABELS = 22, 170
-PALETTE = 8
+_WIDEST_TIMELINE = 30_000
 
 Scale = Callable[[float], float]
 
@@ -45,29 +46,49 @@ def by_percentile(runs: Sequence[Run], stream: str, timeout: float | None) -> st
     return _svg(_WIDTH, _HEIGHT, f"latency of {stream} by percentile", parts)
 
 
-def timeline(run: Run, colours: dict[str, int]) -> tuple[str, str]:
-    """The names of the rows, and the rows themselves, which scroll."""
-    rows = sorted({(span.group, span.row) for span in run.spans})
+def timeline(run: Run, colours: Mapping[str, int]) -> tuple[str, str]:
+    """The names of the rows, and the rows themselves, which scroll. `colours` is by stream."""
+    rows = sorted({(span.device, span.worker) for span in run.spans})
     length = min(run.duration, max(span.end for span in run.spans) - run.start)
-    typical = float(np.median([span.end - span.start for span in run.spans]))
-    width = int(np.clip(6 * length / max(typical, 1e-4), max(900, min(900 * length, 9000)), 30_000))
-    height, scale = _ROW * len(rows) + 24, width / length
+    width, height = _timeline_width(run.spans, length), _ROW * len(rows) + 24
+    scale = width / length
     names = [_text(_LABELS - 8, _ROW * index + 15, " ".join(row), "end") for index, row in enumerate(rows)]
     parts = []
     for tick in _ticks(length, width // 110):
         parts.append(_path("grid", f"M{tick * scale:.0f} 0V{height - 20}"))
         parts.append(_text(tick * scale + 2, height - 6, f"{tick:g} s", "start"))
     for span in run.spans:
-        left, top = (span.start - run.start) * scale, _ROW * rows.index((span.group, span.row)) + 3
-        kind = f"c{colours[span.name] % PALETTE}" if span.name in colours else "paused"
-        title = escape(f"{span.name}: {(span.end - span.start) * 1000:.2f} ms")
-        size = f'width="{max(1.0, (span.end - span.start) * scale - 0.5):.1f}" height="{_ROW - 6}"'
-        parts.append(f'<rect class="{kind}" x="{left:.1f}" y="{top}" {size}><title>{title}</title></rect>')
+        left, top = (span.start - run.start) * scale, _ROW * rows.index((span.device, span.worker)) + 3
+        parts.append(_bar(span, colours, left=left, top=top, width=max(1.0, (span.end - span.start) * scale - 0.5)))
     return _svg(_LABELS, height, "workers", names), _svg(width, height, f"jobs of {run.name}", parts)
 
 
+def _timeline_width(spans: Sequence[Span], seconds: float) -> int:
+    """In pixels: six for a typical job, but at least 900 for each of the first ten seconds."""
+    typical = max(float(np.median([span.end - span.start for span in spans])), 1e-4)
+    least = 900 * np.clip(seconds, 1, 10)
+    return int(np.clip(6 * seconds / typical, least, _WIDEST_TIMELINE))
+
+
+def _bar(span: Span, colours: Mapping[str, int], *, left: float, top: float, width: float) -> str:
+    """A job that served several streams has a stripe for each."""
+    kinds = ["paused"] if span.is_pause else [f"c{colours[stream]}" for stream in span.streams]
+    height = (_ROW - 6) / len(kinds)
+    stripes = "".join(
+        f'<rect class="{kind}" x="{left:.1f}" y="{top + place * height:g}" width="{width:.1f}" height="{height:g}"/>'
+        for place, kind in enumerate(kinds)
+    )
+    what = ", ".join(span.streams) + (" (paused)" if span.is_pause else "")
+    return f"<g><title>{as_text(what)}: {(span.end - span.start) * 1000:.2f} ms</title>{stripes}</g>"
+
+
+def as_text(text: str) -> str:
+    """Names come from files. None may be taken for markup, or turn the direction of what follows it."""
+    return html.escape(printable(text))
+
+
 def _results(outcomes: list[Outcome]) -> list[Outcome]:
-    return [each for each in outcomes if each.miss in (None, "late")]
+    return [each for each in outcomes if each.has_result]
 
 
 def _frame(
@@ -103,7 +124,7 @@ def _ticks(extent: float, most: int = 6) -> list[float]:
 
 
 def _text(x: float, y: float, text: str, anchor: str) -> str:
-    return f'<text x="{x:.0f}" y="{y:.0f}" text-anchor="{anchor}">{escape(text)}</text>'
+    return f'<text x="{x:.0f}" y="{y:.0f}" text-anchor="{anchor}">{as_text(text)}</text>'
 
 
 def _path(kind: str, data: str) -> str:
@@ -112,4 +133,4 @@ def _path(kind: str, data: str) -> str:
 
 def _svg(width: int, height: int, label: str, parts: list[str]) -> str:
     size = f'width="{width}" height="{height}" viewBox="0 0 {width} {height}"'
-    return f'<svg {size} role="img" aria-label="{escape(label)}">{"".join(parts)}</svg>'
+    return f'<svg {size} role="img" aria-label="{as_text(label)}">{"".join(parts)}</svg>'

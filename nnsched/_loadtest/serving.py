@@ -10,18 +10,18 @@ from collections.abc import AsyncIterator, Callable, Hashable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
 import nnsched
 from nnsched import CompiledModel, Device, InvalidRequestError, Runtime, State
 from nnsched._graph import Operation, ValueInfo
 from nnsched._loadtest import traffic, workload
+from nnsched._loadtest.jobs import StreamSteps
 from nnsched._loadtest.loading import loading_between
 from nnsched._loadtest.progress import Progress
 from nnsched._loadtest.scenario import After, Scenario, Stream, blaming, model_of
 from nnsched._loadtest.shares import StreamWork
 from nnsched._loadtest.traffic import Miss, Run, Values
 from nnsched._loadtest.workload import Inputs, Workload
+from nnsched._timing import Timing
 
 _SECONDS_TO_WARM = 3600
 
@@ -46,6 +46,7 @@ class RuntimeService:
         self._compiled: dict[Hashable, CompiledModel] = {}
         self._models: dict[str, CompiledModel] = {}  # by stream
         self._work = StreamWork()
+        self._steps: StreamSteps | None = None  # while it traces
         self._shares: dict[str, float] = {}  # of the cores, by model
         self._loading_memory = self._workers_peak = 0
         self._waited: dict[str, float] = collections.defaultdict(float)  # for loads, by model
@@ -75,24 +76,42 @@ class RuntimeService:
             name: functools.partial(self._request, work, work.requests(), self._new_state(work))
             for name, work in self.workloads.items()
         }
+        streams = {model.name: self._users(model.name) for model in self._compiled.values()}
         with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as tracing:
-            tracing.enter_context(self._runtime.trace(trace := Path(folder, "trace.json")))
+            trace, steps = Path(folder, "trace.json"), StreamSteps()
+            tracing.enter_context(self._tracing(trace, steps))
 
             def tick() -> None:
                 self._take_figures(run, before)
+                # Each result has taken a job, so the timeline is full. A longer trace would only slow the test.
                 if sum(map(len, run.outcomes.values())) - run.missed.total() > traffic.SPANS_KEPT:
                     tracing.close()
                 self._progress.playing(run)
 
             await traffic.Player(run, self._scenario.streams, serves).play(offsets, tick)
             tracing.close()
-            _add_jobs(run, trace)
-        streams = {model.name: self._users(model.name) for model in self._compiled.values()}
+            for span in steps.spans_in(trace, streams):
+                run.add_span(span)
         run.loading = loading_between(
             before, self._runtime.stats(), streams=streams, waited=self._waited, peak=self._workers_peak
         )
         for model, share in self._shares.items():
             run.shares |= self._work.divide(share, self._users(model))
+
+    @contextlib.contextmanager
+    def _tracing(self, trace: Path, steps: StreamSteps) -> Iterator[None]:
+        self._steps = steps
+        try:
+            with self._runtime.trace(trace):
+                yield
+        finally:
+            self._steps = None
+
+    def _note_timing(self, stream: Stream, timing: Timing) -> None:
+        model = self._models[stream.name].name
+        self._waited[model] += timing.loading
+        if self._steps:
+            self._steps.add(stream.name, model, timing)
 
     def _doing(self, what: str) -> contextlib.AbstractAsyncContextManager[None]:
         def note_memory() -> None:
@@ -172,7 +191,7 @@ class RuntimeService:
             )
             result = await execution
             self._work.finished(stream.name, result.timing.on_device)
-            self._waited[self._models[stream.name].name] += result.timing.loading
+            self._note_timing(stream, result.timing)
         assert result is not None
         return result
 
@@ -184,7 +203,7 @@ class RuntimeService:
             return await self._turns(work, state, {**next(requests), **fed}, deadline)
         except nnsched.DeadlineMissedError as error:
             self._work.missed(work.stream.name, error.timing.on_device)
-            self._waited[self._models[work.stream.name].name] += error.timing.loading
+            self._note_timing(work.stream, error.timing)
             behind = {", ".join(self._users(name)) or name: seconds for name, seconds in error.behind.items()}
             raise Miss(error.phase, behind=behind) from None
         except nnsched.SupersededError:
@@ -205,15 +224,6 @@ class RuntimeService:
             run.use[name] = (device["busy"] - before["devices"][name]["busy"]) / seconds
         for model, use in now["time"].items():
             self._shares[model] = (use["of_the_cores"] - before["time"][model]["of_the_cores"]) / seconds
-
-
-def _add_jobs(run: Run, trace: Path) -> None:
-    entries = msgspec.json.decode(trace.read_bytes())["traceEvents"]
-    tracks = {each["tid"]: each["args"]["name"] for each in entries if each["ph"] == "M" and "args" in each}
-    for each in entries:
-        if each["ph"] == "X" and "step" in each["args"]:
-            start, end = each["ts"] / 1e6, (each["ts"] + each["dur"]) / 1e6
-            run.add_span(traffic.Span(tracks[each["pid"]], tracks[each["tid"]], each["name"], start, end))
 
 
 def devices_of(scenario: Scenario) -> list[Device] | None:

@@ -2,6 +2,7 @@
 
 import collections
 import statistics
+from typing import NamedTuple
 
 import msgspec
 
@@ -87,7 +88,7 @@ def _stream(scenario: Scenario, stream: Stream, run: Run) -> StreamSummary:
         sent=len(outcomes),
         completed=len(good),
         throughput=len(good) / max([run.duration, *(each.arrival + each.latency for each in good)]),
-        latency=percentiles([each.latency for each in outcomes if each.miss in (None, "late")]),
+        latency=percentiles([each.latency for each in outcomes if each.has_result]),
         missed=misses.total(),
         miss_rate=rate,
         misses=dict(misses.most_common()),
@@ -148,23 +149,45 @@ def _devices(summary: Summary) -> list[list[str]]:
     return [["device", "served by", "busy"], *uses]
 
 
+class Finding(NamedTuple):
+    text: str
+    is_good: bool
+
+
 def verdicts(summary: Summary) -> list[str]:
-    lines = [f"{each.name} ({run.name}): {each.error}" for run in summary.runs for each in run.streams if each.error]
-    if loading := summary.runs[0].loading:
-        use = f"their workers took up to {loading.peak / 1e6:.0f} MB of {loading.budget / 1e6:.0f}"
-        lines.append(f"the models {'fit' if loading.fits else 'do not all fit'} in memory at once: {use}")
-    for stream in summary.runs[0].streams:
+    return [finding.text for finding in findings(summary)]
+
+
+def findings(summary: Summary) -> list[Finding]:
+    """The sentences that sum it up: the first errors, whether the models fit, each miss limit, and the search."""
+    judged, found = summary.runs[0], []
+    for run in summary.runs:
+        found += [Finding(f"{each.name} ({run.name}): {each.error}", False) for each in run.streams if each.error]
+    if judged.loading:
+        found.append(_about_memory(judged.loading))
+    for stream in judged.streams:
         if stream.max_miss_rate is not None:
-            verdict, relation = ("passed", "within") if stream.passed else ("FAILED", "over")
-            counts = f"{stream.missed} of {stream.sent}"
-            lines.append(
-                f"{verdict}: {stream.name} missed {counts}, {relation} its limit of {stream.max_miss_rate * 100:g}%"
-            )
-    if found := summary.found:
-        failed = [each.rate for each in found.tried if not each.passed]
-        if found.rate is None:
-            lines.append(f"FAILED: the limits do not hold even with {found.stream} at {min(failed):g} a second")
-        else:
-            beyond = f"but not at {min(failed):g}" if failed else "the most that was tried"
-            lines.append(f"passed: the limits hold with {found.stream} at {found.rate:g} a second, {beyond}")
-    return lines
+            found.append(_about_limit(stream, stream.max_miss_rate))
+    if summary.found:
+        found.append(_about_search(summary.found))
+    return found
+
+
+def _about_memory(loading: Loading) -> Finding:
+    verb = "fit" if loading.fits else "do not all fit"
+    use = f"their workers took up to {loading.peak / 1e6:.0f} MB of {loading.budget / 1e6:.0f}"
+    return Finding(f"the models {verb} in memory at once: {use}", loading.fits)
+
+
+def _about_limit(stream: StreamSummary, limit: float) -> Finding:
+    verdict, relation = ("passed", "within") if stream.passed else ("FAILED", "over")
+    missed = f"{stream.name} missed {stream.missed} of {stream.sent}"
+    return Finding(f"{verdict}: {missed}, {relation} its limit of {limit * 100:g}%", stream.passed)
+
+
+def _about_search(found: Found) -> Finding:
+    failed = [each.rate for each in found.tried if not each.passed]
+    if found.rate is None:
+        return Finding(f"FAILED: the limits do not hold even with {found.stream} at {min(failed):g} a second", False)
+    beyond = f"but not at {min(failed):g}" if failed else "the most that was tried"
+    return Finding(f"passed: the limits hold with {found.stream} at {found.rate:g} a second, {beyond}", True)

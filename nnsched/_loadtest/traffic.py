@@ -19,13 +19,14 @@ Serve = Callable[[float, Values], Awaitable[Values]]
 # How long requests without a timeout may go on after the end, before they count as unfinished.
 _DRAIN = 30.0
 _TICK = 1.0
-# Or a caller whose requests are refused at once would spin.
+# Without this, a closed-loop caller whose requests are refused at once would spin.
 _PAUSE_AFTER_MISS = 0.001
 SPANS_KEPT = 4000
+LATE = "late"  # the cause of a miss whose result did come, but after its deadline
 
 
 class Miss(Exception):
-    """`behind` has the seconds for which other streams held the request up."""
+    """A request has given no result in time. `behind` has the seconds for which other streams held it up."""
 
     def __init__(self, cause: str, *, error: str | None = None, behind: Mapping[str, float] | None = None) -> None:
         super().__init__(error or cause)
@@ -35,22 +36,27 @@ class Miss(Exception):
 class Outcome(NamedTuple):
     arrival: float  # as intended, from the start
     latency: float  # from that moment
-    miss: str | None
+    miss: str | None  # its cause
+
+    @property
+    def has_result(self) -> bool:
+        return self.miss in (None, LATE)
 
 
 class Span(NamedTuple):
-    """A job, as a stretch of time on one row of a device's timeline."""
+    """A stretch of time for which a job ran on a worker, or was paused there. A batch may have several `streams`."""
 
-    group: str
-    row: str
-    name: str
+    device: str
+    worker: str
+    streams: tuple[str, ...]
     start: float
     end: float
+    is_pause: bool = False
 
 
 @dataclasses.dataclass
 class Run:
-    """One pass over a scenario. What goes by a stream's name is only there if its server can tell."""
+    """One pass over a scenario. A figure stays empty if whatever served the run cannot tell it."""
 
     name: str
     duration: float
@@ -133,28 +139,29 @@ class Player:
     async def _caller(self, stream: Stream, think: float) -> None:
         while self._seconds_left() > 0:
             miss = await self._request(self._chain(stream), time.monotonic(), {})
-            if pause := max(think, _PAUSE_AFTER_MISS) if miss else think:
+            pause = max(think, _PAUSE_AFTER_MISS) if miss else think
+            if pause:
                 await asyncio.sleep(min(pause, self._seconds_left()))
 
     def _chain(self, stream: Stream) -> _Chain:
         count = next(self._counts[stream.name])
-        followers = (
-            each
-            for each in self._streams
-            if isinstance(after := each.arrivals, After) and after.stream == stream.name and count % after.every == 0
-        )
-        return _Chain(stream, list(map(self._chain, followers)))
+        followers = []
+        for other in self._streams:
+            after = other.arrivals
+            if isinstance(after, After) and after.stream == stream.name and count % after.every == 0:
+                followers.append(self._chain(other))
+        return _Chain(stream, followers)
 
     async def _request(self, chain: _Chain, arrival: float, earlier: Values | None) -> Miss | None:
         """`arrival` is that of the first in the chain. `earlier` is the result before it, or None if there was none."""
         stream, deadline, outputs = chain.stream, arrival + chain.timeout, None
-        miss: Miss | None = Miss("unfinished")
+        miss: Miss | None = Miss("unfinished")  # which stands if the end of the run cancels this
         try:
             if earlier is None:
                 raise Miss("upstream")
             fed = {name: earlier[output] for name, output in stream.feed.items()}
             outputs = await self._serves[stream.name](deadline, fed)
-            miss = Miss("late") if time.monotonic() > deadline else None
+            miss = Miss(LATE) if time.monotonic() > deadline else None
         except Miss as error:
             miss = error.with_traceback(None)
         finally:

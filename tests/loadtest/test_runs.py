@@ -69,7 +69,7 @@ def test_figures_baseline_and_page(load, tmp_path):
     parser.feed((tmp_path / "page.html").read_text())
     assert {"script", "u", "link", "img"}.isdisjoint(tag for tag, _ in tags)
     assert {"src", "href"}.isdisjoint(name for _, attributes in tags for name, _ in attributes)
-    assert {NAME, "<i>stuck worker 0", "<u>relu.onnx"} <= set(texts)
+    assert {NAME, "<i>stuck worker 0"} <= set(texts)
 
 
 def test_a_miss_limit_sets_the_exit_status(load):
