@@ -12,9 +12,9 @@ from nnsched._scheduling.budget import Budget
 from nnsched._scheduling.tuning import LATELY, OFTEN, SLICE, SMALL_PART
 
 if TYPE_CHECKING:
-    from nnsched._scheduling.floor import Floor
     from nnsched._scheduling.flows import Claim
     from nnsched._scheduling.job import ScheduledJob
+    from nnsched._scheduling.starvation import StarvationGuard
 
 # A running job keeps its cores until its account is this far ahead. Turns lag by up to a slice, so it has to be more.
 LEAD = 2 * SLICE
@@ -47,9 +47,11 @@ class Account:
     nothing is gained by leaving room beside it.
     """
 
-    def __init__(self, level: Level, floor: "Floor", program: int, *, is_compiling: bool, weight: float = 1.0) -> None:
+    def __init__(
+        self, level: Level, guard: "StarvationGuard", program: int, *, is_compiling: bool, weight: float = 1.0
+    ) -> None:
         """Its time pays off its debt at the rate of `weight`."""
-        self.level, self.floor, self._program = level, floor, program
+        self.level, self.guard, self._program = level, guard, program
         self.is_compiling, self.weight = is_compiling, weight
         self.last_looked_at = -math.inf  # for a slice
         self.claims: dict[Claim, None] = {}
@@ -78,7 +80,7 @@ class Account:
             if was_active:
                 self._charge(seconds)
         if was_active and self._time - self.turn >= SLICE and len(level.accounts) > 1:
-            level.budget.moved[self] = None
+            level.budget.to_rerank[self] = None
         present = waiting + running * (threads < level.budget.size)
         self.waiting, self.running = self.waiting + waiting, self.running + running
         self._threads, self._present = self._threads + running * threads, self._present + present
@@ -88,9 +90,9 @@ class Account:
             if not was_active:
                 self._wake(now, idle=seconds)
         elif was_active:
-            del level.accounts[self], self.floor.accounts[self]
-            if self.floor.favoured is self and self.floor.slice_ends == math.inf:  # which waits for a job to start
-                self.floor.end_slice(now)
+            del level.accounts[self], self.guard.accounts[self]
+            if self.guard.favoured is self and self.guard.slice_ends == math.inf:  # which waits for a job to start
+                self.guard.end_slice(now)
             level.programs[self._program] -= 1
             if not level.programs[self._program]:
                 del level.programs[self._program]
@@ -99,7 +101,7 @@ class Account:
         self.turn = self._time
 
     def _charge(self, seconds: float) -> None:
-        level, share = self.level, self.floor.share
+        level, share = self.level, self.guard.share
         paid = self.weight if self.running else 0.0
         self.debt = max(0.0, min(self.debt + (share - paid) * seconds, 2 * share * LATELY))
         if self.running and not level.is_timed:
@@ -110,7 +112,7 @@ class Account:
 
     def _wake(self, now: float, *, idle: float) -> None:
         level = self.level
-        level.accounts[self] = self.floor.accounts[self] = None
+        level.accounts[self] = self.guard.accounts[self] = None
         level.programs[self._program] = level.programs.get(self._program, 0) + 1
         if idle > LATELY:
             self.debt = 0.0

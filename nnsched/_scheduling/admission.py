@@ -10,7 +10,7 @@ from nnsched._scheduling.job import Fate
 from nnsched._scheduling.plan import Variant, Widths
 from nnsched._scheduling.promises import MICROSECONDS
 from nnsched._scheduling.state import Promise, ScheduledExecution, Urgency
-from nnsched._scheduling.tuning import LATELY, OFTEN, PAYS, ROOM, SMALL_PART, STEEPNESS
+from nnsched._scheduling.tuning import GAIN_TO_MOVE, LATELY, OFTEN, PRICE_STEEPNESS, ROOM, SMALL_PART
 
 
 class Offer(msgspec.Struct, frozen=True, gc=False):
@@ -103,19 +103,21 @@ def best_offer(execution: ScheduledExecution, step: int, now: float, *, freed: P
     loads = [offer.variant.budgets[0].load for offer in offers]
     is_crowded = busiest >= SMALL_PART and now - min([load.worth_at for load in loads]) < LATELY
     if not is_crowded and busiest < 1 - OFTEN:  # it costs nobody anything
-        return min(offers, key=lambda offer: offer.needed * (1 if offer.variant.device == usual else PAYS))
+        return min(offers, key=lambda offer: offer.needed * (1 if offer.variant.device == usual else GAIN_TO_MOVE))
     prices, busy = [], 1 - SMALL_PART if is_crowded else 1 - OFTEN
     for offer, load in zip(offers, loads, strict=True):
         # Beside work with no deadlines, a second costs what that would have got done in it.
         price = offer.work / offer.variant.budgets[0].size * load.worth if is_crowded else offer.work
-        price *= 1 if offer.variant.device == usual or execution.devices is None else PAYS
+        price *= 1 if offer.variant.device == usual or execution.devices is None else GAIN_TO_MOVE
         is_known = times.is_measured(offer.widths)
-        prices.append(math.log(price) + STEEPNESS * max(0.0, offer.load - busy) if is_known and price else -math.inf)
+        prices.append(
+            math.log(price) + PRICE_STEEPNESS * max(0.0, offer.load - busy) if is_known and price else -math.inf
+        )
     least, left = min([price for price in prices if price > -math.inf], default=0.0), execution.urgency[1] - now
 
     def standing(priced: tuple[float, Offer]) -> tuple[bool, bool, float, float]:
         price, offer = priced
-        is_dear, is_safe = price - least >= math.log(PAYS), offer.safe <= left
+        is_dear, is_safe = price - least >= math.log(GAIN_TO_MOVE), offer.safe <= left
         # An overloaded device is kept for the work that gains most by it, however much time this would have there.
         is_out = is_dear and offer.load > 1
         return is_out, not is_safe, price if is_safe and (is_dear or price == -math.inf) else least, offer.needed

@@ -32,17 +32,17 @@ class Assigner:
         """
         books, is_due = self._books, now - self._last_look >= SLICE * (1 - SMALL_PART)
         self.next_look, self._last_look = math.inf, now if is_due else self._last_look
-        for floor in books.floors.values():
-            if floor.slice_ends <= now:
-                floor.end_slice(now)
-            for account in floor.accounts if is_due else ():
+        for guard in books.guards.values():
+            if guard.slice_ends <= now:
+                guard.end_slice(now)
+            for account in guard.accounts if is_due else ():
                 account.change(now)
                 if account.waiting and (asked := spreading.note_waiting(account, now)):
                     self._commands.append(asked)
             if is_due:
-                floor.begin_slice(now)
-            self.next_look = min(self.next_look, floor.slice_ends)
-            books.changed |= floor.budgets
+                guard.begin_slice(now)
+            self.next_look = min(self.next_look, guard.slice_ends)
+            books.changed |= guard.budgets
         books.wake(books.deferred)
 
     def look_within_a_slice(self, now: float) -> None:
@@ -62,7 +62,7 @@ class Assigner:
         if head.group is not None and flow.groups_like(head):  # some that have no deadline could join it
             return False
         # Its turn among those with no deadline is settled only as it joins them.
-        if budget.moved or (account.level.accounts and not flow.is_timed):
+        if budget.to_rerank or (account.level.accounts and not flow.is_timed):
             return False
         rank = account.precedence, execution.urgency[1], account.turn, execution.arrival, 0
         for line in budget.lines.values():
@@ -73,14 +73,14 @@ class Assigner:
             self._serve(claim, head, rank, room, now)
         return bool(execution.jobs)
 
-    def deal(self, now: float) -> Late | None:
+    def assign(self, now: float) -> Late | None:
         """If it gives a late step, deal with that, and call it again."""
         books = self._books
         while books.changed:
             budget = next(iter(books.changed))
             blocked: list[Line] = []
             while True:
-                if budget.moved:
+                if budget.to_rerank:
                     self._take_turns(budget)
                     blocked.clear()
                 first: Line | None = None
@@ -110,8 +110,8 @@ class Assigner:
         return None
 
     def _take_turns(self, budget: Budget) -> None:
-        while budget.moved:
-            account = budget.moved.popitem()[0]
+        while budget.to_rerank:
+            account = budget.to_rerank.popitem()[0]
             account.take_turn()
             for claim in account.claims:
                 self._books.line_up(claim)
@@ -156,7 +156,7 @@ class Assigner:
             self._books.looping.append(job)
         self._commands.append(events.StartJob(job))
         if claim.account.precedence == STARVED and not variant.pausable:
-            claim.account.floor.end_slice(now, still_to_run=job.estimate.typical or SLICE)
+            claim.account.guard.end_slice(now, still_to_run=job.estimate.typical or SLICE)
 
     def move_elsewhere(self, late: Late, now: float) -> bool:
         """Whether another device could still have it in time."""

@@ -11,11 +11,11 @@ from nnsched._heap import Heap
 from nnsched._scheduling import admission, back_pressure, events
 from nnsched._scheduling.accounts import LEAD, Account, Level
 from nnsched._scheduling.budget import Budget
-from nnsched._scheduling.floor import Floor
 from nnsched._scheduling.flows import UNTIED, Claim, Flow, Kind, ReadyStep, Tie
 from nnsched._scheduling.job import ENDED, HELD, PAUSED, READY, RUNNING, TRANSITIONS, Fate, ScheduledJob, State
 from nnsched._scheduling.plan import Variant
 from nnsched._scheduling.promises import MICROSECONDS
+from nnsched._scheduling.starvation import StarvationGuard
 from nnsched._scheduling.state import Promise, ScheduledExecution, Tenant
 from nnsched._scheduling.tuning import GRACE, OFTEN
 from nnsched._scheduling.workers import Workers
@@ -25,27 +25,29 @@ class Books:
     def __init__(self, commands: list[events.Command], *, min_share: float, job_type: type[ScheduledJob]) -> None:
         self.workers = Workers(commands)
         self.aborted: Heap[ScheduledJob] = Heap()  # those that are running, by the end of their grace
-        self.floors: dict[Budget | None, Floor] = {None: Floor(min_share)}  # all the cores have one together
+        self.guards: dict[Budget | None, StarvationGuard] = {
+            None: StarvationGuard(min_share)
+        }  # all the cores have one together
         self.deferred: dict[Claim, None] = {}  # those that are to be looked at again within a slice
         self.busy_cores = self.urgent_jobs = 0
         # For the next dealing: where something has changed, and the workers whose jobs have been paused or resumed.
         self.changed: dict[Budget, None] = {}
-        self.touched: dict[int, None] = {}
-        self.fed: list[Flow] = []  # that have gained a step, or lost a job
+        self.workers_to_signal: dict[int, None] = {}
+        self.flows_to_look_ahead: list[Flow] = []  # that have gained a step, or lost a job
         self.offline: list[tuple[ScheduledExecution, int]] = []  # steps that are ready, and whose device has failed
         self.looping: list[ScheduledJob] = []  # that have started, and whose loops are to be timed
         self._job_type, self._numbers = job_type, itertools.count()
 
-    def floor_of(self, budget: Budget) -> Floor:
+    def guard_of(self, budget: Budget) -> StarvationGuard:
         key = None if budget.is_cpu else budget
-        return self.floors.get(key) or self.floors.setdefault(key, Floor(self.floors[None].share))
+        return self.guards.get(key) or self.guards.setdefault(key, StarvationGuard(self.guards[None].share))
 
     def account_of(self, tenant: Tenant, budget: Budget, priority: int, is_timed: bool) -> Account:
         level = budget.levels.setdefault((priority, is_timed), Level(budget, priority, is_timed=is_timed))
         if level not in tenant.accounts:
-            floor = self.floor_of(budget)
-            floor.budgets[budget] = None
-            tenant.accounts[level] = Account(level, floor, tenant.program, is_compiling=tenant.is_compiling)
+            guard = self.guard_of(budget)
+            guard.budgets[budget] = None
+            tenant.accounts[level] = Account(level, guard, tenant.program, is_compiling=tenant.is_compiling)
         return tenant.accounts[level]
 
     # Steps that wait.
@@ -72,7 +74,7 @@ class Books:
         ready = execution.queued[step] = ReadyStep(execution, flow, now, solo=solo)
         if flow.add(ready, now):
             self._line_up_flow(flow)
-        self.fed.append(flow)
+        self.flows_to_look_ahead.append(flow)
         if needs.is_offline:
             self.offline.append((execution, step))
 
@@ -106,12 +108,12 @@ class Books:
 
     def line_up(self, claim: Claim, threads: int = 0) -> None:
         """With the rank of its flow's head, if any: for so many threads, or by default the fewest that it can use."""
-        if claim.line or claim.hurried:
+        if claim.line or claim.boosted_job:
             self.step_aside(claim)
         flow, account, budget = claim.flow, claim.account, claim.budgets[-1]
         if flow.jobs and claim.widths:
             (deadline, arrival), _, _ = flow.queue.entries[0]
-            order = (math.inf, math.inf) if claim.away else (deadline, account.turn)
+            order = (math.inf, math.inf) if claim.is_standby else (deadline, account.turn)
             claim.line = budget.lines[claim.budgets[0], threads or claim.widths[-1].threads]
             claim.line.put(claim, (account.precedence, *order, arrival, flow.step))
         self.changed[budget] = None
@@ -120,10 +122,10 @@ class Books:
         if claim.line:
             claim.line.discard(claim)
             claim.line = None
-        if job := claim.hurried:
-            assert job.loans is not None
-            claim.hurried = None
-            del job.loans[claim]
+        if job := claim.boosted_job:
+            assert job.borrowed_ranks is not None
+            claim.boosted_job = None
+            del job.borrowed_ranks[claim]
             self.rerank(job)
 
     def defer(self, claim: Claim, threads: int = 0) -> None:
@@ -184,11 +186,11 @@ class Books:
         if state is not ENDED and state is not READY:
             self._enter(job)
         if waiting:
-            self.touched[job.worker] = None
+            self.workers_to_signal[job.worker] = None
         if job.kill_after < math.inf:
             self._watch(job, now)
         # With no other job on its cores or waiting for them, there is nobody to give them to.
-        if state is not RUNNING and (job.account.floor.accounts or budgets[-1].moved):
+        if state is not RUNNING and (job.account.guard.accounts or budgets[-1].to_rerank):
             self.changed[budgets[-1]] = None
 
     def _enter(self, job: ScheduledJob) -> None:
@@ -216,7 +218,7 @@ class Books:
         account, variant, is_running = job.account, job.variant, job.state is RUNNING
         turn = account.turn - LEAD if is_running else account.turn
         job.rank = account.precedence, job.due, turn, job.arrival, job.step
-        for precedence, deadline, turn, arrival, step in job.loans.values() if job.loans else ():
+        for precedence, deadline, turn, arrival, step in job.borrowed_ranks.values() if job.borrowed_ranks else ():
             job.rank = min(job.rank, (precedence, deadline, turn - LEAD if is_running else turn, arrival, step))
         if is_running:
             for budget in variant.budgets:
@@ -241,7 +243,7 @@ class Books:
         self.change(job, ENDED, now)
         del job.account.jobs[job]
         if job.flow.jobs:
-            self.fed.append(job.flow)
+            self.flows_to_look_ahead.append(job.flow)
         for member in job.members:
             if member.is_wanted:
                 member.execution.jobs.remove(job)

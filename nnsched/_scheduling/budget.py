@@ -41,7 +41,7 @@ class Budget:
         # What waits, by where and for how many threads. If the first in a line cannot have them, none behind it can.
         self.lines: dict[tuple[Budget, int], Line] = collections.defaultdict(Heap)
         self.levels: dict[tuple[int, bool], Level] = {}
-        self.moved: dict[Account, None] = {}  # the accounts whose work is to be ranked again
+        self.to_rerank: dict[Account, None] = {}  # the accounts whose work is to be ranked again
         self.history: collections.deque[tuple[str, Variant, float, float]] = collections.deque(maxlen=_SPANS_KEPT)
 
 

@@ -50,9 +50,9 @@ class Chooser:
         spare = execution.deadline - now - safe_after
         given = min(execution.urgency[1], execution.deadline) - since - safe_after
 
-        if len(flow.claims) > 1 and (claim.away or flow.bound is None):
+        if len(flow.claims) > 1 and (claim.is_standby or flow.bound is None):
             limit = spreading.time_to_beat(claim, head, now)
-            if not spreading.is_worth_starting(claim, head, min(limit, spare / ROOM if claim.away else spare)):
+            if not spreading.is_worth_starting(claim, head, min(limit, spare / ROOM if claim.is_standby else spare)):
                 self._books.defer(claim)
                 return Wait.ELSEWHERE
             given = min(given, limit * ROOM)
@@ -67,7 +67,7 @@ class Chooser:
                 claim, head, given=given, spare=math.inf if is_contested else spare, room=room, now=now
             )
         needed = head.times[variant].safe + safe_after if is_contested else head.times[variant].least + least_after
-        if needed > execution.deadline - now and not (execution.is_let_through or claim.away):
+        if needed > execution.deadline - now and not (execution.is_let_through or claim.is_standby):
             return Late(head, claim, needed)
 
         if variant.threads > room:
@@ -131,7 +131,7 @@ class Chooser:
         self._books.defer(claim, threads)
         # A paused job runs on behalf of those that wait for its worker, or it might never end.
         if job and job.rank > rank:
-            claim.hurried, job.loans = job, (job.loans or {}) | {claim: rank}
+            claim.boosted_job, job.borrowed_ranks = job, (job.borrowed_ranks or {}) | {claim: rank}
             self._books.rerank(job)
 
 

@@ -22,8 +22,8 @@ from nnsched._scheduling.assignment import Assigner
 from nnsched._scheduling.books import Books
 from nnsched._scheduling.choice import Late
 from nnsched._scheduling.job import HELD, Fate, ScheduledJob
-from nnsched._scheduling.judge import Judge
 from nnsched._scheduling.plan import ScheduledPlan
+from nnsched._scheduling.refusals import Refusals
 from nnsched._scheduling.state import ScheduledExecution
 from nnsched._scheduling.tuning import ENDS_IN_A_TURN
 
@@ -38,7 +38,7 @@ class Executions:
         self.unannounced: collections.deque[tuple[ScheduledExecution, Error | None]] = collections.deque()
         self.now, self.ends_left, self.last_urgent = 0.0, 0, -math.inf
         self._books, self._assigner, self._commands = books, assigner, commands
-        self._judge, self._arrivals = Judge(books, self.alarms, commands), itertools.count()
+        self._refusals, self._arrivals = Refusals(books, self.alarms, commands), itertools.count()
 
     def submit(self, event: events.Submitted) -> None:
         execution, replaced = event.execution, event.replaces
@@ -60,7 +60,7 @@ class Executions:
         error = self._link(event) if event.producers or event.follows else None
         offers: list[admission.Offer] = []
         if not error and (request.deadline < math.inf or request.after_fence < math.inf):
-            error = self._judge.refusal(execution, offers, self.now, replaced)
+            error = self._refusals.check(execution, offers, self.now, replaced)
         if error:
             self.end(execution, error)
             return
@@ -109,7 +109,7 @@ class Executions:
             return None
         execution.take_size()
         offers: list[admission.Offer] = []
-        if refusal := self._judge.refusal(execution, offers, self.now):
+        if refusal := self._refusals.check(execution, offers, self.now):
             return refusal
         self._release(execution, offers)
         return None
@@ -236,7 +236,7 @@ class Executions:
             self._miss(execution)
         elif not self._assigner.move_elsewhere(late, now) and admission.turns_away(execution, now):
             self.ends_left -= 1
-            self._judge.note_crowding(execution, late.head.step, late.claim.budgets, self.now)
+            self._refusals.note_crowding(execution, late.head.step, late.claim.budgets, self.now)
             self.end(
                 execution,
                 misses.too_slow(execution, late.needed, execution.deadline - now, blame.so_far(execution, now)),
@@ -252,7 +252,7 @@ class Executions:
     def _miss(self, execution: ScheduledExecution) -> None:
         self.ends_left -= 1
         for step in execution.queued:
-            self._judge.note_crowding(execution, step, execution.promises[step].widths[0].budgets, self.now)
+            self._refusals.note_crowding(execution, step, execution.promises[step].widths[0].budgets, self.now)
         miss = misses.expiry if execution.deadline <= self.now else misses.runaway
         self.end(execution, miss(execution, blame.so_far(execution, self.now)))
 

@@ -64,14 +64,20 @@ class ReadyStep:
 
 
 class Claim:
-    """A flow's standing on one device. One that is `away` only takes over what waits too long for another device."""
+    """A flow's standing on one device. One that `is_standby` only takes over what waits too long for another."""
 
-    __slots__ = ("account", "away", "budgets", "flow", "hurried", "line", "widths")
+    __slots__ = ("account", "boosted_job", "budgets", "flow", "is_standby", "line", "widths")
 
-    def __init__(self, flow: "Flow", widths: Widths, account: Account, *, away: bool) -> None:
-        self.flow, self.widths, self.budgets, self.account, self.away = flow, widths, widths[0].budgets, account, away
+    def __init__(self, flow: "Flow", widths: Widths, account: Account, *, is_standby: bool) -> None:
+        self.flow, self.widths, self.budgets, self.account, self.is_standby = (
+            flow,
+            widths,
+            widths[0].budgets,
+            account,
+            is_standby,
+        )
         self.line: Line | None = None  # None while it waits for something other than cores
-        self.hurried: ScheduledJob | None = None  # which runs on its behalf
+        self.boosted_job: ScheduledJob | None = None  # which runs on its behalf
 
 
 class Grade(Heap[ReadyStep]):
@@ -127,7 +133,7 @@ class Flow:
         self.claims = []
         for widths in self.devices if self.tie is Tie.NONE else [(first,)]:
             account = account_of(self.route.tenant, widths[0].budgets[-1], self.priority, self.is_timed)
-            self.claims.append(Claim(self, widths, account, away=self.bound not in (None, widths[0].device)))
+            self.claims.append(Claim(self, widths, account, is_standby=self.bound not in (None, widths[0].device)))
         if self.jobs:
             self._count(self.claims, self.jobs, now, is_waiting=True)
             self._count(old, -self.jobs, now, is_waiting=False)
@@ -188,7 +194,7 @@ class Flow:
     @staticmethod
     def _count(claims: list[Claim], jobs: int, now: float, *, is_waiting: bool) -> None:
         for claim in claims:
-            if claim.away:
+            if claim.is_standby:
                 continue
             claim.account.change(now, jobs)
             if is_waiting:

@@ -8,7 +8,7 @@ from nnsched._scheduling.accounts import Account
 from nnsched._scheduling.budget import Rank
 from nnsched._scheduling.plan import Variant
 from nnsched._scheduling.state import Promise, Urgency
-from nnsched._scheduling.tuning import ROOM, TRIP
+from nnsched._scheduling.tuning import ROOM, ROUND_TRIP
 
 if TYPE_CHECKING:
     from nnsched._scheduling.flows import Claim, ReadyStep
@@ -54,7 +54,7 @@ class ScheduledJob:
     next: "ScheduledJob | None" = None  # which its worker holds
     may_lead = True
     promise: Promise | None = None  # for the rest of it, while it is not running
-    loans: "dict[Claim, Rank] | None" = None  # from those that wait for its worker
+    borrowed_ranks: "dict[Claim, Rank] | None" = None  # from those that wait for its worker
 
     def __init__(
         self, number: int, members: list["ReadyStep"], claim: "Claim", variant: Variant, worker: int, now: float
@@ -95,8 +95,8 @@ class ScheduledJob:
         elif end < self.changed:  # it had ended before it was paused
             seconds -= self.changed - end
         # Its way to its worker counts as its own time, but not a hold-up there, which says nothing of the step.
-        if self.changed == self.started and start > self.started + TRIP:
-            seconds -= start - self.started - TRIP
+        if self.changed == self.started and start > self.started + ROUND_TRIP:
+            seconds -= start - self.started - ROUND_TRIP
         seconds = max(0.0, seconds)
         if is_finished and self.members[0].execution.is_let_through and seconds * ROOM < self.estimate.safe:
             self.times.forget(list(self.times))  # requests were being refused on estimates that no longer hold

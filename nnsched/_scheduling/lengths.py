@@ -8,7 +8,7 @@ import math
 import statistics
 from collections.abc import Sequence
 
-from nnsched._scheduling.tuning import ROOM, SAMPLES, SMALL_PART, TRIP
+from nnsched._scheduling.tuning import ROOM, ROUND_TRIP, SAMPLES, SMALL_PART
 
 Lengths = tuple[int, ...]  # one for each padded axis
 
@@ -36,8 +36,8 @@ class JobOverhead:
         large, large_time = map(statistics.median, zip(*jobs[-third:], strict=True))
         if large >= ROOM * small:
             # Cells are never taken to be free, or one huge request would have a whole batch padded to its length.
-            slope = max((large_time - small_time) / (large - small), SMALL_PART * max(large_time, TRIP) / large)
-            self.cells = max(small_time - slope * small, TRIP) / slope
+            slope = max((large_time - small_time) / (large - small), SMALL_PART * max(large_time, ROUND_TRIP) / large)
+            self.cells = max(small_time - slope * small, ROUND_TRIP) / slope
 
 
 def cheapest_group(waiting: Sequence[tuple[Lengths, int]], place: int, *, max_rows: int, overhead: float) -> range:

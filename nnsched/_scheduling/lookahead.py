@@ -10,7 +10,7 @@ from nnsched._scheduling import batching, events, widths
 from nnsched._scheduling.books import Books
 from nnsched._scheduling.flows import Flow
 from nnsched._scheduling.job import HELD, PAUSED, RUNNING, Fate, ScheduledJob
-from nnsched._scheduling.tuning import SLICE, SMALL_PART, TRIP
+from nnsched._scheduling.tuning import ROUND_TRIP, SLICE, SMALL_PART
 
 
 class Lookahead:
@@ -102,14 +102,14 @@ def _leaves_idle(leader: ScheduledJob, now: float) -> bool:
     for variant in leader.widths if free else ():
         if variant.threads <= free and len(variant.holders.workers) > (variant is leader.variant):
             return True
-    is_quick = leader.elapsed(now) < SLICE and widths.workers_worth_having(leader.estimate.typical or TRIP) == 1
+    is_quick = leader.elapsed(now) < SLICE and widths.workers_worth_having(leader.estimate.typical or ROUND_TRIP) == 1
     return not is_quick and (leader.flow.route.plan.may_spread or free > 0)
 
 
 def _has_company(leader: ScheduledJob, now: float) -> bool:
     """Whether anything but its own flow's head has a claim to what comes after it, or it is no longer as it was."""
     account, level = leader.account, leader.account.level
-    if leader.fate is not Fate.WANTED or leader.loans or _leaves_idle(leader, now):
+    if leader.fate is not Fate.WANTED or leader.borrowed_ranks or _leaves_idle(leader, now):
         return True
     timed = level.budget.levels.get((level.priority, True), level)
     if len(level.accounts) > 1 or len(account.claims) > 1 or (timed is not level and timed.waiting):

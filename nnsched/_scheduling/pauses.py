@@ -15,13 +15,13 @@ class Pauses:
         self._paused: set[int] = set()
         # No job is paused for an errand, so it is one more thread among those on the cores.
         level = Level(Budget(1), Priority.LOW, is_timed=False)
-        self.account = Account(level, books.floors[None], 0, is_compiling=True, weight=1 / (cores + 1))
+        self.account = Account(level, books.guards[None], 0, is_compiling=True, weight=1 / (cores + 1))
 
     def add_errand(self, errand: events.ErrandStarted) -> None:
         self.errands[errand.errand] = errand
 
     def remove_errand(self, errand: int) -> None:
-        self._books.touched[self.errands.pop(errand).process] = None
+        self._books.workers_to_signal[self.errands.pop(errand).process] = None
 
     def forget(self, process: int) -> None:
         """It has gone."""
@@ -34,8 +34,8 @@ class Pauses:
     def update(self, now: float) -> tuple[list[events.Command], list[events.Command]]:
         """The commands that pause, and those that resume."""
         books, jobs = self._books, self._books.workers.jobs
-        wanted = {process: process in jobs and jobs[process].state is PAUSED for process in books.touched}
-        books.touched.clear()
+        wanted = {process: process in jobs and jobs[process].state is PAUSED for process in books.workers_to_signal}
+        books.workers_to_signal.clear()
         if self.errands or self.account.waiting or self.account.running:
             wanted |= self._for_errands(now)
         pauses, resumptions = list[events.Command](), list[events.Command]()

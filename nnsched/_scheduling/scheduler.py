@@ -1,4 +1,4 @@
-"""The scheduler: events and the time in, commands out. docs/architecture.md explains its policy."""
+"""The scheduler's entry point: routes each event, and then lets every part act on what has changed."""
 
 import math
 from typing import assert_never
@@ -65,18 +65,18 @@ class Scheduler:
                 lookahead.recall_outranked(now)
             while books.offline:
                 self._executions.fail_offline(*books.offline.pop())
-            late = assigner.deal(now) if books.changed else None
+            late = assigner.assign(now) if books.changed else None
             while books.looping:
                 self._executions.time_loops(books.looping.pop())
             if late:
                 self._executions.refuse_at_its_turn(late)
             elif not (lookahead.leaders and lookahead.recall_outranked(now)):
                 break
-        for flow in books.fed:
+        for flow in books.flows_to_look_ahead:
             if flow.jobs:
                 lookahead.hold_next(flow, now)
-        books.fed.clear()
-        if books.touched or self._pauses.errands:
+        books.flows_to_look_ahead.clear()
+        if books.workers_to_signal or self._pauses.errands:
             pauses, resumptions = self._pauses.update(now)
             # Ahead of the starts, so that they find their cores free.
             commands, first = self._commands, 0

@@ -8,39 +8,39 @@ from nnsched._scheduling.events import NeedReplica
 from nnsched._scheduling.flows import Claim, ReadyStep
 from nnsched._scheduling.plan import Variant, has_workers
 from nnsched._scheduling.state import ScheduledExecution
-from nnsched._scheduling.tuning import LATELY, PAYS, REMEMBERED, ROOM, SLICE, SMALL_PART, TRIP
+from nnsched._scheduling.tuning import GAIN_TO_MOVE, LATELY, REMEMBERED, ROOM, ROUND_TRIP, SLICE, SMALL_PART
 
 
 def time_to_beat(claim: Claim, head: ReadyStep, now: float) -> float:
     """The seconds within which this device has to run the head, for that to be better than leaving it to the others."""
     flow, execution = claim.flow, head.execution
-    if claim.away and head.since == now:  # its own device has just been chosen, and has yet to be asked
+    if claim.is_standby and head.since == now:  # its own device has just been chosen, and has yet to be asked
         return -math.inf
     usual = admission.usual_device(execution, head.step)
     soonest, rate, backlog = math.inf, 0.0, float(flow.jobs)
     for other in flow.claims:
         variant = _fastest(other, head)
-        if other is claim or other.away or not has_workers(other.widths):
+        if other is claim or other.is_standby or not has_workers(other.widths):
             continue
         if head.times[variant].typical > _longest_that_deadlines_allow(other, head, now):
             continue
-        seconds = max(TRIP, head.times[variant].typical) * (1 if variant.device == usual else PAYS)
+        seconds = max(ROUND_TRIP, head.times[variant].typical) * (1 if variant.device == usual else GAIN_TO_MOVE)
         wait = admission.wait_for(variant, execution.urgency, now)
         soonest = min(soonest, wait + seconds)
         its_rate = _jobs_a_second(other, head) / max(1, len(other.account.level.accounts))
         rate, backlog = rate + its_rate, backlog + wait * its_rate
     if not rate:
-        return math.inf if claim.away else _longest_that_deadlines_allow(claim, head, now)
+        return math.inf if claim.is_standby else _longest_that_deadlines_allow(claim, head, now)
     # Estimates aside, a queue that has stalled has use for any device. So has one that is fed, and never drains.
     limit = max(soonest, backlog / rate) + now - flow.last_start
-    if claim.away:  # what it takes over was in time where it was
+    if claim.is_standby:  # what it takes over was in time where it was
         return limit / ROOM
-    limit = max(limit, flow.last_arrival - flow.busy_since) / (1 if claim.widths[0].device == usual else PAYS)
+    limit = max(limit, flow.last_arrival - flow.busy_since) / (1 if claim.widths[0].device == usual else GAIN_TO_MOVE)
     return min(limit, _longest_that_deadlines_allow(claim, head, now))
 
 
 def is_worth_starting(claim: Claim, head: ReadyStep, limit: float) -> bool:
-    return max(TRIP, head.times[_fastest(claim, head)].typical) <= limit
+    return max(ROUND_TRIP, head.times[_fastest(claim, head)].typical) <= limit
 
 
 def note_worth(claim: Claim, head: ReadyStep, now: float) -> None:
@@ -59,7 +59,7 @@ def _fastest(claim: Claim, head: ReadyStep) -> Variant:
 
 def _jobs_a_second(claim: Claim, head: ReadyStep) -> float:
     narrowest = claim.widths[-1]
-    return claim.budgets[0].size / narrowest.threads / max(TRIP, head.times[narrowest].typical)
+    return claim.budgets[0].size / narrowest.threads / max(ROUND_TRIP, head.times[narrowest].typical)
 
 
 def _longest_that_deadlines_allow(claim: Claim, head: ReadyStep, now: float) -> float:
@@ -88,7 +88,7 @@ def note_waiting(account: Account, now: float) -> NeedReplica[ScheduledExecution
     if head is None or not head.is_wanted:
         return None
     # If it waits only for its own quick jobs, it is the event loop that holds it up.
-    if 0 < head.times.safe < 2 * TRIP and len(account.floor.accounts) == 1:
+    if 0 < head.times.safe < 2 * ROUND_TRIP and len(account.guard.accounts) == 1:
         return None
     jobs = max(1, head.flow.jobs)
     # A short burst, however large, is not worth a compile.

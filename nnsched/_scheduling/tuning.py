@@ -20,7 +20,7 @@ SMALL_PART = 1 / 8
 OFTEN = 0.4
 
 # The gain for which a job leaves its device. Less than this is within the noise of a few runs.
-PAYS = 1.3
+GAIN_TO_MOVE = 1.3
 
 # A job gets enough threads to fit this many times into its time, since it may also have to queue. No run is expected to
 # take longer than this many times the median.
@@ -28,10 +28,10 @@ ROOM = 1.5
 
 # The price of a busy device grows by e to this power for each whole of load. So a request takes a device that is eight
 # times slower once the fast one is a quarter more loaded.
-STEEPNESS = 8
+PRICE_STEEPNESS = 8
 
 # What a job costs the event loop and its worker, besides its own time. More workers gain nothing once they outrun that.
-TRIP = 0.00025
+ROUND_TRIP = 0.00025
 
 # How long an aborted job may run on. A new worker takes about as long to start and prepare.
 GRACE = 1.0

@@ -6,7 +6,7 @@ from nnsched._scheduling.accounts import STARVED
 from nnsched._scheduling.estimates import Times
 from nnsched._scheduling.flows import Claim, ReadyStep
 from nnsched._scheduling.plan import Variant, Widths
-from nnsched._scheduling.tuning import OFTEN, ROOM, SAMPLES, SMALL_PART, TRIP
+from nnsched._scheduling.tuning import OFTEN, ROOM, ROUND_TRIP, SAMPLES, SMALL_PART
 
 _RUNS_OF_A_TRY = 3  # the first in a new worker is slow, and an estimate needs two
 
@@ -21,7 +21,7 @@ def narrowest_in_time(times: Times, widths: Widths, seconds: float) -> int:
 
 def workers_worth_having(seconds: float) -> int:
     """For jobs of this length, which is 0 if it is unknown."""
-    return max(1, int(seconds / TRIP)) if seconds else sys.maxsize
+    return max(1, int(seconds / ROUND_TRIP)) if seconds else sys.maxsize
 
 
 def wanted(claim: Claim, head: ReadyStep, now: float) -> int:
@@ -33,7 +33,7 @@ def wanted(claim: Claim, head: ReadyStep, now: float) -> int:
     if head.group is not None:
         times = flow.times_in_a_batch(head)
     # A job cannot shrink once it has started, so those that are likely to come meanwhile count too.
-    own = max(account.running + (claim.away + account.waiting or 1), int(account.usual_jobs + 1 - OFTEN))
+    own = max(account.running + (claim.is_standby + account.waiting or 1), int(account.usual_jobs + 1 - OFTEN))
     if own > 1:
         own = min(own, workers_worth_having(times[widths[-1]].typical))
     jobs = own if account.precedence == STARVED else own + account.rivals(now)

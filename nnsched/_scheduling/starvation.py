@@ -1,4 +1,4 @@
-"""The floor under every account: one that is starved goes before all others, for a slice of time.
+"""Keeps every account from starving: one that is starved goes before all others, for a slice of time.
 
 An account that has work is owed `min_share` of the time that passes, and whatever time it gets pays that off. It is
 starved when it is owed a second's worth. So the moments between another model's requests do not pass for its share.
@@ -11,10 +11,10 @@ from nnsched._scheduling.accounts import STARVED, Account
 from nnsched._scheduling.budget import Budget
 from nnsched._scheduling.job import ScheduledJob
 from nnsched._scheduling.state import Urgency
-from nnsched._scheduling.tuning import LATELY, SLICE, SMALL_PART, TRIP
+from nnsched._scheduling.tuning import LATELY, ROUND_TRIP, SLICE, SMALL_PART
 
 
-class Floor:
+class StarvationGuard:
     """Of all the cores, or of one other device. Those that starve there divide the share."""
 
     def __init__(self, share: float) -> None:
@@ -35,14 +35,14 @@ class Floor:
         account = min(starved, key=lambda each: each.last_looked_at)
         account.last_looked_at, length = now, self._length_for(account, now)
         # To resume a job costs about a trip, which has to be a small part of what it gets.
-        if length * SMALL_PART >= TRIP:
+        if length * SMALL_PART >= ROUND_TRIP:
             self.favoured, self._slice_began, self.slice_ends = account, now, now + length
-            account.precedence, account.level.budget.moved[account] = STARVED, None
+            account.precedence, account.level.budget.to_rerank[account] = STARVED, None
 
     def end_slice(self, now: float, *, still_to_run: float = 0.0) -> None:
         account, self.favoured, self.slice_ends = self.favoured, None, math.inf
         assert account is not None
-        account.precedence, account.level.budget.moved[account] = -account.level.priority, None
+        account.precedence, account.level.budget.to_rerank[account] = -account.level.priority, None
         # A slice that had to wait is made up for, up to one.
         due = max(self._next_slice, self._slice_began - SLICE / self.share)
         self._next_slice = due + (now - self._slice_began + still_to_run) * account.weight / self.share

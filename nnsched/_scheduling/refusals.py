@@ -10,11 +10,11 @@ from nnsched._scheduling.budget import Budget
 from nnsched._scheduling.state import ScheduledExecution
 
 
-class Judge:
+class Refusals:
     def __init__(self, books: Books, alarms: Alarms, commands: list[events.Command]) -> None:
         self._books, self._alarms, self._commands = books, alarms, commands
 
-    def refusal(
+    def check(
         self,
         execution: ScheduledExecution,
         offers: list[admission.Offer],
@@ -50,10 +50,10 @@ class Judge:
             admission.note_demand(execution, offer, now)
         is_refused = needed > left and admission.turns_away(execution, now)
         for offer in () if is_refused else offers:
-            floor = self._books.floor_of(offer.variant.budgets[0])
-            if floor.favoured:
-                floor.deadline_came(now)
-                self._books.changed |= floor.budgets
+            guard = self._books.guard_of(offer.variant.budgets[0])
+            if guard.favoured:
+                guard.deadline_came(now)
+                self._books.changed |= guard.budgets
         if not is_refused:
             return None
         behind = blame.so_far(execution, now)
