@@ -1,4 +1,8 @@
-"""Fixtures for tests that use nnsched. pytest loads this for every project, so it imports nnsched only on demand."""
+"""Fixtures for tests that use nnsched.
+
+pytest finds them wherever nnsched is installed; `-p no:nnsched` turns that off. nnsched itself is imported only when a
+test uses one. Async tests may run on pytest-asyncio, in either mode and with any loop scope, or on AnyIO's plug-in.
+"""
 
 import inspect
 import types
@@ -12,7 +16,11 @@ _LOOP_SCOPES = "function", "class", "module", "package", "session"
 
 @pytest.fixture
 def nnsched_hold() -> Any:
-    """An `nnsched.Gate` for the jobs of the default `nnsched_devices`. It is open until the test shuts it."""
+    """The `nnsched.Gate` that holds the default `nnsched_devices`. It is open until the test shuts it.
+
+    Your own simulated devices can take it as `hold`. A held call of a function that has missed its deadline still runs
+    if the gate opens within a second, since such calls are left that long to finish.
+    """
     import nnsched
 
     gate = nnsched.Gate()
@@ -22,7 +30,10 @@ def nnsched_hold() -> Any:
 
 @pytest.fixture
 def nnsched_devices(nnsched_hold: Any) -> Any:
-    """The devices of `nnsched_runtime`: one simulated for ONNX, and one for functions. Override or parametrize it."""
+    """The devices of `nnsched_runtime`: "simulated" for ONNX, and "simulated-python" for functions.
+
+    For others, parametrize it, or define a fixture of this name. None means the runtime's default devices.
+    """
     import nnsched
 
     return [

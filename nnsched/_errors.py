@@ -12,29 +12,42 @@ Phase = Literal["compile", "refused", "fenced", "queued", "running"]
 
 
 class Error(Exception):
-    """The base of every nnsched error."""
+    """The base of every nnsched error. Your tests can build any of them.
+
+    Control characters in a message are spelt out, so that a name from a file cannot drive a terminal.
+    """
 
     def __str__(self) -> str:
         return printable_lines(super().__str__().split("\n"))  # it may quote a name from a file
 
 
 class InvalidModelError(Error, ValueError):
-    """The model breaks a rule."""
+    """The model breaks a rule. It is also a `ValueError`."""
 
 
 class InvalidRequestError(Error, ValueError):
-    """The arguments of a call break a rule."""
+    """The arguments of a call break a rule. It is also a `ValueError`."""
 
 
 class UnsupportedError(Error):
-    """No allowed device can run an operation, or a driver is not installed."""
+    """No allowed device can run an operation, a driver is not installed, or nnsched cannot run on this system."""
 
 
 class DeadlineMissedError(Error, TimeoutError):
-    """The deadline passed in `phase`. `transient` is false where even an idle machine would miss the timeout.
+    """The deadline has passed, or could not have been met. It is also a `TimeoutError`.
 
-    `timing` is where its time went. `behind` maps the names of models to the seconds for which they held it up, or
-    would have, with the longest first.
+    The message says where the request was, what was in its way, and whether your event loop was blocked.
+
+    Attributes:
+        phase: Where the request was. "fenced" is waiting for a fence or a pending input. "queued" is waiting for a
+            device, between steps too. "running" is on a device. "refused" is given up early, as it could not have been
+            in time. "compile" is for the `timeout` of a compile.
+        transient: Whether trying again could help. It is false where even an idle machine would miss this `timeout`.
+            For a `deadline` it is always true.
+        timing: Where its time went.
+        behind: Maps each model's name to the seconds for which it held this request up, or for a refusal would have,
+            with the longest first. The model's own other requests count under its name, and a pending input under its
+            producer's.
     """
 
     def __init__(
@@ -58,7 +71,11 @@ class DeadlineMissedError(Error, TimeoutError):
 
 
 class ResourceExhaustedError(Error):
-    """A queue or memory is full. `transient` is false where the request could never fit."""
+    """A queue or memory is full, or a model does not fit in `model_memory`.
+
+    Attributes:
+        transient: Whether trying again could help. It is false if the request could never fit.
+    """
 
     def __init__(self, message: str = "", *, transient: bool = True) -> None:
         super().__init__(message)
@@ -66,7 +83,11 @@ class ResourceExhaustedError(Error):
 
 
 class OutputTooSmallError(Error):
-    """An `into` target cannot hold the result. `shapes` maps output names to the shapes needed."""
+    """A target in `into` cannot hold its output.
+
+    Attributes:
+        shapes: The shape of every output that `into` names.
+    """
 
     def __init__(self, message: str = "", *, shapes: Mapping[str, tuple[int, ...]] | None = None) -> None:
         super().__init__(message)
@@ -74,7 +95,10 @@ class OutputTooSmallError(Error):
 
 
 class DependencyError(Error):
-    """A fence or an earlier execution failed. That error is the `__cause__`."""
+    """A fence or an execution that this request waited for has failed. That error is the `__cause__`.
+
+    If that was a missed deadline, this is a `DeadlineMissedError` too.
+    """
 
     _origin: str | None = None
 
@@ -87,15 +111,15 @@ class DependencyMissedError(DependencyError, DeadlineMissedError):
 
 
 class ExecutionError(Error):
-    """The engine rejected this request's data."""
+    """The engine rejected this request's data, or a `Function` raised an exception."""
 
 
 class DeviceLostError(Error):
-    """The device failed."""
+    """The device failed, and no other could take over."""
 
 
 class StateLostError(DeviceLostError):
-    """A state lived in a server or inside an engine, and is gone. It is raised until the state is reset."""
+    """A state was lost with the server that held it. Its requests get this `DeviceLostError` until it is reset."""
 
 
 class ExecutionCancelledError(Error):
@@ -103,13 +127,14 @@ class ExecutionCancelledError(Error):
 
 
 class SupersededError(ExecutionCancelledError):
-    """A newer request with the same `supersede` key took this one's place."""
+    """A newer request with the same `supersede` key took this one's place. It is an `ExecutionCancelledError`."""
 
 
 class ClosedError(Error):
     """The runtime or the model is closed, or the server is not there.
 
-    `transient` is true if the server is only away, so that the same call will work when one is back.
+    Attributes:
+        transient: Whether the server is only away, so that the same call will work when one is back.
     """
 
     def __init__(self, message: str = "", *, transient: bool = False) -> None:
@@ -118,7 +143,7 @@ class ClosedError(Error):
 
 
 class WrongLoopError(Error, RuntimeError):
-    """An async class was used away from the event loop that its runtime runs on."""
+    """A runtime was used away from its event loop, or in a forked child. It is also a `RuntimeError`."""
 
 
 class FilesWantedError(Exception):
@@ -152,7 +177,7 @@ def dependency_error(subject: str, cause: BaseException | None) -> DependencyErr
 
 
 def duplicate(error: Error) -> Error:
-    """One to raise in its place. Raising gives an error a traceback, which keeps every frame in it alive."""
+    """A copy to raise in its place. Raising gives an error a traceback, which keeps every frame in it alive."""
     twin = copy.copy(error)
     twin.__cause__ = error.__cause__
     return twin

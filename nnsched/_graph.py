@@ -37,10 +37,14 @@ FUNCTION = WholeFormat(name="python", title="a Python function")
 class ValueInfo(msgspec.Struct, frozen=True, gc=False):
     """What is known of an input or an output.
 
-    A dimension of `shape` is a size, a symbolic name, or None; `shape` is None where the rank is unknown.
-    Strings have the dtype `object`. For the other kinds, `dtype` is that of the elements.
-
-    A quantised tensor of a TFLite model stands for `scale * (value - zero_point)`. Per channel, these are tuples.
+    Attributes:
+        name: Its name in the model.
+        dtype: The type of its elements. Strings have `object`.
+        shape: For each axis a size, a symbolic name, or None. It is None if the number of axes is unknown.
+        kind: "tensor", "sequence", "map" or "optional".
+        scale: For a quantised tensor of a TFLite model, whose values stand for `scale * (value - zero_point)`. It is a
+            tuple if each channel has its own.
+        zero_point: See `scale`.
     """
 
     name: str
@@ -164,9 +168,13 @@ class LoadOptions(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Validation(msgspec.Struct, frozen=True):
-    """The lowest `level` and `opsets` that keep a model's meaning. `reasons` says what forces each.
+    """What a model needs of a driver. `nnsched.validate` returns it. Print it for a summary.
 
-    `notes` has the rules that it breaks, but that its engine does not mind.
+    Attributes:
+        level: The lowest `Level` that could run all of it.
+        opsets: The lowest version of each domain that keeps its meaning, with "" for standard ONNX.
+        reasons: Lines that say what forces the level and each version.
+        notes: The rules that it breaks, but that its engine does not mind.
     """
 
     level: Level

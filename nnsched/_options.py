@@ -4,7 +4,10 @@ import enum
 
 
 class Priority(enum.IntEnum):
-    """Who runs first."""
+    """Which request runs first. A higher priority goes before any deadline of a lower one.
+
+    Calls also take the name in lower case, such as "high".
+    """
 
     LOW = 0
     MEDIUM = 1
@@ -12,7 +15,13 @@ class Priority(enum.IntEnum):
 
 
 class Preference(enum.Enum):
-    """What a driver should tune a model for."""
+    """What to tune a model for. Calls also take the name in lower case, such as "throughput".
+
+    Attributes:
+        LATENCY: The shortest time for each request.
+        THROUGHPUT: The most requests in a given time. A job gets one thread, unless its deadline needs more.
+        LOW_POWER: The devices that declare the least power.
+    """
 
     LATENCY = "latency"
     THROUGHPUT = "throughput"
@@ -20,7 +29,16 @@ class Preference(enum.Enum):
 
 
 class Level(enum.IntEnum):
-    """How much a driver understands. It is shown no operation above its level."""
+    """How much a driver understands. It is shown no operation above its level. Each level includes those below it.
+
+    Attributes:
+        L1: Fixed shapes, in float32, int32, int64 and uint8.
+        L2: The same operations, with `preference` and `reduced_precision`.
+        L3: Unknown dimensions or rank, other numeric types and bool, per-channel quantisation, other domains, and
+            TFLite's sparse weights.
+        L4: int8 that is quantised per tensor, and If, Loop and Scan over fixed shapes.
+        L5: Control flow over values that change size; strings, sequences, maps and optionals.
+    """
 
     L1 = 1
     L2 = 2
@@ -46,7 +64,7 @@ class BatchIfAllowed(int):
 
 
 class Keep(enum.Enum):
-    """For how long a model stays loaded. A server's folder passes the last as `keep_loaded`."""
+    """For how long a model stays loaded. `keep_loaded` chooses between the first two; a server uses the third."""
 
     ALWAYS = "always"
     WHILE_USED = "while used"  # and until its first use

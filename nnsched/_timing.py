@@ -4,7 +4,14 @@ import msgspec
 
 
 class StepTiming(msgspec.Struct, frozen=True, gc=False):
-    """When a step ran, as its worker saw it, on `time.monotonic()`. `hardware` is seconds, if its driver tells."""
+    """When one step of a request ran, as its worker saw it.
+
+    Attributes:
+        device: The name of the device that ran it.
+        start: The moment at which it started, on `time.monotonic()`.
+        end: The moment at which it ended. Any pauses lie between the two.
+        hardware: The seconds that the hardware itself took, if the driver reports them.
+    """
 
     device: str
     start: float
@@ -13,9 +20,13 @@ class StepTiming(msgspec.Struct, frozen=True, gc=False):
 
 
 class Timing(msgspec.Struct, frozen=True):
-    """Seconds from `submit` to the end, and where they went. `steps` has each run of a step, in the plan's order.
+    """Where a request's time went, in seconds. It is the `timing` of a `Result` or of a `DeadlineMissedError`.
 
-    `loading` is for how long it waited for its model to be loaded, and for room to load it.
+    Attributes:
+        total: From the call to the end.
+        fenced: Waiting for fences and pending inputs.
+        steps: Each run of a step, in the plan's order.
+        loading: Waiting for the model to be loaded, and for memory to load it in.
     """
 
     total: float

@@ -26,9 +26,14 @@ _opening = threading.Lock()
 
 
 class Plugin(WorkerPlugin):
-    """Has each worker connect as it starts, and let go of its models as it ends. Give it to `client.register_plugin`.
+    """Makes each Dask worker connect as it starts, and close its models as it ends. Give it to
+    `client.register_plugin`.
 
-    A worker uses the server at `socket`, or the default one. If there is none, it starts a runtime with these options.
+    It is optional: without it, a worker connects at its first task, with the defaults.
+
+    Args:
+        socket: The server's socket, as for `Runtime.connect`.
+        **runtime_options: Those of `Runtime`, for the runtime that a worker starts if it finds no server.
     """
 
     name = "nnsched"
@@ -48,9 +53,14 @@ class Plugin(WorkerPlugin):
 
 
 class Model:
-    """A model that any task can call, with a mapping of inputs. Each worker compiles it once, at LOW priority.
+    """A model that any Dask task can call with a mapping of inputs. It returns a dict of ordinary arrays.
 
-    `source` is its bytes, a path that every worker has, or a `Function`. The options are those of `Runtime.compile`.
+    Each worker compiles it once, and keeps the eight models that it used last. If a server or a worker is lost, a
+    request may run twice.
+
+    Args:
+        source: The model's bytes, a path that every worker has, or a `Function`.
+        **compile_options: Those of `Runtime.compile`. The default priority is "low".
     """
 
     def __init__(self, source: str | os.PathLike[str] | bytes | Function, **compile_options: Any) -> None:
@@ -90,11 +100,18 @@ def map_partitions(
     after: Callable[[dict[str, Any]], Any] | None = None,
     **compile_options: Any,
 ) -> list[Any]:
-    """One `Delayed` for each partition, in order. Each is one request, so its size bounds the memory that is needed.
+    """Run a model over a collection. Returns one `Delayed` for each partition, in order.
 
-    `partitions` is a Dask bag, array or data frame, or a list of values, futures or `Delayed`s. `before` makes a
-    partition into the model's inputs, unless it is those already, and `after` makes the outputs into the result.
-    An array is parted only along its first axis, however it is chunked.
+    Each partition is one request, so its size bounds the memory that is needed. Dask spends milliseconds on a task, so
+    give each many rows.
+
+    Args:
+        model: A `Model`, or the `source` of one.
+        partitions: A Dask bag, array or data frame, or a list of values, futures or `Delayed`s. An array is divided
+            only along its first axis, however it is chunked.
+        before: Turns a partition into the model's inputs. By default it has to be those already.
+        after: Turns the model's outputs into the partition's result. By default that is the dict of them.
+        **compile_options: As for `Model`, unless `model` is one.
     """
     if isinstance(model, Model) and compile_options:
         raise TypeError("a Model has its compile options already")

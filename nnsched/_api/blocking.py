@@ -28,7 +28,14 @@ from nnsched._memory.pool import ShapeLike
 
 
 class BlockingRuntime:
-    """A `Runtime` that any thread may call. Use it as a context manager, or call `start` and `close`."""
+    """A `Runtime` for synchronous code, which any thread may call. It takes the same arguments.
+
+    Use it as a context manager, or call `start` and `close`. Its calls are those of `Runtime` without `await`. In the
+    objects that it returns, `close()` stands for `aclose()`, and `execution.result()` for awaiting an execution.
+
+    An event loop on a thread of its own does the work. Code that runs there, such as a `placement` or a logger, must
+    not call the runtime: that raises `WrongLoopError`.
+    """
 
     def __init__(self, devices: Iterable[str | Device] | None = None, **options: Any) -> None:
         self._runtime = Runtime(devices, **options)
@@ -127,7 +134,7 @@ def status_of_server(runtime: BlockingRuntime) -> dict[str, Any]:
 
 
 class BlockingModel:
-    """A `CompiledModel` that any thread may call."""
+    """A `CompiledModel` that any thread may call. It has the same `name`, `inputs`, `outputs` and `metadata`."""
 
     def __init__(self, portal: Portal, model: CompiledModel) -> None:
         self._portal, self._model, self._submitter = portal, model, submitter_of(model)
@@ -186,7 +193,7 @@ def run_unless(
 
 
 class BlockingBuffer:
-    """A `DeviceBuffer` that any thread may call."""
+    """A `DeviceBuffer` that any thread may call. It has the same `dtype`, `shape` and `device`."""
 
     def __init__(self, portal: Portal, buffer: DeviceBuffer) -> None:
         self._portal, self._buffer = portal, buffer
@@ -216,7 +223,7 @@ def _rewrapped(result: Result, into: Mapping[str, Any] | None) -> Result:
 
 
 class BlockingExecution:
-    """An `Execution` that any thread may wait for."""
+    """An `Execution` that any thread may wait for. `execution[name]` stands for an output, as there."""
 
     def __init__(self, portal: Portal, record: ExecutionRecord, into: Mapping[str, Any] | None) -> None:
         self._portal, self._record, self._into = portal, record, into and dict(into)

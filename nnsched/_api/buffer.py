@@ -21,10 +21,19 @@ from nnsched._memory.pool import ShapeLike, checked_layout
 
 
 class DeviceBuffer:
-    """A tensor that stays on its device between executions. `Runtime.device_buffer` makes it.
+    """A tensor that stays on its device between requests. `Runtime.device_buffer` makes it.
 
-    Pass it as an input, or in `into`, in its roles. `device` names where it lives, or is None for shared memory.
-    `shape` is its capacity, or None if it takes any size.
+    Pass it as an input, or in `into`. A request reads what it holds at `submit`; if an earlier request is to write it,
+    this one waits for that.
+
+    It is an `InvalidRequestError` to use it outside its roles, as both an input and an output of one request, or while
+    it is unwritten. It is unwritten at first, after the request that was to write it has failed, and after the loss of
+    its worker or of the server.
+
+    Attributes:
+        dtype: The type of its elements.
+        shape: Its capacity, or None if it takes any size.
+        device: The name of the device that holds it, or None for shared memory.
     """
 
     def __init__(self, roles: Mapping[Role, ValueInfo], capacity: ValueInfo, home: Home | None, client: Client) -> None:
@@ -33,7 +42,7 @@ class DeviceBuffer:
         self._state = BufferState(roles, capacity, home, client)
 
     async def read(self) -> NDArray[Any]:
-        """A copy of what it holds. If an execution is writing it, this waits for that."""
+        """Return a copy of what it holds. If a request is to write it, this waits for that."""
         return await self._state.read()
 
     async def write(self, array: Any) -> None:

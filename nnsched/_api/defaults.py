@@ -1,4 +1,4 @@
-"""Terms for the requests that other people's code makes."""
+"""Default arguments for requests, including those that other people's code makes."""
 
 import contextlib
 import contextvars
@@ -28,9 +28,16 @@ def defaults(
     deadline: float | None = None,
     label: str | None = None,
 ) -> Iterator[None]:
-    """For the requests that are made inside it, and do not say otherwise. `timeout` counts from entering it.
+    """A context manager that gives defaults to the requests made inside it, including those of ONNX Runtime's sessions.
 
-    It holds for this task or thread, and for the tasks that it starts. Inside another, the earlier deadline holds.
+    It holds for this task or thread, and for the tasks that it starts. A request's own argument comes first. Inside
+    another `defaults`, the earlier deadline holds.
+
+    Args:
+        priority: As for `CompiledModel.submit`.
+        timeout: Seconds from entering the block. All the requests share the one deadline.
+        deadline: A moment on `time.monotonic()`.
+        label: As for `CompiledModel.submit`.
     """
     outer = current.get() or Defaults()
     own = Defaults(

@@ -17,10 +17,14 @@ from nnsched.driver import Driver, _check_driver
 
 
 class Device:
-    """A driver with its options. `cores` defaults to all that the process may use.
+    """A driver with its options, for a runtime's list of devices.
 
-    `driver` is the name of an installed one, a subclass of `nnsched.driver.Driver`, or "module:Class". `name` defaults
-    to the driver's: for a class such as `AcmeDriver`, it is "acme".
+    Args:
+        driver: The name of an installed driver, a subclass of `nnsched.driver.Driver`, or "module:Class".
+        name: What the device is called. The default is the driver's name, which for a class `AcmeDriver` is "acme".
+        cores: The numbers of the cores that its workers may run on. The default is all that the process may use.
+        **options: The driver's own options. They must be plain data or paths. A `Fence` or a `Gate` reaches the driver
+            as a file descriptor.
     """
 
     def __init__(

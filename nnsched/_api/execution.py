@@ -209,7 +209,15 @@ class Destination(Protocol):
 
 
 class Execution:
-    """A request on its way. Await it for the `Result`; cancelling the task that does so cancels it."""
+    """A request on its way. `CompiledModel.submit` makes it.
+
+    Await it for the `Result`, or for the error that it ended with. Cancelling the task that awaits it cancels it. If
+    nobody awaits it, it runs all the same, and ends quietly.
+
+    `execution[name]` stands for one of its outputs. Pass that as an input to another request, which then waits for this
+    one. Such a chain runs without your code, except after a request with an `into` array or a state, which only your
+    event loop can complete.
+    """
 
     def __init__(self, record: ExecutionRecord) -> None:
         self._record = record
@@ -219,7 +227,7 @@ class Execution:
 
     @property
     def fence(self) -> Fence:
-        """Signalled when the execution succeeds. It fails if the execution does."""
+        """A fence that is signalled when the execution succeeds, and fails if the execution does."""
         return self._record.fence
 
     def __getitem__(self, name: str) -> "PendingOutput":
@@ -236,7 +244,7 @@ class Execution:
 
 @dataclasses.dataclass(frozen=True)
 class PendingOutput:
-    """An output that may not exist yet, to be passed as an input."""
+    """An output that may not exist yet. `execution[name]` makes it. Pass it as an input to another request."""
 
     _record: ExecutionRecord
     _name: str

@@ -10,7 +10,11 @@ from nnsched._os import eventfd
 
 
 class Fence:
-    """Pending until it is signalled or fails; the first outcome stands. Any thread may use it."""
+    """A signal that is given once. Pass it in a request's `wait_for`.
+
+    It is pending until it is signalled or fails. The first outcome stands, and later calls are ignored. Any thread may
+    use it. You cannot signal or fail an execution's fence, or a merged one: that is an `InvalidRequestError`.
+    """
 
     def __init__(self) -> None:
         self._latch = Latch()
@@ -42,9 +46,9 @@ class Fence:
         return merged
 
     def fileno(self) -> int:
-        """A descriptor that becomes readable when the fence is signalled or fails.
+        """Return an eventfd that becomes readable when the fence is signalled or fails.
 
-        Poll it, or send it to another process for `from_fd`, but do not read it. The fence keeps it.
+        Poll it, or send it to another process for `from_fd`, but do not read or close it.
         """
         try:
             return self._latch.fileno()
@@ -53,9 +57,13 @@ class Fence:
 
     @classmethod
     def from_fd(cls, fd: int) -> Self:
-        """The fence behind another's `fileno()`, which either side may signal. The caller keeps `fd`.
+        """Make a fence from a descriptor. The caller keeps `fd`, and may close it.
 
-        Any other descriptor that can be polled, such as a pipe or a sync file, is signalled when it is readable.
+        From another fence's `fileno()` it gives that same fence, which either side may signal or fail. The exception
+        itself does not cross, and neither side notices if the other dies.
+
+        From any other descriptor that can be polled, such as a pipe or a sync file, it gives a fence that is signalled
+        when that is readable, and fails if that hangs up first.
         """
         try:
             eventfd.watcher.start()
@@ -93,6 +101,9 @@ def _latches(fences: Iterable[object], subject: str) -> list[Latch]:
 
 
 def unsignalled(fences: Iterable[object], subject: str) -> list[Latch]:
-    """Merged fences are taken apart, so that urgency can be lent through them."""
+    """The latches among these fences that a request has to wait for, or that have failed.
+
+    Merged fences are taken apart, so that the scheduler sees the executions in them, and can hurry those.
+    """
     leaves = dict.fromkeys(leaf for latch in _latches(fences, subject) for leaf in latch.leaves())
     return [leaf for leaf in leaves if not leaf.poll() or leaf.error is not None]

@@ -23,14 +23,34 @@ Declared = Mapping[str, tuple[DTypeLike, Sequence[int | None]]]
 
 
 class Function:
-    """Python code for `Runtime.compile`. It runs in a worker process, and is scheduled like any other model.
+    """Python code as a model, for `Runtime.compile`. It runs in a worker process, and is scheduled like any other.
 
-    `target` is a function, a class whose instances are callable, or "module:name" for one that only the worker is to
-    import. A class is called once with `args`, and its instance serves every request. A function gets `args` first in
-    each call. Both take the inputs by keyword, and return a mapping of the outputs.
+    The code takes the inputs by keyword, and returns a mapping of the outputs. Inputs are arrays, which it may change
+    or keep; one of over 1 MB is copied only then. Text is an array of `str` objects. Outputs are converted as a
+    request's inputs are, so lists, numbers and PyTorch's tensors will do. Any exception, even `SystemExit`, ends the
+    request with `ExecutionError`.
 
-    `inputs` and `outputs` map names to `(dtype, shape)`, with `str` for text and None for a free axis.
-    `threads` is the number of cores that a call takes.
+    Args:
+        target: A function, a class whose instances are callable, or "module:name" for one that only the worker is to
+            import. It may not be asynchronous or a generator. One instance of a class serves every request.
+        inputs: Maps each input's name to `(dtype, shape)`. Use `str` for text, and None for an axis of any size.
+        outputs: The same for the outputs. There must be at least one.
+        args: Given to a class once, to make its instance; or to a function in every call, before the inputs. They are
+            pickled, as are the globals that the code uses.
+        threads: The number of cores that a call takes, up to those of the device.
+
+    **Batches.** Calls are joined only if it is compiled with `max_batch`, by which you promise that rows are
+    independent. If a joined call fails, its requests are called again one by one.
+
+    **Instances.** No other program shares an instance. It is made anew after a crash, or a restart of the server; while
+    that fails, requests get the error that a compile would. Its `__del__` and `atexit` handlers are not run.
+
+    **The worker.** It has the environment variables that the runtime, or the server, started with. What a call prints
+    has been written by the time of its result. Processes that the code starts are not paused or counted, and are killed
+    with the worker unless they have left its process group.
+
+    **Pauses.** Like any signal, a pause can cut short a raw `os.write` or `socket.send`; `print`, buffered files and
+    `sendall` lose nothing. The clock runs on during a pause, so the code's own timeouts may expire.
     """
 
     def __init__(

@@ -9,9 +9,10 @@ from nnsched._os.descriptors import Descriptor
 
 
 class Gate:
-    """For `Device("simulated", hold=gate)`: jobs start, and then wait while it is shut, as it is at first.
+    """Holds up a simulated device, for tests. Pass it as `Device("simulated", hold=gate)`.
 
-    Any thread may use it.
+    While it is shut, each job on that device starts and then waits. A new gate is shut. Unlike a `Fence`, which can
+    also be a `hold`, it can be shut again. Any thread may use it.
     """
 
     def __init__(self) -> None:

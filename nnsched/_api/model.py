@@ -17,7 +17,13 @@ from nnsched._options import Priority
 class CompiledModel:
     """A model that is ready to run. `Runtime.compile` makes it.
 
-    One that is dropped closes itself, once its requests have ended.
+    If you drop it, it closes itself once its requests have ended.
+
+    Attributes:
+        name: What it is called in errors, logs, statistics and traces.
+        inputs: The dtype and shape of each input, by name.
+        outputs: The dtype and shape of each output, by name.
+        metadata: The keys and values that its file holds.
     """
 
     name: str
@@ -33,19 +39,26 @@ class CompiledModel:
 
     @property
     def plan(self) -> PlanReport:
-        """How new requests are run. It changes when a device fails, is back, or passes its check on a request."""
+        """Where new requests run, and why. Print it for a table. It can change, as when a device fails or is back."""
         return self._submitter.plan
 
     @property
     def loaded(self) -> bool:
-        """Whether it has its workers now. If not, its next request loads it again, and takes that much longer."""
+        """Whether it is in a worker. If not, its next request loads it again, and takes that much longer."""
         return self._submitter.is_loaded
 
     def state(self, carry: Mapping[str, str] | None = None, *, initial: Mapping[str, Any] | None = None) -> State:
-        """What one stream carries from request to request: pass it to each as `state`.
+        """Make a `State` for one stream. Pass it to each of that stream's requests as `state`.
 
-        `carry` maps an input to the output that feeds it next time; a TFLite model's own variables need none.
-        `initial` has the inputs' first values. The default is zeros, where the shape is fixed.
+        Args:
+            carry: Maps an input to the output that feeds it in the next request. A TFLite model's own variables are
+                carried without being named.
+            initial: The first value of each carried input. The default is zeros, so an input with no fixed shape needs
+                one.
+
+        Raises:
+            InvalidRequestError: A name is unknown, an output does not suit its input, or a first value is missing.
+            UnsupportedError: A TFLite model has a variable tensor inside control flow.
         """
         return self._submitter.state(carry, initial)
 
@@ -64,13 +77,58 @@ class CompiledModel:
         label: str | None = None,
         state: State | None = None,
     ) -> Execution:
-        """Start a request, and return at once. Raises for a bad request or a full queue.
+        """Start a request, and return its `Execution` at once.
 
-        An ordinary input is copied now. One in a pool is not: leave it alone until the execution ends.
-        `timeout` counts from now, `deadline` is a moment on `time.monotonic()`, and `timeout_after_fence` counts from
-        when `wait_for` and all pending inputs are signalled; the earliest holds. `loop_timeout` bounds each run of a
-        Loop. A request with a `supersede` key takes the place of one with that key that has not started. `label`
-        follows it into errors, logs and traces. A `state` gives the inputs that it carries, and takes their next ones.
+        If several limits on time are given, the earliest holds. A request that passes it ends with
+        `DeadlineMissedError`.
+
+        Args:
+            inputs: A value for each input, by name. See "Inputs" below.
+            into: Arrays or device buffers to put outputs in, by name. See "Targets" below.
+            priority: A `Priority`, or "low", "medium" or "high". The default is that of any `defaults`, or else the
+                model's.
+            timeout: The seconds that it may take from now, up to a year.
+            deadline: The moment on `time.monotonic()` by which it must end.
+            wait_for: Fences that must be signalled before it starts.
+            timeout_after_fence: The seconds that it may take once all its fences and pending inputs are ready.
+            loop_timeout: The seconds that each Loop in the model may take. They count from the start of the loop, or of
+                the step that holds it whole.
+            supersede: Any hashable key. If this model has a request with the same key that has not started, this one
+                takes its place, and that one ends with `SupersededError`.
+            label: Up to 1,024 characters that appear with it in errors, logs and traces.
+            state: Gives the inputs that it carries, and takes their next values from this request.
+
+        Raises:
+            InvalidRequestError: An argument is wrong. For a value that is read later, the execution raises it instead.
+            ResourceExhaustedError: The queue is full, or the inputs would pass `memory_limit`.
+            ClosedError: The model or the runtime is closed.
+
+        **Inputs.** An input is one of these:
+
+        - An ordinary array in any layout or byte order, a DLPack tensor, a number, or nested lists. It is copied in
+          this call, even with `wait_for`.
+        - An array in shared memory, or any view of one: from `Runtime.empty`, from a `MemoryPool`, or an output of over
+          4 kB from `run`. The worker reads it in place, so leave it alone until the execution ends.
+        - `execution[name]`, another request's output. This request waits for it, and reads it in place. If it has
+          already gone to a target in shared memory, that is copied in this call.
+        - A `DeviceBuffer`.
+        - Strings as an array or a list of `str`, a sequence as a list, a map as a dict, or an empty optional as None.
+          These are always copied.
+
+        An array of another width, such as float64 for float32, is converted if its values fit: floats may round but not
+        overflow, and integers must stay exact. For Python's numbers and lists only the values count. bfloat16 and the
+        narrower types are those of `ml_dtypes`. Dimensions that share a name are not compared; the engine judges those.
+
+        **Targets.** An array in `into` must have the output's dtype. It is filled by a copy when the execution
+        succeeds, and is untouched after any other end. Targets may not overlap each other, or an input in shared
+        memory.
+
+        A target may have room to spare. The result then holds a view of the part that was filled: the first elements of
+        a contiguous target, or the leading corner of any other. For an output with no fixed shape, a flat target will
+        do. One that is too small ends the execution with `OutputTooSmallError`.
+
+        The output still counts towards `memory_limit`: until the copy if the target is in shared memory, and otherwise
+        while you hold the `Execution`.
         """
         record = self._submitter.begin(
             into, priority, timeout, deadline, wait_for, timeout_after_fence, loop_timeout, supersede, label, state
@@ -93,7 +151,14 @@ class CompiledModel:
         label: str | None = None,
         state: State | None = None,
     ) -> Result:
-        """`submit`, then wait. If the queue is full, it first waits for room, until its deadline."""
+        """Make a request, and wait for its `Result`. The arguments are those of `submit`.
+
+        If the queue is full, it waits for room until its deadline, and copies no inputs before it has some. Callers get
+        room in the order of their deadlines. One that is due before some of the queue is let in at once, up to twice
+        `max_queued`.
+
+        Cancelling the task cancels the request.
+        """
         record = self._submitter.begin(
             into, priority, timeout, deadline, wait_for, timeout_after_fence, loop_timeout, supersede, label, state
         )

@@ -31,11 +31,14 @@ _LONGEST_TURN = 0.002
 
 
 def validate(model: ModelLike, *, signature: str | None = None) -> Validation:
-    """Check a model, given as for `Runtime.compile`. Raises `InvalidModelError`, which names the fault and the rule.
+    """Check a model without running it, and return what it needs of a driver. This call blocks, and needs no runtime.
 
-    Returns the lowest driver `level` that could run all of it; `opsets`, the lowest version of each domain that keeps
-    its meaning, with "" for standard ONNX; and `reasons`, lines that say what forces each. `notes` has the rules that
-    the model breaks but its engine does not mind. This call blocks.
+    Args:
+        model: As for `Runtime.compile`.
+        signature: Which of a TFLite model's signatures to check.
+
+    Raises:
+        InvalidModelError: The model breaks a rule. The message names the fault and the rule.
     """
     return check_model(model_data(model, model_name(model), arguments.load_options(signature)))
 

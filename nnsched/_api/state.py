@@ -18,10 +18,16 @@ from nnsched._memory.allocator import Allocates
 
 
 class State:
-    """What one stream carries from request to request. `model.state` makes it, and `submit` takes it as `state`.
+    """The values that one stream carries from request to request. `CompiledModel.state` makes it.
 
-    Its requests take effect in the order of the calls. It moves on only with one whose caller gets the result: one that
-    fails, misses or is cancelled leaves it as it was. It is freed with its last reference.
+    Its requests take effect in the order of the calls, and an urgent one hurries those before it. It changes only if
+    the caller gets the result: a request that fails, misses or is cancelled leaves it as it was. Only your process
+    knows which of those happened, so each request waits for your event loop to see the end of the one before.
+
+    While a `run` with this state waits for room in a full queue, a `submit` with it raises `ResourceExhaustedError`,
+    rather than overtake that.
+
+    It is freed with its last reference.
     """
 
     def __init__(self, carried: "Carried") -> None:

@@ -100,9 +100,13 @@ def checked_layout(shape: ShapeLike, dtype: DTypeLike) -> tuple[tuple[int, ...],
 
 
 class MemoryPool:
-    """Shared memory that the caller lays out, or shares with another process.
+    """Shared memory that you lay out yourself, or share with another process.
 
-    Arrays in it go to workers by handle. It is released with the last reference to it or to an array in it.
+    Workers read its arrays in place, and each maps the pool once. It does not count towards `memory_limit`. It is
+    released with the last reference to it, or to an array in it.
+
+    Args:
+        size: Its bytes. They are zero at first, and take no memory until they are touched. It cannot be shrunk.
     """
 
     def __init__(self, size: int) -> None:
@@ -114,7 +118,8 @@ class MemoryPool:
     def from_fd(cls, fd: int) -> Self:
         """Map the whole of an open file, writable if the descriptor is. The caller keeps `fd`, and may close it.
 
-        A memfd that allows it is sealed against shrinking. Any other file must not be truncated while it is mapped.
+        A memfd that allows it is sealed against shrinking. Any other file must not be truncated while it is mapped:
+        touching the lost pages kills the process with SIGBUS.
         """
         pool = cls.__new__(cls)
         try:
@@ -125,7 +130,7 @@ class MemoryPool:
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], *, writable: bool = False) -> Self:
-        """Map the whole of a file. It must not be truncated while it is mapped."""
+        """Map the whole of a file, read-only unless it is to be `writable`. As for `from_fd`, do not truncate it."""
         pool = cls.__new__(cls)
         try:
             pool._segment = Segment.adopt(os.open(path, os.O_RDWR if writable else os.O_RDONLY))
@@ -147,5 +152,5 @@ class MemoryPool:
         return np.ndarray(sizes, element, self._segment, offset)
 
     def fileno(self) -> int:
-        """The descriptor to send to another process. The pool keeps it."""
+        """Return the descriptor, to send to another process for `from_fd`. Do not close it."""
         return self._segment.fileno()
