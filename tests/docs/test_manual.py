@@ -85,7 +85,7 @@ def run(*arguments):
 async def test_a_block_of_code(context, name):
     if "import torch" in BLOCKS[name]:
         pytest.importorskip("torch")
-    if "asyncio.run(" in BLOCKS[name] or name.startswith("tutorial"):
+    if "asyncio.run(" in BLOCKS[name]:
         assert await asyncio.to_thread(run, "-c", BLOCKS[name])
         return
     context["frame"][...] = 0
@@ -94,17 +94,36 @@ async def test_a_block_of_code(context, name):
         await running
 
 
-def pasted(page, folder):
-    """Gives the output of plain `pytest`, in a folder with only the page's files."""
+def save_files(page, folder):
     for name in (name for name in FILES if name.split()[0] == page):
         (folder / FILES[name]).write_text(BLOCKS[name])
+
+
+def pasted(page, folder):
+    """Gives the output of plain `pytest`, in a folder with only the page's files."""
+    save_files(page, folder)
     finished = subprocess.run([sys.executable, "-m", "pytest"], cwd=folder, capture_output=True, text=True)
     assert finished.returncode == 0, finished.stdout
     return finished.stdout
 
 
+@pytest.mark.parametrize(
+    ("program", "expected"),
+    [
+        ("first.py", r"\(1, 4, 384\)\n"),
+        ("deadline.py", r"query: .* s; batch: .* s\na request to search missed its deadline .* behind indexer .*\n"),
+        ("chain.py", r"\(1, 384\)\n"),
+        ("totals.py", r"\[1\.\]\n\[3\.\]\n\[6\.\]\n"),
+        ("two_devices.py", r"(?s)step +device.*\n\{(?=.*'npu': [1-9])(?=.*'onnxruntime': [1-9]).*\}\n"),
+    ],
+)
+def test_the_tutorial_prints_what_it_says(program, expected):
+    save_files("tutorial", Path())
+    assert re.fullmatch(expected, run(program))
+
+
 def test_the_page_on_timeouts_can_be_pasted_and_run(tmp_path):
-    assert "3 passed" in pasted("testing-timeouts", tmp_path)
+    assert "2 passed" in pasted("testing-timeouts", tmp_path)
 
 
 def test_the_vendors_format_from_start_to_end(tmp_path):
@@ -116,7 +135,7 @@ def test_the_vendors_format_from_start_to_end(tmp_path):
         assert "on acme" in run("-P", "-m", *command.split())
 
 
-@pytest.mark.parametrize(("page", "stream"), [("load-testing", "camera"), ("tutorial", "queries")])
+@pytest.mark.parametrize(("page", "stream"), [("load-testing", "camera")])
 def test_the_scenario(page, stream):
     Path("scenario.toml").write_text(re.search(r"(?s)```toml\n(.*?)```", (ROOT / f"docs/{page}.md").read_text())[1])
     command = [sys.executable, "-m", "nnsched", "load", "scenario.toml", "--duration=0.3"]
@@ -159,7 +178,11 @@ def test_the_server_example(monkeypatch):
         assert client.post("/run", json={"z": [1]}).status_code == 422
 
 
-@pytest.mark.parametrize("module", [nnsched, nnsched.driver, nnsched.conformance], ids=lambda module: module.__name__)
+@pytest.mark.parametrize(
+    "module",
+    [nnsched, nnsched.driver, nnsched.conformance, nnsched.ort, nnsched.dask],
+    ids=lambda module: module.__name__,
+)
 def test_every_public_name_has_a_docstring(module):
     bare = []
     for name in module.__all__:
@@ -172,7 +195,9 @@ def test_every_public_name_has_a_docstring(module):
 
 def test_nothing_is_public_by_accident():
     modules = {"conformance", "dask", "driver", "ort"}
-    assert {name for name in vars(nnsched) if not name.startswith("_")} == {*nnsched.__all__, *modules}
+    # Where pytest rewrites the package's asserts, it adds names such as "@pytest_ar".
+    public = {name for name in vars(nnsched) if name.isidentifier() and not name.startswith("_")}
+    assert public == {*nnsched.__all__, *modules}
 
 
 async def test_a_pending_output_shows_nothing_of_its_insides(runtime):
