@@ -1,6 +1,7 @@
-"""An async, multi-device scheduling runtime for neural networks."""
+"""An async, multi-device scheduling runtime for neural networks. Start with `Runtime`."""
 
 import sys as _sys
+import typing as _typing
 from importlib import import_module as _import
 
 __version__ = "0.2.0"  # a literal, so that setuptools can read it without importing the package
@@ -12,17 +13,25 @@ if _sys.platform != "linux":
 
 
 def _is_imported_by_a_program() -> bool:
-    """Rather than on the way to a module of its own: by the script `nnsched`, by `python -m`, or by `exec`'s hook."""
-    frame = _sys._getframe(2)  # noqa: SLF001
-    while frame.f_back and frame.f_code.co_filename.startswith("<frozen importlib"):
-        frame = frame.f_back
-    is_own = frame.f_code.co_filename.endswith(("/bin/nnsched", "/_ort/site/sitecustomize.py"))
-    return not is_own and frame.f_globals.get("__name__") != "runpy"
+    """False where Python is only passing through this file, on its way to one of nnsched's own entry points.
+
+    Python runs a package's `__init__` before any module in it, and does not say which module is wanted. So an entry
+    point has no chance to ask for a light import, and the code that imports is the only sign. A wrong answer costs
+    time, and changes no name.
+    """
+    importer = _sys._getframe(2)  # noqa: SLF001
+    while importer.f_back and importer.f_code.co_filename.startswith("<frozen importlib"):
+        importer = importer.f_back
+    is_python_m = importer.f_globals.get("__name__") == "runpy"  # `python -m nnsched`, or a child process
+    is_command = importer.f_code.co_filename.endswith("/bin/nnsched")
+    is_hook_of_exec = importer.f_code.co_filename.endswith("/_ort/site/sitecustomize.py")
+    return not (is_python_m or is_command or is_hook_of_exec)
 
 
-# These take a quarter of a second. A program spends that now, as its first use of a name is often on an event loop.
-# `nnsched exec` and the children need few of them or none, and get each when they ask for it.
+# These imports take a quarter of a second. A program spends that now, since its first use of a name is often on an
+# event loop, which must not block. `nnsched exec` and the children need few of the names or none, and must start fast.
 if _is_imported_by_a_program():
+    # The first child process starts on another core meanwhile.
     _import("nnsched._supervision.root").start_spare()
     from nnsched._api.blocking import BlockingRuntime
     from nnsched._api.buffer import DeviceBuffer
@@ -93,19 +102,39 @@ __all__ = [
     "validate",
 ]
 
+# The cheapest first, so that a function in a worker can name an error without importing a whole runtime.
+_MODULES_OF_THE_NAMES = (
+    "nnsched._options",
+    "nnsched._errors",
+    "nnsched._memory.pool",
+    "nnsched._api.result",
+    "nnsched._api.gate",
+    "nnsched._api.fence",
+    "nnsched._api.defaults",
+    "nnsched._api.function",
+    "nnsched._api.device",
+    "nnsched._api.source",
+    "nnsched._api.execution",
+    "nnsched._api.buffer",
+    "nnsched._api.state",
+    "nnsched._api.model",
+    "nnsched._api.runtime",
+    "nnsched._api.blocking",
+)
 
-def _import_late(name: str) -> object:
-    """A module that imports a large library, or a name that was left out above. The cheapest modules come first."""
-    if name in ("dask", "ort"):
-        return _import(f"nnsched.{name}")
-    if name in __all__:
-        api = "blocking", "buffer", "defaults", "device", "execution", "fence", "function", "gate", "model", "result"
-        api_modules = (f"_api.{each}" for each in (*api, "runtime", "source", "state"))
-        for module in "_options", "_errors", "_memory.pool", *api_modules:
-            if found := getattr(_import(f"nnsched.{module}"), name, None):
-                return globals().setdefault(name, found)
-    raise AttributeError(f"module 'nnsched' has no attribute {name!r}")
 
+# Hidden from type checkers, which would otherwise accept any misspelt name.
+if not _typing.TYPE_CHECKING:
 
-# Not by `def`, or a type checker would accept any misspelt name.
-globals().update(__getattr__=_import_late, __dir__=lambda: sorted({*globals(), *__all__}))
+    def __getattr__(name: str) -> object:
+        """Import a module that needs a large library, or a name that was left out above, at its first use."""
+        if name in ("dask", "ort"):
+            return _import(f"nnsched.{name}")
+        if name in __all__:
+            for module in map(_import, _MODULES_OF_THE_NAMES):
+                if hasattr(module, name):
+                    return globals().setdefault(name, getattr(module, name))
+        raise AttributeError(f"module 'nnsched' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
