@@ -67,14 +67,16 @@ class ExecutionRecord(msgspec.Struct, eq=False):
         with _making_fences:
             if self._latch is None:
                 self._latch = Latch(signaller="its execution", execution=self.number)
-                self._fence = fence_for(self._latch)
         if self.outcome is not None:
             self._settle(self._latch)
         return self._latch
 
     @property
     def fence(self) -> Fence:
-        assert self.latch and self._fence
+        latch = self.latch
+        with _making_fences:
+            if self._fence is None:
+                self._fence = fence_for(latch)
         return self._fence
 
     def when_ended(self, callback: Callable[[], None]) -> None:

@@ -59,8 +59,10 @@ class Portal:
             self._pid = os.getpid()
         self.check_process()
         with self._lock, contextlib.ExitStack() as cleanup:
-            portal, self._loop, self.tasks = _start_thread(cleanup)
+            portal, loop, tasks = _start_thread(cleanup)
             portal.call(start)
+            # Only now: a second `start` is refused, and must leave the loop of the first in place.
+            self._loop, self.tasks = loop, tasks
             cleanup.callback(portal.call, stop)
             self._portal, self._cleanup, self._has_opened = portal, cleanup.pop_all(), True
 

@@ -2,9 +2,12 @@
 
 import concurrent.futures
 import itertools
+import subprocess
+import sys
 import threading
 
 import numpy as np
+import onnx
 import pytest
 
 import nnsched
@@ -83,3 +86,24 @@ def test_a_call_on_the_runtimes_own_thread_is_refused_rather_than_left_to_hang(b
 
     blocking.compile(RELU, placement=placement)
     assert len(errors) == 2
+
+
+def test_a_second_start_is_refused_and_does_no_harm():
+    with nnsched.BlockingRuntime(["onnxruntime"]) as runtime:
+        model = runtime.compile(RELU)
+        with pytest.raises(nnsched.InvalidRequestError, match="started already"):
+            runtime.start()
+        assert model.run(X)["y"].tolist() == RELU_OF_X
+
+
+def test_an_execution_has_a_fence_where_python_skips_assertions(tmp_path):
+    onnx.save(RELU, tmp_path / "relu.onnx")
+    program = """
+import nnsched
+with nnsched.BlockingRuntime(["onnxruntime"]) as runtime:
+    execution = runtime.compile("relu.onnx").submit({"x": [1]})
+    execution.result()
+    print(execution.fence)
+"""
+    printed = subprocess.check_output([sys.executable, "-O", "-c", program], cwd=tmp_path, text=True)
+    assert printed == "<Fence signalled>\n"
