@@ -2,6 +2,10 @@
 
 An entry holds some bytes and some files. A large file is a *part*, which lies beside the entries so that workers can
 map it. All workers, in all programs, then share one copy, and only the pages that they use take memory.
+
+Nothing is pickled. Entries can be read only by their user, and a folder that others can write to is not used. A part's
+checksum takes long, so it is checked again only if the file was touched or the machine has restarted. If another
+program writes to a part that is mapped, the worker notices before it answers, and the model is compiled again.
 """
 
 import contextlib
@@ -26,7 +30,8 @@ from nnsched._os.held import HeldFile
 DEFAULT_LIMIT = 4 << 30
 _MAGIC = b"nnsched\2"  # ends in the version of the layout
 _DIGEST_BYTES = 32
-_CHECKS_TO_FILL, _BYTES_OF_A_FILE = 1024, 4096
+_CHECKS_TO_FILL = 1024  # how often the folder is checked against its limit, while that many bytes are written
+_BYTES_OF_A_FILE = 4096  # what even the smallest takes on a disk
 _SECONDS_UNTIL_ABANDONED = 3600  # for a part with no entry
 
 
@@ -40,11 +45,11 @@ class Entry(NamedTuple):
 
 
 class _Part(msgspec.Struct, array_like=True):
-    """`looks` is how it was when its `checksum` was last right."""
+    """`stamp` is what `_stamp` gave for the file when its `checksum` was last found right."""
 
     name: str
     checksum: int
-    looks: str
+    stamp: str
 
 
 class _Draft(Descriptor):
@@ -68,10 +73,10 @@ class Cache:
     def get(self, key: bytes) -> Entry | None:
         with contextlib.suppress(OSError, ValueError):
             data, listed = self._read(key)
-            before = [each.looks for each in listed if isinstance(each, _Part)]
+            before = [each.stamp for each in listed if isinstance(each, _Part)]
             files = [self._open(each) if isinstance(each, _Part) else HeldFile(each) for each in listed]
             with contextlib.suppress(OSError):
-                if before != [each.looks for each in listed if isinstance(each, _Part)]:
+                if before != [each.stamp for each in listed if isinstance(each, _Part)]:
                     self._write(key, data, listed)
                 os.utime(self._path(key))
             return Entry(data, files)
@@ -86,7 +91,8 @@ class Cache:
 
     def scratch(self) -> Descriptor:
         """As `draft`, but with no name."""
-        if isinstance(file := self.draft(b""), _Draft):
+        file = self.draft(b"")
+        if isinstance(file, _Draft):
             file.deletion()
         return file
 
@@ -99,7 +105,8 @@ class Cache:
 
     def put(self, key: bytes, data: bytes, files: Sequence[HeldFile] = ()) -> None:
         # One entry may not push out all the others.
-        if (size := len(data) + sum(file.size for file in files)) > self._limit // 2:
+        size = len(data) + sum(file.size for file in files)
+        if size > self._limit // 2:
             return
         with contextlib.suppress(OSError):
             self._make_folders()
@@ -126,7 +133,8 @@ class Cache:
         found = dict(sorted(_listing(self._entries), key=lambda each: each[1].st_mtime_ns))
         sizes = {path: status.st_size for path, status in found.items()}
         for path, status in _listing(self._parts):
-            if (owner := self._owner(path)) in sizes:
+            owner = self._owner(path)
+            if owner in sizes:
                 sizes[owner] += status.st_size
         return sizes
 
@@ -162,10 +170,12 @@ class Cache:
 
     def _open(self, part: _Part) -> HeldFile:
         _check_private(self._parts)
-        held = HeldFile(file := Descriptor(os.open(self._parts / part.name, os.O_RDONLY)), is_exposed=True)
-        if (looks := _looks(file)) != part.looks and crc32(file.fileno()) != part.checksum:
+        file = Descriptor(os.open(self._parts / part.name, os.O_RDONLY))
+        held = HeldFile(file, is_exposed=True)
+        stamp = _stamp(file)
+        if stamp != part.stamp and crc32(file.fileno()) != part.checksum:
             raise ValueError("altered")
-        part.looks = looks
+        part.stamp = stamp
         return held
 
     def _on_disk(self, key: bytes, content: Descriptor | bytes) -> _Draft | bytes:
@@ -202,10 +212,10 @@ class Cache:
 
 
 def _listed(draft: _Draft) -> _Part:
-    return _Part(draft.path.name, looks=_looks(draft), checksum=crc32(draft.fileno()))
+    return _Part(draft.path.name, stamp=_stamp(draft), checksum=crc32(draft.fileno()))
 
 
-def _looks(file: Descriptor) -> str:
+def _stamp(file: Descriptor) -> str:
     """While this stays the same, so does the content. After a power cut, a file may lack what was written to it."""
     status = os.fstat(file.fileno())
     return f"{machine.boot()} {status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"

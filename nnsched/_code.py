@@ -108,7 +108,8 @@ def _can_import(package: str) -> bool:
     spec, module = _find(package), sys.modules.get(package)
     if spec is None or package == "__main__":
         return False
-    if file := getattr(module, "__file__", None):
+    file = getattr(module, "__file__", None)
+    if file:
         return spec.origin == "frozen" or os.path.realpath(spec.origin or "") == os.path.realpath(file)
     if hasattr(module, "__path__"):  # a namespace package, which any folder of that name would pass for
         found = set(map(os.path.realpath, spec.submodule_search_locations or ()))

@@ -19,7 +19,7 @@ from nnsched._errors import WrongLoopError
 Value = TypeVar("Value")
 
 WRONG_LOOP = "this Runtime belongs to another thread, event loop or process; BlockingRuntime serves any thread"
-_forks = 0
+_forks = 0  # a forked child keeps its thread's number and its loop, and comparing this is cheaper than `getpid`
 
 
 def _count_fork() -> None:
@@ -103,7 +103,8 @@ class Alarm:
     """Calls `ring` on the loop, while `run` is running. On asyncio a timer costs a third of what waking a task does."""
 
     def __init__(self, loop: Loop, ring: Callable[[], None]) -> None:
-        self._loop, self._ring, self._asyncio = loop, ring, None if loop.is_trio else asyncio.get_running_loop()
+        self._loop, self._ring = loop, ring
+        self._asyncio = None if loop.is_trio else asyncio.get_running_loop()
         self._timer: asyncio.TimerHandle | None = None
         self._scope: anyio.CancelScope | None = None  # while it runs
         self._moment = math.inf

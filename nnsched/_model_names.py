@@ -23,5 +23,6 @@ def model_named(text: str, folder: Path) -> object:
 
 def import_also_from(folder: Path) -> None:
     """Last, so that no file there hides a module that is installed. Workers get the same path."""
-    if (entry := os.path.abspath(folder)) not in sys.path:
+    entry = os.path.abspath(folder)
+    if entry not in sys.path:
         sys.path.append(entry)

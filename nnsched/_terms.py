@@ -17,4 +17,4 @@ class Terms(msgspec.Struct):
     after_fence: float = math.inf
     loop_timeout: float = math.inf
     is_deadline_fixed: bool = False  # it was given as a moment, rather than as a timeout
-    held_up: float = 0.0  # for the event loop, or for a place in the queue
+    held_up: float = 0.0  # the time that it waited for the event loop, or for a place in the queue, before it was sent

@@ -84,7 +84,8 @@ class Model:
         # A file that has been replaced is another model.
         key = f"{self._token} {_stamp(self._source)}" if isinstance(self._source, str) else self._token
         with _opening:
-            if (runtime := _shared.get()) is not _open.get(key, [None])[0]:
+            runtime = _shared.get()
+            if key not in _open or _open[key][0] is not runtime:  # a server that has gone took its models with it
                 _open[key] = runtime, runtime.compile(self._source, **self._options)
             _open.move_to_end(key)
             if len(_open) > _MODELS_KEPT:

@@ -121,13 +121,14 @@ def load_options(
 ) -> LoadOptions:
     if not isinstance(signature, str | None):
         raise InvalidRequestError(f"signature is {signature!r}; expected the name of one")
-    if outputs is not None and not (outputs := _names("outputs", outputs)):
+    wanted = None if outputs is None else _names("outputs", outputs)
+    if wanted == ():
         raise InvalidRequestError("outputs is empty; expected at least one name, or None for all")
     if not isinstance(shapes, Mapping | None):
         raise InvalidRequestError(f"shapes is a {type(shapes).__name__}; expected a mapping from input names to shapes")
     return LoadOptions(
         signature=signature,
-        outputs=None if outputs is None else _names("outputs", outputs),
+        outputs=wanted,
         shapes={name: _shape(name, shapes[name]) for name in _names("shapes", shapes)} if shapes else {},
         overridable=() if overridable is None else _names("overridable", overridable),
     )
@@ -142,10 +143,11 @@ def _names(argument: str, value: object) -> tuple[str, ...]:
 
 
 def _shape(name: str, value: object) -> tuple[int | None, ...]:
-    sizes = list(value) if isinstance(value, Iterable) else [""]
-    for size in sizes:
-        if size is not None and (
-            isinstance(size, bool) or not isinstance(size, numbers.Integral) or int(size) not in range(1 << 31)
-        ):
-            raise InvalidRequestError(f"shapes gives {name!r} {value!r}; expected a tuple of sizes, with None for any")
+    sizes = list(value) if isinstance(value, Iterable) else None
+    if sizes is None or not all(size is None or _is_size(size) for size in sizes):
+        raise InvalidRequestError(f"shapes gives {name!r} {value!r}; expected a tuple of sizes, with None for any")
     return tuple(None if size is None else int(size) for size in sizes)
+
+
+def _is_size(value: object) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool) and 0 <= int(value) < 1 << 31

@@ -64,7 +64,7 @@ class BufferState:
         self.target = Target(shape=capacity.fixed_shape, home=home)
         self._roles, self._capacity, self._client = roles, capacity, client
         self._content: Content | PendingOutput | None = None
-        self._servers_lost = 0  # when it was last written
+        self._servers_lost = 0  # the client's count of those, when this was last written
 
     async def read(self) -> NDArray[Any]:
         self._client.loop.check()
@@ -72,7 +72,8 @@ class BufferState:
         if isinstance(content, PendingOutput):
             producer, output = source_of(content)
             await producer.latch.wait()
-            if error := producer.latch.error:
+            error = producer.latch.error
+            if error:
                 raise InvalidRequestError(f"the device buffer is unwritten, as its run failed: {error}")
             content = producer.outputs[output]
         if isinstance(content, DeviceValue):
@@ -135,7 +136,7 @@ def check_roles(
         for name, info in infos.items()
     }
     roles = {}
-    for role in given or [None]:
+    for role in given or [None]:  # no role at all gets the same error as a wrong one
         if not isinstance(role, ValueInfo) or id(role) not in known:
             raise InvalidRequestError(
                 f"a role is model.inputs[name] or model.outputs[name] of an open model, not {role!r}"
@@ -143,7 +144,8 @@ def check_roles(
         if not role.is_numeric:
             raise InvalidRequestError(f"the role {role.name!r} is not a numeric tensor, which a device buffer holds")
         roles[known[id(role)]] = role
-    first, *_ = infos = list(roles.values())
+    infos = list(roles.values())
+    first = infos[0]
     fixed = next((info.fixed_shape for info in infos if info.fixed_shape is not None), None)
     capacity = fixed if shape is None else checked_layout(shape, first.dtype)[0]
     for index, info in enumerate(infos):

@@ -22,7 +22,7 @@ class ModelListener(Protocol):
 
 
 class Client:
-    """It hears what the connection says, and passes that on to the models."""
+    """Listens to the connection, and passes on what it says to the models and the executions."""
 
     loop: Loop
 
@@ -53,7 +53,8 @@ class Client:
         self._models[model.info.number] = model
 
     def close_model(self, number: int, reason: str) -> None:
-        (model := self._models[number]).closed(reason)
+        model = self._models[number]
+        model.closed(reason)
         self.names.give_back(model.info.name)
         self.connection.close_model(number, reason)
         self._models.pop(number, None)
@@ -69,11 +70,12 @@ class Client:
         return (each for each in reversed(self.executions.values()) if each.model.number == model)
 
     def plan_changed(self, model: int, plan: PlanReport) -> None:
-        if listener := self._models.get(model):
+        listener = self._models.get(model)
+        if listener:
             listener.plan_changed(plan)
 
     def load_changed(self, model: int, is_loaded: bool) -> None:
-        """A model asks its connection."""
+        """Nothing to do: `CompiledModel.loaded` asks the connection each time."""
 
     def server_lost(self) -> None:
         self.servers_lost += 1

@@ -46,14 +46,14 @@ class ExecutionRecord(msgspec.Struct, eq=False):
     key: Hashable = None
     state: "StateStream | None" = None
 
-    place: QueueLimit | None = None  # in which it has one, until it starts
+    place: QueueLimit | None = None  # the queue in which it has a place, until it starts
     outcome: Result | Error | None = None
     targets: Mapping[str, "Destination"] = _NONE  # `into`, checked
     outputs: Mapping[str, Content] = _NONE
     carried: Container[str] = ()  # the outputs that its state keeps
     has_effects: bool = False
     has_handle: bool = False  # so other requests may yet take its outputs
-    is_chained: bool = False  # one has
+    is_chained: bool = False  # another request has taken one of its outputs
     _offered: Success | None = None  # until a task that waits for it resumes
     _is_cancelled: bool = False
     _fence: Fence | None = None
@@ -111,10 +111,9 @@ class ExecutionRecord(msgspec.Struct, eq=False):
                 raise
             if self._offered:
                 self._decide(self._offered)
-        elif (
-            isinstance(self.outcome, Error) or not self.has_effects
-        ):  # effects have come about, and cannot be cancelled
-            # Or a loop over requests that fail at once would never let the runtime work.
+        elif isinstance(self.outcome, Error) or not self.has_effects:
+            # Without this, a loop over requests that fail at once would never let the runtime work. A success with
+            # effects skips it: those have come about, so a cancellation must not keep the result from the caller.
             await anyio.lowlevel.checkpoint()
         return self.outcome if type(self.outcome) is Result else self.result()
 
@@ -125,20 +124,27 @@ class ExecutionRecord(msgspec.Struct, eq=False):
         return self.outcome
 
     def _take_error(self, error: Error) -> Error:
-        """Its traceback will lead here. If this led back, the caller's frames would wait for the garbage collector."""
+        """Give up the error to be raised, and keep a copy.
+
+        Its traceback will lead to this record. If the record led back to it, that cycle would keep the caller's frames,
+        and their arrays, until the garbage collector ran.
+        """
         self.outcome = duplicate(error)
         return error
 
-    def started(self) -> None:
-        if place := self.place:
+    def leave_queue(self) -> None:
+        place = self.place
+        if place:
             self.place = None
             place.give_back(self.request.deadline)
+
+    started = leave_queue  # the connection calls this, and a start means nothing more here
 
     def ended(self, outcome: Success | Error) -> None:
         if self.client.executions.pop(self.number, None) is None:
             return
         if self.place:
-            self.started()
+            self.leave_queue()
         self.request.inputs = {}
         if self.has_effects and self._waiters and isinstance(outcome, Success) and not self._is_cancelled:
             self._offered = outcome
@@ -163,7 +169,8 @@ class ExecutionRecord(msgspec.Struct, eq=False):
             self.outcome = self._deliver(outcome) if isinstance(outcome, Success) else labelled(outcome, request.label)
         except Exception as error:  # such as a target that was made read-only meanwhile
             self.outcome = labelled(internal_error(f"a request to {self.model.name}", error), request.label)
-        if stream := request.stream:
+        stream = request.stream
+        if stream:
             request.stream = None  # it keeps the state's values alive
             if is_offered:
                 self.client.connection.settle(stream, self.number, is_accepted=isinstance(self.outcome, Result))

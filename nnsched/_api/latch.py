@@ -67,8 +67,12 @@ class Latch:
 
     def poll(self) -> bool:
         """Whether it has settled, here or in another process."""
-        if not self._is_settled and self._descriptor and (state := eventfd.state(self.fileno())) != "pending":
-            self._record(Error("the fence failed on the other side of its descriptor") if state == "failed" else None)
+        if not self._is_settled and self._descriptor:
+            state = eventfd.state(self.fileno())
+            if state == "failed":
+                self._record(Error("the fence failed on the other side of its descriptor"))
+            elif state != "pending":
+                self._record(None)
         return self._is_settled
 
     def settle(self, error: BaseException | None) -> None:

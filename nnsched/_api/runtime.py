@@ -300,7 +300,8 @@ class Runtime:
         except BaseException:
             client.names.give_back(name)
             raise
-        client.add_model(submitter := Submitter(info, client, priority=options.prepare.priority, max_queued=max_queued))
+        submitter = Submitter(info, client, priority=options.prepare.priority, max_queued=max_queued)
+        client.add_model(submitter)
         try:
             for caution in info.cautions:
                 warnings.warn(caution, RuntimeWarning, stacklevel=2)

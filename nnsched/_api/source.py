@@ -27,7 +27,7 @@ class SessionModel(NamedTuple):
     options: str
 
 
-_LONGEST_TURN = 0.002
+_LONGEST_TURN = 0.002  # seconds for which a placement may keep the event loop, as a model can have many operations
 
 
 def validate(model: ModelLike, *, signature: str | None = None) -> Validation:
@@ -62,7 +62,7 @@ def model_name(model: ModelLike) -> str:
 
 
 def model_data(model: ModelLike, name: str, options: LoadOptions, samples: Sequence[Any] | None = None) -> ModelData:
-    """It may block. One that is only to be validated has None for its `samples`."""
+    """The model in the form that a connection takes. It may block. `samples` is None if it is only to be validated."""
     if isinstance(model, str | os.PathLike):
         return ModelData(name, os.fsdecode(model), options)
     if isinstance(model, bytes | bytearray | memoryview):
@@ -70,7 +70,8 @@ def model_data(model: ModelLike, name: str, options: LoadOptions, samples: Seque
     if isinstance(model, Function):
         options = msgspec.structs.replace(options, format=FUNCTION)
         return ModelData(name, function_file(model, name), options, program_streams())
-    if format := torch_objects.format_of(model):
+    format = torch_objects.format_of(model)
+    if format:
         return ModelData(
             name, torch_objects.saved(model, name, samples), msgspec.structs.replace(options, format=format)
         )
@@ -84,7 +85,8 @@ async def ask_placement(placement: Placement, operations: list[Operation], devic
     pins = {}
     turn_ends = time.monotonic() + _LONGEST_TURN
     for operation in operations:
-        if (device := placement(operation)) is not None:
+        device = placement(operation)
+        if device is not None:
             if not isinstance(device, str) or device not in devices:
                 raise InvalidRequestError(f"placement puts {operation} on {device!r}; expected one of {devices}")
             pins[operation.index] = str(device)

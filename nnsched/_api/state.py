@@ -66,7 +66,8 @@ class Carried:
             )
         for name, output in named.items():
             _check_pair(model, name, output)
-        if others := [name for name in arrays if name not in named]:
+        others = [name for name in arrays if name not in named]
+        if others:
             raise InvalidRequestError(f"initial has {others[0]!r}, but carry has only {list(named)}")
 
         self.model, self._client, self._carry = model, client, {**named, **model.variables}

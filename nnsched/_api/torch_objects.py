@@ -21,13 +21,11 @@ Sample = Mapping[str, Any]
 def format_of(model: object) -> WholeFormat | None:
     # By name, as another thread may be half way through importing PyTorch.
     bases = {(base.__module__.partition(".")[0], base.__name__) for base in type(model).__mro__}
-    return (
-        TORCH_MODULE
-        if ("torch", "Module") in bases
-        else TORCH_PROGRAM
-        if ("torch", "ExportedProgram") in bases
-        else None
-    )
+    if ("torch", "Module") in bases:
+        return TORCH_MODULE
+    if ("torch", "ExportedProgram") in bases:
+        return TORCH_PROGRAM
+    return None
 
 
 def saved(model: Any, name: str, samples: Sequence[Sample] | None) -> memoryview:

@@ -98,7 +98,8 @@ def as_packable(given: Any, info: ValueInfo, subject: str) -> object:
     if info.kind == "optional" and given is None:
         return None
     if info.kind == "map" and isinstance(given, Mapping):
-        if wrong := [key for key in given if not isinstance(key, str | int | np.integer)]:
+        wrong = [key for key in given if not isinstance(key, str | int | np.integer)]
+        if wrong:
             raise InvalidRequestError(f"{subject} has the key {wrong[0]!r}; expected strings or integers")
         return {key: _element(item, info.dtype, subject).tolist() for key, item in given.items()}
     # A list for an optional is a sequence if it holds arrays, and one tensor if it holds numbers.

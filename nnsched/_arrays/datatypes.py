@@ -36,7 +36,8 @@ def dtype_for(datatype: str, subject: str) -> np.dtype[Any]:
 def count_of(shape: Sequence[int], datatype: str, subject: str) -> int:
     if len(shape) > _MOST_AXES or min(shape, default=0) < 0 or math.prod(filter(None, shape)) >= 1 << 48:
         raise InvalidRequestError(f"{subject} has a negative size, too many elements or over {_MOST_AXES} axes")
-    if (count := math.prod(shape)) > _MOST_STRINGS and datatype == "BYTES":
+    count = math.prod(shape)
+    if count > _MOST_STRINGS and datatype == "BYTES":
         raise InvalidRequestError(f"{subject} has {count} strings; expected at most {_MOST_STRINGS}")
     return count
 
@@ -53,7 +54,8 @@ def from_raw(data: bytes | memoryview, datatype: str, shape: Sequence[int], subj
     dtype, count = dtype_for(datatype, subject), count_of(shape, datatype, subject)
     if datatype == "BYTES":
         return shaped(from_strings(_split(data, count, subject), subject), shape, subject)
-    if len(data) != (needed := count * dtype.itemsize):
+    needed = count * dtype.itemsize
+    if len(data) != needed:
         raise InvalidRequestError(f"{subject} has {len(data)} bytes; {datatype} of shape {list(shape)} needs {needed}")
     array = np.frombuffer(data, np.uint8) != 0 if datatype == "BOOL" else np.frombuffer(data, dtype)
     return array.reshape(shape)
@@ -76,8 +78,10 @@ def _split(data: bytes | memoryview, count: int, subject: str) -> list[bytes | m
     """Each string follows its length."""
     strings: list[bytes | memoryview] = []
     end = 0
-    while len(strings) < count and (start := end + 4) <= len(data):
-        strings.append(data[start : (end := start + int.from_bytes(data[end:start], "little"))])
+    while len(strings) < count and end + 4 <= len(data):
+        start = end + 4
+        end = start + int.from_bytes(data[end:start], "little")
+        strings.append(data[start:end])
     if end != len(data):
         raise InvalidRequestError(f"{subject} has {len(data)} bytes, which are not {count} strings after their lengths")
     return strings

@@ -1,10 +1,10 @@
-"""NaN and infinity. Engines part ways on them, and some make plausible numbers of them."""
+"""Finds NaN and infinity. Engines treat them differently, and some turn them into plausible numbers."""
 
 import numpy as np
 
 
 def has_odd_numbers(value: object, *, may_mask: bool = False) -> bool:
-    """In a tensor, a sequence or a map. One that `may_mask` may hold minus infinity."""
+    """In a tensor, a sequence or a map. With `may_mask`, minus infinity is allowed, as attention masks hold it."""
     if isinstance(value, list | dict):
         parts = value.values() if isinstance(value, dict) else value
         return any(has_odd_numbers(part, may_mask=may_mask) for part in parts)

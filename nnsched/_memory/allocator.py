@@ -1,8 +1,11 @@
 """Hands out blocks of shared memory, and takes them back when the last reference goes.
 
 A new mapping costs a page fault for every page in every process that touches it, many times the cost of a copy. So
-segments are few, large and sparse, and a freed block waits, pages and all, for the next request of its size class,
-or until `trim` has twice found it unused.
+segments are few, large and sparse, and a freed block waits for the next request of its size class. It is *warm* at
+first, with all its pages; *stale* once `trim` has found it unused; and *cold* after the next `trim`, which gives its
+pages back to the system.
+
+A *rank* is a request's urgency, by which `Reserves` keeps memory for the more urgent ones.
 """
 
 import collections
@@ -28,7 +31,8 @@ _LARGEST_SEGMENT = 1 << 30
 _SLACK = 1 << 26
 # Giving back so many bytes takes under a millisecond.
 _QUICKLY_RELEASED = 1 << 23
-_MOST_IN_USE_FOR_A_GUESS = 1 / 4  # of the limit
+# An output whose size is only guessed gets its memory in advance while no more than this part of the limit is in use.
+_MOST_IN_USE_FOR_A_GUESS = 1 / 4
 
 _Place = tuple[Segment, int]
 _Places = collections.defaultdict[int, list[_Place]]  # by size
@@ -104,8 +108,10 @@ class Allocator:
 
     def for_requests(self, priority: Priority, *, has_deadline: bool) -> Allocates:
         """From now on, less urgent requests leave some memory for these."""
-        if (ranked := self._ranked.get((priority, has_deadline))) is None:
-            self._reserves.expect(rank := rank_of(priority, has_deadline=has_deadline))
+        ranked = self._ranked.get((priority, has_deadline))
+        if ranked is None:
+            rank = rank_of(priority, has_deadline=has_deadline)
+            self._reserves.expect(rank)
             ranked = self._ranked[priority, has_deadline] = _Ranked(self, rank)
         return ranked
 
@@ -129,13 +135,15 @@ class Allocator:
                     f"would pass the memory_limit of {self._limit}",
                     transient=size <= self._limit,
                 )
-            if rank is not None and (most := self._reserves.shortfall(rank, size, self._in_use)) is not None:
+            most = None if rank is None else self._reserves.shortfall(rank, size, self._in_use)
+            if most is not None:
                 raise ResourceExhaustedError(
                     f"{size} more bytes of shared memory, on top of {self._in_use} in use, would pass the {most} that "
                     f"such requests may have; the rest of the memory_limit of {self._limit} is for more urgent ones",
                     transient=size <= most,
                 )
-            if warm := self._warm[size] or self._stale[size]:
+            warm = self._warm[size] or self._stale[size]
+            if warm:
                 self._warm_bytes -= size
                 place = warm.pop()
             else:
@@ -158,7 +166,8 @@ class Allocator:
     def take_back(self, segment: Segment, offset: int, size: int, rank: int | None) -> None:
         if not self._is_retired:
             self._returned.append((segment, offset, size, rank))
-        # A forked child shares these pages with its parent, which may still be using them.
+        # A forked child shares these pages with its parent, which may still be using them. And `os` is None in a
+        # finaliser that runs as Python shuts down.
         elif os is not None and os.getpid() == self._pid:
             release_pages(segment.address + offset, size)
 
@@ -250,17 +259,15 @@ def _round_up(size: int, unit: int) -> int:
 @functools.lru_cache(1024)
 def _size_class(size: int) -> int:
     """Four classes to each doubling."""
-    return _round_up(max(size, 1), max(_ALIGNMENT, 1 << size.bit_length() >> 3))
+    next_power_of_two = 1 << size.bit_length()
+    return _round_up(max(size, 1), max(_ALIGNMENT, next_power_of_two // 8))
 
 
 def _release_all(blocks: _Places) -> None:
     """Neighbours together, since small blocks share their pages."""
-    runs: list[tuple[Segment, int, int]] = []
     spans = ((segment, offset, size) for size, places in blocks.items() for segment, offset in places)
-    for segment, offset, size in sorted(spans, key=lambda span: (span[0].id, span[1])):
-        if runs and runs[-1][0] is segment and sum(runs[-1][1:]) == offset:
-            _, offset, earlier = runs.pop()
-            size += earlier
-        runs.append((segment, offset, size))
-    for segment, offset, size in runs:
-        release_pages(segment.address + offset, size)
+    starts: dict[tuple[Segment, int], int] = {}  # of each run of neighbours, by its segment and its end
+    for segment, offset, size in sorted(spans, key=lambda span: span[1]):
+        starts[segment, offset + size] = starts.pop((segment, offset), offset)
+    for (segment, end), start in starts.items():
+        release_pages(segment.address + start, end - start)

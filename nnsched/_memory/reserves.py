@@ -2,17 +2,24 @@
 
 from nnsched._options import Priority
 
-# Of what is left for a rank: the least that the highest keeps for itself, the least for another, and the most for any.
-_LEAST_FOR_THE_TOP, _LEAST, _MOST = 1 / 4, 1 / 8, 1 / 2
+# Bounds on a reserve, as parts of what the more urgent ranks have left.
+_LEAST_FOR_THE_TOP = 1 / 4
+_LEAST = 1 / 8
+_MOST = 1 / 2
 _RANKS = 2 * len(Priority)
 
 
 def rank_of(priority: Priority, *, has_deadline: bool) -> int:
+    """Higher is more urgent. As in the scheduler, priority comes first, and then having a deadline."""
     return 2 * priority + has_deadline
 
 
 class Reserves:
-    """Each rank that has been seen keeps twice the most that it has ever held from those below it."""
+    """Keeps bulk work from taking all the memory, and leaving none for a camera.
+
+    Each rank that has been seen reserves twice the most that it has ever held, and lower ranks may not use that. A
+    model's default priority counts as seen from its compile, and MEDIUM always does.
+    """
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
@@ -35,7 +42,8 @@ class Reserves:
             if higher <= rank:
                 break
             ceiling -= int(min(max(2 * self._peaks[higher], least * ceiling), _MOST * ceiling))
-            in_use, least = in_use - self._held[higher], _LEAST
+            in_use -= self._held[higher]  # that lies inside its reserve
+            least = _LEAST
             is_short |= in_use + size > ceiling
         return ceiling if is_short else None
 

@@ -1,6 +1,10 @@
 """Values in shared memory, and the handles that name them to another process.
 
 Numeric tensors lie there as they are. Strings, sequences, maps and optionals are *packed* into bytes first.
+
+An engine writes an output in place if its shape is fixed, or once the same input shapes have given the same output
+shape twice. Otherwise the worker copies it in. ONNX Runtime also has outputs of under 64 kB copied, which is faster,
+and OpenVINO all whose shape is not fixed, because it does not check the size of a buffer.
 """
 
 import math
@@ -67,10 +71,12 @@ class Borrowed(Ticket):
 
     def read(self, handle: Handle) -> Any:
         """An array that keeps this alive. If the lender could cut the file short, and so kill a reader, a copy."""
-        if not (segment := self._segment).can_shrink:
+        segment = self._segment
+        if not segment.can_shrink:
             return handle.read(segment if handle.dtype == PACKED else np.asarray(self))
-        start, end = handle.offset, handle.offset + sum(handle.shape)
-        if handle.dtype != PACKED:
+        if handle.dtype == PACKED:
+            start, end = handle.offset, handle.offset + handle.shape[0]
+        else:
             start, end = (bound - segment.address for bound in byte_bounds(handle.read(segment)))
         copy = os.pread(segment.fileno(), end - start, start)
         return msgspec.structs.replace(handle, offset=handle.offset - start).read(copy)
@@ -117,7 +123,8 @@ class Inline(msgspec.Struct, frozen=True, array_like=True, gc=False, tag=1):
     @classmethod
     def of(cls, array: NDArray[Any]) -> "Inline":
         if array.dtype.kind == "O":
-            return cls(data := pack(array).tobytes(), PACKED, (len(data),))
+            data = pack(array).tobytes()
+            return cls(data, PACKED, (len(data),))
         return cls(array.tobytes(), dtype_name(array.dtype), array.shape)
 
     def read(self) -> Any:

@@ -79,7 +79,7 @@ class ThreadRequest:
             with self._wait_for_place.open():
                 await self._submitter.wait_for_place(self.record)
             if self._wait_for_place.cancel_called:
-                self.record.started()  # its place may have come just then
+                self.record.leave_queue()  # its place may have come just then
             else:
                 self._send()
         except Exception as error:

@@ -60,19 +60,24 @@ class InputBinder:
         pending = {}
         for name in expected:
             item, usual = inputs[name], self._usual.get(name)
-            if not (
+            # Most inputs are arrays of just the right type, so those take a short way with no further calls.
+            is_usual = (
                 type(item) is np.ndarray
                 and usual is not None
                 and item.dtype == usual.dtype
                 and usual.rank in (item.ndim, None)
                 and usual.pick(item.shape) == usual.sizes
-            ):
-                if isinstance(bound := self._bind_one(name, item, expected[name], terms), PendingOutput):
+            )
+            if usual is None or not is_usual:
+                bound = self._bind_one(name, item, expected[name], terms)
+                if isinstance(bound, PendingOutput):
                     pending[name] = bound
                 else:
                     ready[name] = bound
-            elif item.base is not None and (value := values.locate(item)):
-                ready[name] = value
+                continue
+            in_place = None if item.base is None else values.locate(item)
+            if in_place:
+                ready[name] = in_place
             elif item.nbytes <= values.INLINE_BYTES:
                 ready[name] = values.Inline(item.tobytes(), usual.dtype_name, item.shape)
             else:
@@ -89,9 +94,11 @@ class InputBinder:
             others = [name for name in inputs if name not in expected]
             if not others and all(name in inputs or name in model.defaults for name in expected):
                 return
-            if defaulted := [name for name in others if name in model.overridable]:
+            defaulted = [name for name in others if name in model.overridable]
+            carried = [name for name in others if name in model.inputs]
+            if defaulted:
                 advice = f"; {defaulted[0]!r} has a default in the file, so compile with overridable={defaulted}"
-            elif carried := [name for name in others if name in model.inputs]:
+            elif carried:
                 advice = f"; {carried[0]!r} is carried by the state"
         given = _listed(inputs) if isinstance(inputs, Mapping) else f"a {type(inputs).__name__}"
         raise InvalidRequestError(
@@ -101,8 +108,10 @@ class InputBinder:
     def _bind_one(self, name: str, item: Any, info: ValueInfo, terms: Terms) -> Content | PendingOutput:
         subject, memory = f"input {name!r} of {self._model.name}", self._memory(terms)
         if isinstance(item, DeviceBuffer):
-            (buffer := state_of(item)).check_role((self._model.number, False, name), subject, self._client)
-            if not isinstance(content := buffer.current(f"{subject}, a device buffer,"), PendingOutput):
+            buffer = state_of(item)
+            buffer.check_role((self._model.number, False, name), subject, self._client)
+            content = buffer.current(f"{subject}, a device buffer,")
+            if not isinstance(content, PendingOutput):
                 conform.check_shape(content.shape, info, subject)
                 return content
             item = content
@@ -117,8 +126,9 @@ class InputBinder:
         array = conform.as_array(item, info.dtype, subject)
         conform.check_shape(array.shape, info, subject)
         # A pool array may not be filled yet, so the worker converts it if that is needed.
-        if value := values.locate(array):
-            return value
+        in_place = values.locate(array)
+        if in_place:
+            return in_place
         conform.check_fits(array, info.dtype, subject)
         return values.copy_in(array, info.dtype, memory)
 

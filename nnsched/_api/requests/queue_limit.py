@@ -9,11 +9,13 @@ from nnsched._heap import Heap
 
 
 class QueueLimit:
-    """Counts the requests that have not started. It has to be here, as a caller that waits has copied no inputs yet.
+    """Counts the requests that have not started. It is in the caller's process, since one that waits has sent nothing.
 
-    It leaves the order to the scheduler. So a caller that can wait is let into a full queue, up to twice its size,
-    unless a whole queue would go before it anyway. And one with no deadline always has a place, or it could get no
-    share.
+    The scheduler decides the order, but only among the requests that it has been sent. Two exceptions to the bound keep
+    a full queue from deciding for it, for callers that can wait:
+
+    - One with a deadline is let in, up to twice the size, unless a whole queue's worth is due before it.
+    - One with no deadline is let in if no other such request has a place, or it could never get its `min_share`.
     """
 
     def __init__(self, size: int) -> None:

@@ -60,12 +60,18 @@ class Submitter:
         *,
         depth: int = 1,
     ) -> ExecutionRecord:
-        """On any thread. A timeout counts from this call, which is `depth` calls below the user's code."""
+        """Check a request's arguments, on any thread. A timeout counts from this call.
+
+        `depth` is the number of calls between the user's code and this one, for a warning to point there. The other
+        arguments are passed by position, which is faster, since every request comes this way.
+        """
         now = time.monotonic()
         if supersede is not None:
             arguments.key("supersede", supersede)
-        if given := defaults.current.get():
-            priority, label = given.priority if priority is None else priority, given.label if label is None else label
+        given = defaults.current.get()
+        if given:
+            priority = given.priority if priority is None else priority
+            label = given.label if label is None else label
             deadline = given.deadline if timeout is None and deadline is None else deadline
         priority = self._priority if priority is None else arguments.choice("priority", priority, Priority)
         due = math.inf if timeout is None and deadline is None else arguments.moment(now, timeout, deadline)
@@ -143,7 +149,7 @@ class Submitter:
             if pending or record.wait_for is not NO_FENCES:
                 waits = Waits(client, self.info, wait_for=record.wait_for, pending=pending)
         except BaseException:
-            record.started()
+            record.leave_queue()
             raise
         if record.state:
             request.stream, record.carried, record.has_effects = record.state.handle(), record.state.outputs, True
@@ -152,7 +158,8 @@ class Submitter:
                 destination.expect(record, name)
         if waits:
             waits.add_to(request)
-        if (replaced := self._by_key.get(record.key)) and replaced.place:
+        replaced = self._by_key.get(record.key)
+        if replaced and replaced.place:
             request.replaces = replaced.number
         record.into, record.wait_for, record.state = None, NO_FENCES, None
 
@@ -160,7 +167,8 @@ class Submitter:
         try:
             client.connection.submit(self.info.number, request, record)
         except Exception as error:
-            record.ended(failure := internal_error(f"a request to {self.info.name}", error))
+            failure = internal_error(f"a request to {self.info.name}", error)
+            record.ended(failure)
             client.connection.stop(record.number, failure)
         if waits:
             waits.watch(record)
@@ -177,7 +185,8 @@ class Submitter:
         record.targets = bind_targets(
             self.info, record.into, client=self._client, given=inputs, ready=request.inputs, pending=pending
         )
-        if state and (kept := state.outputs & record.targets.keys()):
+        kept = state.outputs & record.targets.keys() if state else None
+        if kept:
             raise kept_by_state(self.info, min(kept))
         request.targets = {name: each.target for name, each in record.targets.items()} or None
 
@@ -203,7 +212,8 @@ class Submitter:
         weakref.finalize(handle, self._client.loop.call_soon, self._close_when_idle).atexit = False
 
     def _close_when_idle(self) -> None:
-        if record := next(self._client.executions_of(self.info.number), None):
+        record = next(self._client.executions_of(self.info.number), None)
+        if record:
             record.when_ended(functools.partial(self._client.loop.call_soon, self._close_when_idle))
         else:
             self.close()
@@ -211,7 +221,7 @@ class Submitter:
     def closed(self, reason: str) -> None:
         self._closed = reason
         for record in self._client.executions_of(self.info.number):  # so that those who wait for a place hear of it
-            record.started()
+            record.leave_queue()
 
     @property
     def is_loaded(self) -> bool:

@@ -79,7 +79,8 @@ def bind_targets(
             arrays[name] = _array(item, model.outputs[name], subject)
             continue
         state_of(item).check_role((model.number, True, name), subject, client)
-        if others := [other for other, each in (*given.items(), *buffers.items()) if each is item]:
+        others = [other for other, each in (*given.items(), *buffers.items()) if each is item]
+        if others:
             raise InvalidRequestError(f"{subject} is the same device buffer as {others[0]!r}; use two in turn")
         buffers[name] = item
 
@@ -119,7 +120,8 @@ def _array(given: Any, info: ValueInfo, subject: str) -> _Array:
 
 def _is_meant_for(array: NDArray[Any], info: ValueInfo) -> bool:
     """Too large is spare room, and too small is for the result to show. Another arrangement is a mistake."""
-    if (fixed := info.fixed_shape) is not None:
+    fixed = info.fixed_shape
+    if fixed is not None:
         return array.ndim == len(fixed) and (array.shape == fixed or array.size != math.prod(fixed))
     return info.shape is None or array.ndim in (1, len(info.shape))
 

@@ -22,7 +22,8 @@ class Waits:
         self._producers: dict[int, None] = {}
         self._others: dict[Latch, list[str]] = {}  # each with the inputs that it gives
         for latch in unsignalled(wait_for if hasattr(wait_for, "__iter__") else [wait_for], "wait_for"):
-            if producer := client.producer(latch.execution, model):
+            producer = client.producer(latch.execution, model)
+            if producer:
                 self._follow(producer)
             else:
                 self._others[latch] = []
