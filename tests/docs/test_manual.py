@@ -143,8 +143,9 @@ def test_the_scenario(page, stream):
     assert finished.returncode in (0, 3) and stream in finished.stdout  # 3 is for a machine that was too busy
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", sorted(ROOT.glob("*.md")), ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
+    """From the pages that are not part of the site. scripts/docs checks the rest."""
     for path, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text()):
         target = page.parent / path if path else page
         assert target.exists()
