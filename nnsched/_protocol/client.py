@@ -45,7 +45,18 @@ class Settings:
 
 @dataclasses.dataclass(frozen=True)
 class DeviceInfo:
-    """A snapshot of one device."""
+    """A snapshot of one device, from `Runtime.devices`.
+
+    The fields that are not listed here are what its driver declares. See `nnsched.driver.Description`.
+
+    Attributes:
+        driver: The name of its driver.
+        formats: The names of the formats that it takes.
+        status: "available"; "restarting" after a fault; or "offline" after it has failed repeatedly, or while the
+            server is away.
+        pids: Its workers' processes. There are none while no model is loaded on it, and they change once the cache has
+            been written after a compile.
+    """
 
     driver: str
     version: str
