@@ -28,8 +28,9 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: not item.nodeid.partition("::")[0].endswith(LONGEST_FIRST))
 
 
-def pytest_collection_finish():
-    # A full collection over all that the tests import takes a quarter of a second, which is longer than many timeouts.
+@pytest.fixture(scope="module", autouse=True)
+def short_collections():
+    """A full collection over all that earlier modules have imported would take 0.3 s, which outlasts many timeouts."""
     gc.collect()
     gc.freeze()
 
@@ -85,6 +86,8 @@ def kind_of_runtime(request):
     with pytest.MonkeyPatch.context() as patch:
         if (kind := getattr(request, "param", "local")) == "connected":
             patch.setattr("nnsched._api.runtime.LocalConnection", OwnServer)
+            # This server is never stopped. It can only be late, and then its verdict on a deadline is still wanted.
+            patch.setattr("nnsched._connection.remote.executions._SECONDS_OF_SILENCE", math.inf)
             open_at_once = Gate.open
 
             def open_in_turn(gate):

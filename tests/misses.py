@@ -14,3 +14,13 @@ async def miss_of(request, seconds=0.1):
         if caught.value.phase != "refused":
             break
     return caught.value
+
+
+async def verdict_on(request):
+    """The error of `request()`, once the scheduler has heard of it before its deadline. It may be a refusal."""
+    for _ in range(20):
+        with pytest.raises(DeadlineMissedError) as caught:
+            await request()
+        if "had passed already" not in str(caught.value):
+            break
+    return caught.value

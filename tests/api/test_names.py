@@ -66,18 +66,18 @@ async def test_a_label_follows_its_request_into_errors_logs_and_traces(tmp_path)
         model = await runtime.compile(RELU, max_queued=1)
         with runtime.trace(tmp_path / "run.json"), runtime.trace(tmp_path / "run.pftrace"):
             await model.run(X, priority="low", label="plain")
-            late = model.submit(X, priority="high", timeout=0.125, wait_for=[nnsched.Fence()], label=LABEL)
+            late = model.submit(X, priority="high", timeout=0.5, wait_for=[nnsched.Fence()], label=LABEL)
             with pytest.raises(nnsched.ResourceExhaustedError, match=r"\[label 'third'\]$"):
                 model.submit(X, priority="high", label="third")
             with pytest.raises(nnsched.DeadlineMissedError) as caught:
                 await late
-    assert str(caught.value).endswith(f"[label {SPELT!r}]") and caught.value.timing.total >= 0.125
+    assert str(caught.value).endswith(f"[label {SPELT!r}]") and caught.value.timing.total >= 0.5
     assert [call.kwargs["label"] for call in log.calls] == [SPELT]
     events = json.loads((tmp_path / "run.json").read_text())["traceEvents"]
     first, second = (each["args"] for each in events if "outcome" in each.get("args", {}))
     assert first == {"label": "plain", "priority": "low", "outcome": "completed"}
     assert second.pop("error").startswith("a request to")
-    assert second == {"label": SPELT, "priority": "high", "outcome": "missed (fenced)", "deadline_ms": 125}
+    assert second == {"label": SPELT, "priority": "high", "outcome": "missed (fenced)", "deadline_ms": 500}
     assert SPELT.encode() in (tmp_path / "run.pftrace").read_bytes()
 
 

@@ -19,6 +19,7 @@ from nnsched._compiling import source
 from nnsched._os import machine
 from nnsched._supervision.helper import Helper
 from tests.graphs import X, alternating, assert_matches, parse, plain_run
+from tests.rigging import rig
 
 ENGINES = ["onnxruntime", "openvino", "reference"]
 INPUTS = {"x": np.ones((2, 32), np.float32)}
@@ -158,12 +159,14 @@ async def test_a_driver_with_no_cache_files_gets_the_cached_graph(empty):
         assert ((await model.run(X))["y"].tolist(), warm(model)) == ([0, 4, 0, 8], [False])
 
 
-async def test_a_warm_compile_of_a_real_model_repeats_the_measurements_and_survives_the_caches_loss(empty):
+async def test_a_warm_compile_of_a_real_model_repeats_the_measurements_and_survives_the_caches_loss(empty, monkeypatch):
     runtime, folder = empty
+    rig(monkeypatch, lambda device: 1.0 if device == "onnxruntime" else 2.0)  # a close race would not be kept
     path, inputs = real_models.ocr_detector(), {"x": np.random.default_rng(0).random((1, 3, 96, 96), np.float32)}
     cold, again = [await runtime.compile(path, devices=ENGINES, sample=inputs) for _ in range(2)]
     assert {"onnxruntime", "openvino"} <= {trial.name for trial in cold.plan.trials if trial.seconds}
     assert (again.plan.trials, tokens(again), warm(again)) == (cold.plan.trials, tokens(cold), [True])
+    assert "earlier compile" in again.plan.basis
     for entry in folder.glob("*/*"):
         entry.write_bytes(b"")
     assert_matches(await again.run(inputs), plain_run(path, inputs))

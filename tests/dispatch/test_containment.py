@@ -13,6 +13,7 @@ from nnsched._dispatch.pump import Pump
 from nnsched._scheduling import events
 from nnsched._scheduling.scheduler import Scheduler
 from tests.graphs import DOUBLE, NEG, RELU, RELU_OF_X, X, parse
+from tests.misses import miss_of
 
 BRANCH = parse("""(float[N] x, bool c) => (float[N] y) {
     y = If(c) <then_branch = t () => (float[N] a) { a = Relu(x) }, else_branch = e () => (float[N] b) { b = Neg(x) }>
@@ -118,6 +119,7 @@ async def test_a_standard_logger_gets_each_event_as_a_line():
     logger = logging.Logger("own", logging.INFO)
     logger.addHandler(logging.StreamHandler(written := io.StringIO()))
     async with nnsched.Runtime(["onnxruntime"], logger=logger) as runtime:
-        with pytest.raises(DeadlineMissedError):
-            await (await runtime.compile(RELU)).run(X, wait_for=[Fence()], timeout=0.01)
-    assert written.getvalue().startswith("""event='deadline_missed' model="model 'test'" phase='fenced'""")
+        model = await runtime.compile(RELU)
+        await miss_of(lambda seconds: model.run(X, wait_for=[Fence()], timeout=seconds), 0.01)
+    last_line = written.getvalue().splitlines()[-1]
+    assert last_line.startswith("""event='deadline_missed' model="model 'test'" phase='fenced'""")

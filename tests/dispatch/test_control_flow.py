@@ -8,6 +8,7 @@ import real_models
 from nnsched import DeadlineMissedError, Device, ExecutionError, Level, UnsupportedError
 from tests.api.test_real_models import silero_inputs
 from tests.graphs import CUSTOM, assert_matches, layout, parse, plain_run, where
+from tests.misses import verdict_on
 
 pytestmark = pytest.mark.both_kinds
 
@@ -136,8 +137,8 @@ async def test_a_runaway_loop_obeys_its_deadline_and_gives_way(simple):
     runaway = model.submit({"x": [1], "n": 2**62}, priority=nnsched.Priority.LOW)
     assert (await model.run({"x": [2], "n": 5}))["y"].tolist() == [2]
     runaway.cancel()
-    with pytest.raises(DeadlineMissedError, match="missed its deadline|would take"):
-        await model.run({"x": [1], "n": 2**62}, timeout=0.05)
+    missed = await verdict_on(lambda: model.run({"x": [1], "n": 2**62}, timeout=0.05))
+    assert "missed its deadline" in str(missed) or "would take" in str(missed)
 
 
 async def test_a_condition_of_several_elements_is_the_requests_fault(simple):

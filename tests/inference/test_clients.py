@@ -163,7 +163,8 @@ async def test_a_stream_under_asyncio(server):
 
 
 async def metric(server, pattern):
-    async with httpx.AsyncClient(trust_env=False) as http:
+    # There is no TLS here, and loading the certificates for it would take much longer than the call.
+    async with httpx.AsyncClient(trust_env=False, verify=False) as http:
         found = re.search(f"(?m)^{pattern} (.*)", (await http.get(f"http://{server.http}/metrics")).text)
     return float(found[1]) if found else 0
 

@@ -120,7 +120,7 @@ async def test_the_front_is_replaced_and_sigterm_finishes_its_requests(tmp_path)
         (x,) = (await client("get_model_metadata", "lite"))["inputs"]
         await client.infer("lite", {"x": np.zeros(x["shape"], x["datatype"].lower())})
         call = asyncio.create_task(client.infer("relu", X))
-        while not status_of_server(runtime)["programs"][0]["active"]:
+        while not (status_of_server(runtime)["programs"][0]["active"] or call.done()):  # a slow look may miss it
             await asyncio.sleep(0.01)
         server.terminate()
         assert (await call).as_numpy("y").tolist() == RELU_OF_X and await asyncio.to_thread(server.wait) == 0

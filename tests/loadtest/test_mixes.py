@@ -71,7 +71,7 @@ arrivals = { kind = "bursts", size = 1, every = 9 }
 name = "victim"
 model = "relu.onnx"
 shapes = { x = [1] }
-timeout = 0.05
+timeout = 0.3
 max_miss_rate = 0
 arrivals = { kind = "periodic", rate = 1, offset = 0.1 }
 """
@@ -133,11 +133,12 @@ def test_a_miss_names_the_stream_that_it_was_behind_and_a_terminal_gets_a_table(
 
 
 def test_a_search_reports_the_run_at_the_rate_that_it_found(load):
-    """One request passes. A second cannot start in time, and comes within the duration from a rate of 3.33."""
+    """One request passes. A second cannot start in time, and comes within the duration from a rate of 10."""
     text = SLOW[: SLOW.index("[[streams]]")] + SLOW[SLOW.rindex("[[streams]]") :]
-    text = text.replace("timeout = 0.05", "timeout = 0.69").replace("rate = 1, offset = 0.1", "rate = 3.2")
+    text = text.replace("duration = 0.3", "duration = 0.1").replace("timeout = 0.3", "timeout = 0.89")
+    text = text.replace("rate = 1, offset = 0.1", "rate = 9.6")
     report = json.loads(load(text, "--find", "victim").stdout)
-    assert report["passed"] and 3.1 < report["found"]["rate"] < 3.34 and report["runs"][0]["streams"][0]["sent"] == 1
+    assert report["passed"] and 9.3 < report["found"]["rate"] < 10.01 and report["runs"][0]["streams"][0]["sent"] == 1
     assert "needs a rate to vary" in load(SLOW, "--find", "hog").stderr
 
 

@@ -10,6 +10,7 @@ import pytest
 
 import nnsched
 from nnsched import DeadlineMissedError
+from nnsched._api.portal import Portal
 from nnsched._scheduling import books
 from tests.graphs import RELU, RELU_OF_X, X
 
@@ -29,18 +30,24 @@ async def test_an_answer_that_is_waiting_is_read_before_its_worker_is_judged(hel
     assert not process.is_doomed
 
 
-def test_a_blocking_timeout_starts_at_the_call():
-    blocked = threading.Event()
+def test_a_blocking_timeout_starts_at_the_call(monkeypatch):
+    blocked, called, call_soon = threading.Event(), threading.Event(), Portal.call_soon
 
     def block_the_loop(operation):
         blocked.set()
-        time.sleep(0.3)
+        called.wait()
+        time.sleep(0.05)  # the whole of the timeout
+
+    def call_soon_and_tell(*arguments):
+        call_soon(*arguments)
+        called.set()
 
     with nnsched.BlockingRuntime(["onnxruntime"]) as runtime:
         model = runtime.compile(RELU)
         compiling = threading.Thread(target=runtime.compile, args=(RELU,), kwargs={"placement": block_the_loop})
         compiling.start()
         blocked.wait()
+        monkeypatch.setattr(Portal, "call_soon", call_soon_and_tell)
         with pytest.raises(DeadlineMissedError, match="had passed already") as caught:
             model.run(X, timeout=0.05)
         assert caught.value.transient

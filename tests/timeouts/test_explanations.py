@@ -10,6 +10,7 @@ import nnsched
 from nnsched import DeadlineMissedError, Device, Fence
 from tests.graphs import NEG, RELU, X
 from tests.misses import miss_of
+from tests.serving import OwnServer
 
 pytestmark = pytest.mark.both_kinds
 
@@ -41,8 +42,10 @@ async def test_the_timing_has_the_wait_for_a_fence(held):
 async def test_a_wait_for_room_is_behind_its_own_model(held, monkeypatch):
     model = await held[0].compile(RELU, max_queued=1)
     # It waits only behind earlier deadlines. So it misses there only if their ends are late to be heard of.
-    model.submit(X), model.submit(X, timeout=0.2)
+    model.submit(X)
+    OwnServer.let_all_catch_up()  # so that it has started, and left its place
     monkeypatch.setattr("nnsched._api.requests.queue_limit.QueueLimit.give_back", lambda *given: None)
+    model.submit(X, timeout=0.2)
     with pytest.raises(DeadlineMissedError, match="waiting for room") as caught:
         await model.run(X, timeout=0.21)
     assert (caught.value.phase, caught.value.behind) == ("queued", {model.name: caught.value.timing.total})

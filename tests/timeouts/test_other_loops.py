@@ -8,6 +8,7 @@ import pytest
 import nnsched
 from nnsched import ClosedError, DeadlineMissedError, Device, ExecutionCancelledError, Fence, Gate
 from tests.graphs import CHAIN, RELU_OF_X, X, layout
+from tests.misses import miss_of
 
 pytestmark = pytest.mark.both_kinds
 
@@ -21,17 +22,12 @@ async def main_paths():
             model = await runtime.compile(CHAIN)
             assert layout(model) == [("simulated", ["Relu"]), ("onnxruntime", ["Neg"])]
 
-            missing = {
-                "running": model.submit(X, timeout=0.2),
-                "queued": model.submit(X, timeout_after_fence=0.1),
-                "fenced": model.submit(X, timeout=0.1, wait_for=[Fence()]),
-            }
-            for phase, execution in missing.items():
-                with pytest.raises(DeadlineMissedError) as caught:
-                    await execution
-                assert caught.value.phase == phase
+            running = await miss_of(lambda seconds: model.submit(X, timeout=seconds))
+            abandoned = model.submit(X, priority="high")  # no deadline can overtake it
+            queued = await miss_of(lambda seconds: model.submit(X, timeout_after_fence=seconds))
+            fenced = await miss_of(lambda seconds: model.submit(X, timeout=seconds, wait_for=[Fence()]))
+            assert (running.phase, queued.phase, fenced.phase) == ("running", "queued", "fenced")
 
-            abandoned = model.submit(X)
             with anyio.move_on_after(0.01):
                 await abandoned
             with pytest.raises(ExecutionCancelledError):

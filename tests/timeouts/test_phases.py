@@ -22,7 +22,6 @@ from tests.misses import miss_of
 pytestmark = pytest.mark.both_kinds
 
 PHASES = ["fenced", "queued", "running"]
-SOON = 0.1
 
 
 def enter(model, phase, fences=(), **options):
@@ -65,19 +64,23 @@ async def test_a_deadline_passes(held, phase, cause):
 @pytest.mark.parametrize("phase", PHASES)
 async def test_timeout_after_fence(held, phase):
     _, gate, model = held
-    fence = Fence()
-    # While one of its fences is pending, only a plain deadline can end it.
-    due = time.monotonic() + (4 * SOON if phase == "fenced" else 1000)
-    execution = enter(model, phase, [fence], timeout_after_fence=SOON, deadline=due)
-    # Twice its allowance passes, and does not count.
-    with pytest.raises(DeadlineMissedError):
-        await enter(model, "fenced", timeout=2 * SOON)
-    signalled = time.monotonic()
-    fence.signal()
-    with pytest.raises(DeadlineMissedError) as caught:
+    due = None
+
+    async def request(seconds):
+        nonlocal due
+        fence = Fence()
+        # While one of its fences is pending, only a plain deadline can end it.
+        deadline = time.monotonic() + (4 * seconds if phase == "fenced" else 1000)
+        execution = enter(model, phase, [fence], timeout_after_fence=seconds, deadline=deadline)
+        # Twice its allowance passes, and does not count.
+        with pytest.raises(DeadlineMissedError):
+            await enter(model, "fenced", timeout=2 * seconds)
+        due = deadline if phase == "fenced" else time.monotonic() + seconds
+        fence.signal()
         await execution
-    assert caught.value.phase == phase
-    assert time.monotonic() >= (due if phase == "fenced" else signalled + SOON)
+
+    assert (await miss_of(request)).phase == phase
+    assert time.monotonic() >= due
     await assert_still_works(gate, model)
 
 

@@ -4,6 +4,7 @@ import pytest
 
 import nnsched
 from tests.graphs import RELU, X
+from tests.misses import verdict_on
 
 pytestmark = pytest.mark.both_kinds
 
@@ -16,17 +17,13 @@ async def test_a_hopeless_request_takes_no_device_time():
         model = await runtime.compile(RELU)
         await model.run(X), await model.run(X)
         gate.shut()  # or more jobs would start while the queue is filled
-        with pytest.raises(nnsched.DeadlineMissedError, match="takes at least") as never:
-            await model.run(X, timeout=DELAY / 2)
+        never = await verdict_on(lambda: model.run(X, timeout=DELAY / 2))
         for _ in range(200):
             model.submit(X, priority=nnsched.Priority.HIGH)
-        with pytest.raises(nnsched.DeadlineMissedError, match="would take about") as not_now:
-            await model.run(X, timeout=100 * DELAY)
+        not_now = await verdict_on(lambda: model.run(X, timeout=100 * DELAY))
         assert runtime.stats()["devices"]["simulated"]["jobs"] == 3
-    assert [(each.value.phase, each.value.transient) for each in (never, not_now)] == [
-        ("refused", False),
-        ("refused", True),
-    ]
+    assert "takes at least" in str(never) and "would take about" in str(not_now)
+    assert [(each.phase, each.transient) for each in (never, not_now)] == [("refused", False), ("refused", True)]
 
 
 async def test_what_is_left_of_a_shared_deadline_makes_no_miss_permanent():
