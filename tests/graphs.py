@@ -25,6 +25,7 @@ RELU_OF_X = [0, 2, 0, 4]
 def plain_session(model):
     settings = onnxruntime.SessionOptions()
     settings.log_severity_level = 3
+    settings.add_session_config_entry("session.intra_op.allow_spinning", "0")  # it would take a core from other tests
     return onnxruntime.InferenceSession(model.SerializeToString() if hasattr(model, "graph") else model, settings)
 
 

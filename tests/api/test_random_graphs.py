@@ -7,7 +7,7 @@ import pytest
 
 import nnsched
 from nnsched import Device
-from tests.graphs import assert_matches, parse, plain_run, where
+from tests.graphs import assert_matches, parse, plain_run, plain_session, where
 
 UNARY = ["Relu", "Neg", "Tanh", "Sigmoid", "Abs", "Identity", "Softmax"]
 BINARY = ["Add", "Sub", "Max", "Mul"]
@@ -59,13 +59,13 @@ async def test_a_random_plan_matches_the_uncut_model(many_devices, seed):
         for operation in step.operations:
             assert operation.type in SUPPORT.get(step.device, TYPES)
             assert step.subgraph or pins.get(operation.index, step.device) == step.device
-    requests = []
+    session, requests = plain_session(proto), []
     for rows in 3, 3, 3, 600, 1:
         x, z = numbers.standard_normal((2, rows, 32), np.float32)
         requests.append({"x": x, "z": z, "flag": np.array(pick.random() < 0.5)})
     for inputs, execution in [(inputs, model.submit(inputs)) for inputs in requests]:
         result = await execution
-        assert_matches(result, plain_run(proto, inputs))
+        assert_matches(result, plain_run(session, inputs))
         untaken = "else_branch" if inputs["flag"] else "then_branch"
         assert where(result) == [step.device for step in model.plan.steps if not step.subgraph.endswith(untaken)]
     await model.aclose()

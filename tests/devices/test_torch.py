@@ -16,7 +16,7 @@ from nnsched import Device, DeviceLostError, ExecutionError, UnsupportedError, _
 from nnsched._os.descriptors import create_sealable
 from nnsched.conformance import DriverTests
 from tests.api.test_real_models import detector_inputs, minilm_inputs
-from tests.graphs import assert_matches, layout, parse, plain_run
+from tests.graphs import assert_matches, layout, parse, plain_run, plain_session
 
 torch = pytest.importorskip("torch")
 from nnsched_devices.torch import cuda, operations, program, steps  # noqa: E402
@@ -92,12 +92,13 @@ async def test_layer_normalisation_whose_node_cases_all_ask_for_more_outputs(bot
 @pytest.mark.parametrize("name", MODELS)
 async def test_real_models_whole_and_cut(both, name):
     path, numbers = MODELS[name][0](), np.random.default_rng(0)
-    samples = [MODELS[name][1](numbers) for _ in range(2)]
+    session, samples = plain_session(path), [MODELS[name][1](numbers) for _ in range(2)]
+    cases = [(inputs, plain_run(session, inputs)) for inputs in samples]
     for placement, count in (lambda _: "torch", 1), (lambda op: ("torch", "onnxruntime")[op.index // 90 % 2], 2):
         model = await both.compile(path, placement=placement)
         assert len({step.device for step in model.plan.steps}) == count
-        for inputs in samples * 2:
-            assert_matches(await model.run(inputs), plain_run(path, inputs))
+        for inputs, expected in cases * 2:
+            assert_matches(await model.run(inputs), expected)
         await model.aclose()
 
 
