@@ -114,7 +114,8 @@ class Guards:
             if indexing.is_by_element and np.delete(np.greater(indices.shape, shown[shape]), axis).any():
                 raise ValueError(f"indices of {subject} of shape {indices.shape} are out of range for {shown[shape]}")
             sizes = shown[shape][axis : axis + indices.shape[-1]] if indexing.has_tuples else shown[shape][axis]
-            if (is_bad := (indices < -sizes) | (indices >= sizes)).any():
+            is_bad = (indices < -sizes) | (indices >= sizes)
+            if is_bad.any():
                 bad = np.asarray(indices)[is_bad][0]
                 raise ValueError(f"the index {bad} of {subject} is out of range for the shape {shown[shape].tolist()}")
 
@@ -124,7 +125,8 @@ class Guards:
         shape, most = self._show("Shape", name), self._most_bytes
 
         def check(shown: Sequence[Any]) -> None:
-            if math.prod(sizes := shown[shape].tolist()) * _ELEMENT_BYTES > most:
+            sizes = shown[shape].tolist()
+            if math.prod(sizes) * _ELEMENT_BYTES > most:
                 raise ValueError(f"{name!r} has the shape {sizes}, past this GPU's limit of {most} bytes a tensor")
 
         self._checks.append(check)

@@ -60,9 +60,11 @@ class OwnSettings:
         """Those of a program's own session, in place of the device's."""
         terms = json.loads(session)
         driver._check_session_options(terms["options"])  # noqa: SLF001  (they may come from any program)
-        if unlike := terms["environment"].items() ^ driver._engine_variables(os.environ).items():  # noqa: SLF001
+        unlike = terms["environment"].items() ^ driver._engine_variables(os.environ).items()  # noqa: SLF001
+        if unlike:
             raise driver.UnsupportedError(f"{min(unlike)[0]} is not the same for the program and its workers")
-        if lacking := set(terms["libraries"]).difference(map(os.path.realpath, self._libraries)):
+        lacking = set(terms["libraries"]).difference(map(os.path.realpath, self._libraries))
+        if lacking:
             raise driver.UnsupportedError(f"the device lacks the custom_ops {min(lacking)!r}")
         settings = self._make(terms["options"], terms["libraries"])
         for name, size in terms["sizes_by_name"]:
@@ -84,7 +86,8 @@ class OwnSettings:
 
 
 def _set(settings: Any, name: str, value: Any) -> None:
-    if reason := next((reason for start, reason in _OWNED.items() if name.startswith(start)), None):
+    reason = next((reason for start, reason in _OWNED.items() if name.startswith(start)), None)
+    if reason:
         raise driver.InvalidRequestError(f"session_options may not have {name!r}: {reason}")
     refuse_graph_capture("session_options", name, value)
     known = [each for each, member in vars(ort.SessionOptions).items() if isinstance(member, property)]
@@ -96,7 +99,8 @@ def _set(settings: Any, name: str, value: Any) -> None:
     try:
         if "." in name:
             settings.add_session_config_entry(name, str(int(value) if isinstance(value, bool) else value))
-        elif members := getattr(getattr(settings, name), "__members__", None):
+        elif hasattr(getattr(settings, name), "__members__"):  # an enumeration, given by name or by number
+            members = getattr(settings, name).__members__
             setattr(settings, name, (members | {int(each): each for each in members.values()})[value])
         else:
             setattr(settings, name, value)

@@ -60,11 +60,13 @@ class Provider:
         self.name, self.index, self._options = name, index, dict(options or {})
         for option, value in self._options.items():
             refuse_graph_capture("provider_options", option, value)
-        if (threads := _ON_THE_CPU.get(name)) in self._options:
+        threads = _ON_THE_CPU.get(name)
+        if threads in self._options:
             raise driver.InvalidRequestError(f"provider_options may not have {threads!r}: {THREADS}")
         self.is_home, self.is_nvidia, self.memory = name == CPU, name in (_CUDA, _TENSORRT), _MEMORIES.get(name)
         plugged = [] if self.is_home else [each for each in _plugged_devices() if each.ep_name == name]
-        if name not in (available := [*ort.get_available_providers(), *(each.ep_name for each in plugged)]):
+        available = [*ort.get_available_providers(), *(each.ep_name for each in plugged)]
+        if name not in available:
             missing = f"ONNX Runtime has no provider {name!r}, only {', '.join(available)}"
             raise driver.UnsupportedError("; ".join([missing, *rival_builds()]))
         count = len(plugged) or (count_gpus() if self.is_nvidia else 1)
@@ -138,7 +140,8 @@ class Provider:
     def session(self, graph: bytes | str, settings: Any, *, reduced: bool = False) -> Any:
         settings.log_severity_level = FATAL_ONLY
         options = {name: str(value) for name, value in (self._defaults(reduced=reduced) | self._options).items()}
-        if self.type == "cpu" and (threads := _ON_THE_CPU.get(self.name)):
+        threads = _ON_THE_CPU.get(self.name)
+        if self.type == "cpu" and threads:
             options[threads] = str(settings.intra_op_num_threads)
         if self._plugged:
             settings.add_provider_for_devices([self._plugged], options)

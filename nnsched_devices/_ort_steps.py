@@ -34,7 +34,8 @@ class GpuBuffer:
 
     def take(self, value: Any) -> bool:
         """Whether it fits."""
-        if fits := math.prod(value.shape()) <= self._most:
+        fits = math.prod(value.shape()) <= self._most
+        if fits:
             self.value, self.shape = value, tuple(value.shape())
         return fits
 

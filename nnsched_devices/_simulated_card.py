@@ -27,7 +27,8 @@ def prepared_on_card(prepare: Callable[[], _Step], size: int, *, card: str, capa
     try:
         claim.bind(f"\0{prefix}-{uuid.uuid4().hex}-{size}")
         claims = dict(re.findall(rf"@{prefix}-(\w+)-(\d+)", Path("/proc/net/unix").read_text(errors="replace")))
-        if (taken := sum(map(int, claims.values()))) > capacity:
+        taken = sum(map(int, claims.values()))
+        if taken > capacity:
             raise driver.DeviceLostError(
                 f"out of memory: {size:,} bytes are needed, {taken - size:,} of {capacity:,} taken"
             )

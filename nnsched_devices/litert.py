@@ -101,12 +101,14 @@ class _Step(driver.PreparedStep):
         self._outputs = [each["index"] for each in interpreter.get_output_details()]
         self._is_text = [not value.is_numeric for value in model.outputs]
         self._shapes: list[Any] = []
-        if None not in (shapes := [value.fixed_shape for value in model.inputs]):
+        shapes = [value.fixed_shape for value in model.inputs]
+        if None not in shapes:
             self._resize(shapes)
 
     def execute(self, inputs: Sequence[Any], outputs: Sequence[NDArray[Any] | None]) -> Sequence[Any]:
         interpreter = self._interpreter
-        if (shapes := [array.shape for array in inputs]) != self._shapes:
+        shapes = [array.shape for array in inputs]
+        if shapes != self._shapes:
             self._resize(shapes)
         for index, array in zip(self._inputs, inputs, strict=True):  # variable tensors are among them
             interpreter.set_tensor(index, array)

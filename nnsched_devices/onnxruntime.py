@@ -68,7 +68,8 @@ class OnnxRuntimeDriver(driver.Driver):
         found: dict[str, Mapping[str, Any]] = {"onnxruntime": {}}
         for place, provider in enumerate(providers):
             with contextlib.suppress(driver.UnsupportedError):
-                cls(provider, index := providers[:place].count(provider))
+                index = providers[:place].count(provider)
+                cls(provider, index)
                 name = f"onnxruntime-{provider.removesuffix('ExecutionProvider').lower()}{index}"
                 found[name] = {"provider": provider, "index": index}
         return found
@@ -125,8 +126,10 @@ class OnnxRuntimeDriver(driver.Driver):
     def _supported_at_home(self, model: driver.Model) -> Sequence[bool]:
         flags = model.probe(self._takes)
         # Narrow values are no obstacle while they stay inside a step.
-        if not all(flags) and not all(model.probe(_can_exchange)) and (whole := model.whole()) and self._takes(whole):
-            return [True] * len(flags)
+        if not all(flags) and not all(model.probe(_can_exchange)):
+            whole = model.whole()
+            if whole and self._takes(whole):
+                return [True] * len(flags)
         return flags
 
     def inexact_operations(self, model: driver.Model) -> Sequence[str | None]:
@@ -218,7 +221,8 @@ class OnnxRuntimeDriver(driver.Driver):
 
     def prepare_from_cache(self, files: driver.CacheFiles, options: driver.PrepareOptions) -> driver.PreparedStep:
         if os.pread(files.model[0], 4, 4) == b"ORTM":
-            (as_it_is := self._settings(options)).add_session_config_entry("session.load_model_format", "ORT")
+            as_it_is = self._settings(options)
+            as_it_is.add_session_config_entry("session.load_model_format", "ORT")
             return Step(self._provider, self._session(f"/proc/self/fd/{files.model[0]}", None, as_it_is), files, None)
         with open(files.model[0], "rb", closefd=False) as file:
             saved = file.read()
@@ -230,8 +234,10 @@ class OnnxRuntimeDriver(driver.Driver):
             return optimised
 
         # Only from a file that it opens by name does it take the repacked weights. Otherwise each worker has its own.
-        if path := _path_of(files.data[0]):
-            (by_name := settings()).add_session_config_entry(_WEIGHTS_FOLDER, str(path.parent))
+        path = _path_of(files.data[0])
+        if path:
+            by_name = settings()
+            by_name.add_session_config_entry(_WEIGHTS_FOLDER, str(path.parent))
             with contextlib.suppress(Exception):  # the file has just lost its name
                 return Step(
                     self._provider,

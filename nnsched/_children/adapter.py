@@ -65,7 +65,8 @@ class AdaptedDriver:
         self._sources: dict[int, Adopt] = {}  # by model
 
     def check_available(self) -> None:
-        if (status := self._driver.status()) != "available":
+        status = self._driver.status()
+        if status != "available":
             raise contract.breach(f"gives the status {status!r}")
 
     def assess(self, model: Model) -> tuple[list[bool], list[str | None]]:

@@ -131,7 +131,8 @@ def results(given: Any, count: int) -> list[Any]:
 def _listed(given: Any, count: int, what: str) -> list[Any]:
     if isinstance(given, dict | str) or not hasattr(given, "__iter__"):
         raise breach(f"returned a {type(given).__name__}; expected a list of {count} {what}")
-    if len(listed := list(given)) != count:
+    listed = list(given)
+    if len(listed) != count:
         raise breach(f"returned {len(listed)} {what}; expected {count}")
     return listed
 

@@ -67,8 +67,10 @@ def _fork(
     # Or the child's first collection would write to every object, and so copy all the pages.
     gc.freeze()
     parent = os.getpid()
-    if pid := os.fork():
-        opened.callback(os.close, pidfd := linux.open_pidfd(pid))
+    pid = os.fork()
+    if pid:
+        pidfd = linux.open_pidfd(pid)
+        opened.callback(os.close, pidfd)
         return pid, [*(near.fileno() for near, _ in pairs), pidfd]
 
     control, jobs, output = (far.detach() for _, far in pairs)
@@ -77,7 +79,8 @@ def _fork(
         os.dup2(output, stream)
     for fd in (*own, output):
         os.close(fd)
-    if numbers := sys.modules.get("numpy.random"):
+    numbers = sys.modules.get("numpy.random")
+    if numbers:
         numbers.seed()
     become(kind, parent, control, jobs)
 

@@ -30,7 +30,10 @@ def disagreement(
     """Each output is judged by itself. `tolerances` has, by name, how much further than usual some may be off."""
     for name, wanted in expected.items():
         tolerance = (tolerances or {}).get(name, 0.0)
-        if tolerance < math.inf and (how := _difference(results[name], wanted, reduced, tolerance)):
+        if tolerance == math.inf:  # it depends on a random operation
+            continue
+        how = _difference(results[name], wanted, reduced, tolerance)
+        if how:
             return f"output {name!r} {how}"
     return None
 

@@ -84,7 +84,7 @@ class Builder:
         retrying = Retries(setup)
         while True:
             try:
-                with contextlib.closing(head_start := HeadStart(order.source, self._tasks)):
+                with contextlib.closing(HeadStart(order.source, self._tasks)) as head_start:
                     return await self._attempt(order, retrying.attempt, retrying.failures, head_start)
             except Error as error:
                 retrying.after(error)
@@ -208,7 +208,8 @@ class Builder:
             setup = await set_up(order, to_helper.Summary("onnx", [], []), self._resources)
         except UnsupportedError:  # it may be of another format
             return
-        if device := setup.favourite():
+        device = setup.favourite()
+        if device:
             threads = threads_for_whole(setup.devices[device].cores, setup.options.preference)
             step_set = self._resources.place(device, order.options, ownership=order.ownership, on_trial=False)
             head_start.begin(step_set, msgspec.structs.replace(setup.options, threads=threads), name=order.name)

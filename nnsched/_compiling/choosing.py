@@ -127,7 +127,8 @@ class Chooser:
             return
         judge = None
         with contextlib.suppress(UnsupportedError):  # the home engine has failed, so the helper is to judge
-            if self._may_try(home := await self._declare(self._setup.without_guests())):
+            home = await self._declare(self._setup.without_guests())
+            if self._may_try(home):
                 judge = Entrant(home, is_default=True)
         with contextlib.closing(self._new_examiner()) as examiner, anyio.move_on_after(self._seconds()):
             await examiner.take_evidence(given, samples.guesses(entrant.plan, self._setup.sample), judge)
@@ -156,7 +157,8 @@ def _basis_without_measuring(setup: Setup, declared: Plan) -> str | None:
     """None if plans are to be measured."""
     if setup.options.preference is Preference.LOW_POWER:
         return "by declared power"
-    if unsteady := [name for name, facts in setup.devices.items() if not facts.description.capabilities.steady]:
+    unsteady = [name for name, facts in setup.devices.items() if not facts.description.capabilities.steady]
+    if unsteady:
         return f"by declared time, as {unsteady[0]} cannot be timed"
     if setup.sample or (declared.movable and len(setup.worth_measuring()) > 1):
         return None

@@ -124,7 +124,8 @@ class Compiler:
     async def _build_replica(
         self, order: Order, setup: Setup, like: PreparedPlan, device: str, given: list[Mapping[str, Any]]
     ) -> Replica:
-        if failure := next(each for each in order.devices if each.name == device).failure_for(order.ownership.programs):
+        failure = next(each for each in order.devices if each.name == device).failure_for(order.ownership.programs)
+        if failure:
             raise DeviceLostError(f"it is offline: {failure}")
         setup = msgspec.structs.replace(retries.avoiding(setup, like.plan, like.bars), moved_to=device)
         order = dataclasses.replace(order, options=dataclasses.replace(order.options, samples=given), setup=setup)

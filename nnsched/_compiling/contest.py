@@ -81,15 +81,18 @@ class Contest:
         if not others and not setup.sample:
             return
         race.entrants[:0] = newcomers = [self._declared, *others]
-        if home := self._examiner.home_plan(newcomers):
+        home = self._examiner.home_plan(newcomers)
+        if home:
             home.is_default = True
         await self._examiner.take_samples(self._samples, newcomers)
         await self._heat(newcomers)
 
         # Branches side by side end sooner, and get no more done.
         is_open = is_open and setup.options.preference is not Preference.THROUGHPUT
-        if is_open and len(speeds := dict(race.speeds())) > 1 and time.monotonic() < self._racing_ends:
-            race.entrants += (newcomers := await self._propose(to_helper.Propose(shapes, speeds)))
+        speeds = dict(race.speeds())
+        if is_open and len(speeds) > 1 and time.monotonic() < self._racing_ends:
+            newcomers = await self._propose(to_helper.Propose(shapes, speeds))
+            race.entrants += newcomers
             await self._heat(newcomers)
 
         # A made-up request says too little of the real ones to give up threads for.

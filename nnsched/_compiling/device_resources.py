@@ -33,7 +33,8 @@ class DeviceResources:
         self._budgets = budgets({each.name: self._cores.get(each.name) for each in devices}, machine.usable_cores())
         cards: dict[str, tuple[Budget, ...]] = {}
         for device in devices:
-            if card := device.description.hardware:
+            card = device.description.hardware
+            if card:
                 self._budgets[device.name] = cards.setdefault(card, self._budgets[device.name])
 
     @contextlib.contextmanager
@@ -129,7 +130,8 @@ class DeviceResources:
         for width in () if has_one_width else widths_up_to(max(widest.values())):
             threads = {number: min(most, width) for number, most in widest.items()}
             if threads != planned:
-                layouts.append((group := step_set.at_width(threads), threads))
+                group = step_set.at_width(threads)
+                layouts.append((group, threads))
                 group.most_workers = most_workers(threads)
 
         for number, its in needs.items():
@@ -182,7 +184,8 @@ def budgets(cores: Mapping[str, frozenset[int] | None], limit: int) -> dict[str,
     # Sets that overlap share what they have between them, and so do all if they have more than the limit.
     while joined := {one | other for one in sets for other in sets if one & other} - sets:
         sets |= joined
-    if machine.physical_cores(everything := frozenset().union(*sets)) > limit:
+    everything = frozenset().union(*sets)
+    if machine.physical_cores(everything) > limit:
         sets.add(everything)
     shared = {each: Budget(min(machine.physical_cores(each), limit), is_cpu=True) for each in sorted(sets, key=len)}
     return {

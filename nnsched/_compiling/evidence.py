@@ -69,7 +69,8 @@ class Examiner:
             self.dismiss(entrant)
 
     def dismiss(self, entrant: Entrant) -> None:
-        if prepared := self._prepared.pop(entrant, None):
+        prepared = self._prepared.pop(entrant, None)
+        if prepared:
             prepared.retire()
 
     async def prepared(self, entrant: Entrant) -> PreparedPlan:
@@ -124,7 +125,8 @@ class Examiner:
             await self.attempt(home, appoint)
         if not self._expected and not self.rejection:
             self._expected = [await self._ask_the_helper(sample) for sample in samples]
-            if None in self._expected and not (other := home or entrants[0]).plan.guests:
+            other = home or entrants[0]
+            if None in self._expected and not other.plan.guests:
                 await self.attempt(other, appoint)
 
     async def take_evidence(self, given: Sequence[Inputs], guesses: Iterator[Inputs], judge: Entrant | None) -> None:
@@ -132,7 +134,8 @@ class Examiner:
         self.judge = judge
         taken = [(sample, await self._expect(sample, is_made_up=False)) for sample in given]
         while not taken and (guess := await in_thread(next, guesses, None)) is not None:
-            if (expected := await self._expect(guess)) is not None:
+            expected = await self._expect(guess)
+            if expected is not None:
                 taken = [(guess, expected)]
         self.samples = [sample for sample, expected in taken if expected is not None]
         self._expected = [expected for _, expected in taken if expected is not None]
@@ -148,18 +151,21 @@ class Examiner:
         variations = await in_thread(Variations, self.samples, entrant.plan.inputs)
         remaining, uncovered = iter(variations), set(variations.aspects)
         while not entrant.flaw and (variation := await in_thread(next, remaining, None)):
-            if (expected := await self._expect(variation.inputs)) is not None:
+            expected = await self._expect(variation.inputs)
+            if expected is not None:
                 # To refuse an odd size is not to be wrong. In use, such a request goes to the home engine.
                 with contextlib.suppress(ExecutionError):
                     await self._compare(entrant, variation.inputs, expected, f" with {variation.description}")
                     uncovered -= variation.covers
         if entrant.flaw:
             return
+        compared = comparable_outputs(entrant.plan)
+        blank = compared - entrant.told
         if uncovered and not entrant.is_default:
             entrant.leave_unchecked(f"no variation of the sample with {min(uncovered)} would run")
-        elif entrant.plan.guests and not (compared := comparable_outputs(entrant.plan)):
+        elif entrant.plan.guests and not compared:
             entrant.leave_unchecked("all that it gives hangs on random operations")
-        elif entrant.plan.guests and (blank := compared - entrant.told):
+        elif entrant.plan.guests and blank:
             entrant.leave_unchecked(f"output {min(blank)!r} was blank for every input that was tried")
         entrant.is_checked = True
 
@@ -196,9 +202,8 @@ class Examiner:
     async def _compare(self, entrant: Entrant, inputs: Inputs, expected: Inputs, where: str = "") -> None:
         result, reduced = await self._run(entrant, inputs), self._setup.options.reduced_precision
         tolerances = entrant.plan.tolerances
-        if how := await in_thread(
-            functools.partial(disagreement, result, expected, reduced=reduced, tolerances=tolerances)
-        ):
+        how = await in_thread(functools.partial(disagreement, result, expected, reduced=reduced, tolerances=tolerances))
+        if how:
             is_home = self.judge is None or self.is_at_home(self.judge)
             judge = home_engine(self._setup.format).name if is_home else "the declared plan"
             entrant.flaw, entrant.complaint = Flaw.WRONG, f"disagrees with {judge}: {how}{where}"

@@ -69,7 +69,8 @@ class PaddingClaim:
             )
         padding = Padding(self._fillers, tuple(self._with_outputs(pairs)))
         for plain, padded in pairs:
-            if how := await in_thread(self._difference, padding, plain, padded):
+            how = await in_thread(self._difference, padding, plain, padded)
+            if how:
                 hint = "" if telling else "; if its inputs cannot be made up, give a sample"
                 raise InvalidRequestError(f"pad does not hold for {self._model}: with padding, {how}{hint}")
         return padding
@@ -88,7 +89,8 @@ class PaddingClaim:
     async def _cases_of(self, given: Sequence[Inputs], run: Run) -> list[_Case]:
         cases = []
         for sample in given:
-            if not (case := await self._attempt(sample, run)):
+            case = await self._attempt(sample, run)
+            if not case:
                 raise InvalidRequestError(f"the sample cannot be run: {self._rejection}")
             # It may be as long as the model allows. Then its first half stands in for it.
             if not await self._padded_cases(case, run, most=1):
@@ -100,9 +102,10 @@ class PaddingClaim:
     async def _made_up_cases(self, run: Run) -> list[_Case]:
         for length in _LENGTHS:
             inputs = await in_thread(self._made_up, length)
-            if inputs and (case := await self._attempt(inputs, run)):
+            case = await self._attempt(inputs, run) if inputs else None
+            if case:
                 # A maximum, say, is seldom changed by the padding of a long input.
-                shortest = await self._attempt(self._resized(inputs, self._axes, lambda _: 1), run)
+                shortest = await self._attempt(self._resized(case.inputs, self._axes, lambda _: 1), run)
                 return [case, shortest] if shortest else [case]
         why = f": {self._rejection}" if self._rejection else ""
         raise InvalidRequestError(f"testing pad needs a sample, as {self._model} takes no made-up inputs{why}")
@@ -118,7 +121,10 @@ class PaddingClaim:
             for info in self._plan.inputs
             if info.shape is not None
         }
-        if sum(map(math.prod, shapes.values())) > _MOST_ELEMENTS or not (made := samples.made_up(self._plan, shapes)):
+        if sum(map(math.prod, shapes.values())) > _MOST_ELEMENTS:
+            return None
+        made = samples.made_up(self._plan, shapes)
+        if not made:
             return None
         inputs = dict(made[0])
         for info in self._plan.inputs:
@@ -138,7 +144,8 @@ class PaddingClaim:
             return []
         pairs, loose, tied = [], [], collections.defaultdict[int, _Axis](tuple)
         for axis in self._axes:
-            if padded := await self._padded_cases(case, run, axes=[axis], most=1):
+            padded = await self._padded_cases(case, run, axes=[axis], most=1)
+            if padded:
                 pairs += padded
                 loose.append(axis)
             else:
@@ -155,7 +162,8 @@ class PaddingClaim:
             if len(pairs) < most:
                 with contextlib.suppress(MemoryError):
                     inputs = await in_thread(self._resized, case.inputs, axes or self._axes, longer)
-                    if padded := await self._attempt(inputs, run):
+                    padded = await self._attempt(inputs, run)
+                    if padded:
                         pairs.append((case, padded))
         return pairs
 
@@ -214,7 +222,8 @@ def _free_axes(fillers: Mapping[str, Filler], inputs: Sequence[ValueInfo], model
     firsts = {info.shape[0] for info in inputs if info.shape and _is_named(info.shape[0])}
     axes = collections.defaultdict[object, _Axis](tuple)
     for name, filler in fillers.items():
-        if (info := infos.get(name)) is None:
+        info = infos.get(name)
+        if info is None:
             raise InvalidRequestError(f"pad names {name!r}; {model} takes {list(infos)}")
         if not info.is_numeric:
             raise InvalidRequestError(f"pad names input {name!r} of {model}, which is no tensor of numbers")
@@ -229,7 +238,8 @@ def _free_axes(fillers: Mapping[str, Filler], inputs: Sequence[ValueInfo], model
         for position, size in free:
             axes[size if _is_named(size) else (name, position)] += ((name, position),)
     for info in inputs:
-        if info.name not in fillers and (shared := [size for size in info.shape or () if size in axes]):
+        shared = [size for size in info.shape or () if size in axes]
+        if info.name not in fillers and shared:
             raise InvalidRequestError(
                 f"pad lacks a value for input {info.name!r} of {model}, which also has the padded axis {shared[0]!r}"
             )

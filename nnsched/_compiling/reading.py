@@ -48,7 +48,8 @@ class Reading:
 
     async def begin(self) -> None:
         """Of a whole model, it finds only the format."""
-        if format := self._source.options.format:
+        format = self._source.options.format
+        if format:
             self.summary = to_helper.Summary(format, [], [])
             return
         if await in_thread(self._source.is_new, abandon_on_cancel=True):

@@ -24,7 +24,8 @@ async def set_up(order: Order, summary: to_helper.Summary, resources: DeviceReso
         advice = f"allow the driver {HOME_ENGINES[summary.format].driver!r}"
         raise UnsupportedError(f"{order.name}: no device takes {kind} models; tried {', '.join(allowed)}; {advice}")
     pins = await order.placement(summary.operations, list(allowed)) if order.placement else {}
-    if others := set(pins.values()) - devices.keys():
+    others = set(pins.values()) - devices.keys()
+    if others:
         raise UnsupportedError(f"{order.name}: placement names {min(others)}, which takes no {kind} models")
     setup = Setup(
         devices=devices,
@@ -59,7 +60,8 @@ async def _set_up_whole(order: Order, format: WholeFormat, driver: str | None, r
     if not formats:
         raise UnsupportedError(f"{subject}, which runs code; a server takes that only with --allow-code")
     pins = await order.placement([whole.operation_of(format)], list(allowed)) if order.placement else {}
-    if others := set(pins.values()) - formats.keys():
+    others = set(pins.values()) - formats.keys()
+    if others:
         raise UnsupportedError(f"{subject}, and placement names {min(others)}, which does not take that")
     options = order.options
     names = whole.candidates({name: allowed[name] for name in formats}, format, options.prepare)

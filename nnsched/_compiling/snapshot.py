@@ -45,17 +45,20 @@ def _copy_of(file: Descriptor | bytes, digest: bytes, source: Source, cache: Cac
     if isinstance(file, bytes | Memfd):  # it is a copy already
         return HeldFile(file)
     key = tokens.digest("whole", digest)
-    if cache and (entry := cache.get(key)):
+    entry = cache.get(key) if cache else None
+    if entry:
         return entry.files[0]
     try:
-        _fill(copy := cache.draft(key) if cache else Memfd("model"), file, digest, source.where)
+        copy = cache.draft(key) if cache else Memfd("model")
+        _fill(copy, file, digest, source.where)
     except OSError as error:
         if cache is None:
             raise ResourceExhaustedError(f"cannot copy {source.where}: {error}") from None
         return _copy_of(file, digest, source, None)  # its disk may be full
     if cache is None:
         return HeldFile(copy)
-    cache.put(key, b"", [held := cache.finish(copy)])
+    held = cache.finish(copy)
+    cache.put(key, b"", [held])
     return held
 
 

@@ -94,7 +94,8 @@ class Source:
         self._key = None
         with contextlib.suppress(OSError):  # the helper will say what is wrong
             self._key = self._summary_key()
-            if self._cache and self._key and (entry := self._cache.get(tokens.digest("summary", self._key))):
+            entry = self._cache.get(tokens.digest("summary", self._key)) if self._cache and self._key else None
+            if entry:
                 summary = msgspec.msgpack.decode(entry.data, type=to_helper.Summary)
                 self._check_has(summary.external)
                 return summary, _combined(self._key, [self._digest(self._external(each)) for each in summary.external])
@@ -122,7 +123,8 @@ class Source:
         try:
             is_same = self._key is not None and (isinstance(self._file, Memfd) or self._key == self._summary_key())
             for location in loaded.summary.external:
-                digests.append(self._digest(file := self._external(location)))
+                file = self._external(location)
+                digests.append(self._digest(file))
                 status = os.fstat(file.fileno())
                 is_same &= loaded.seen[location] == (status.st_ino, status.st_size, status.st_mtime_ns)
         except OSError as error:
@@ -183,7 +185,8 @@ class Source:
     def _external(self, location: str) -> Descriptor:
         if location in self._held:
             return self._held[location]
-        if (path := self._path and path_of(location, self._path)) is None:
+        path = self._path and path_of(location, self._path)
+        if path is None:
             raise FileNotFoundError(location)
         file = pin(path)
         if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
@@ -194,11 +197,13 @@ class Source:
 
     def _digest(self, file: Descriptor) -> bytes:
         fd = file.fileno()
-        if (looks := _looks(file)) is None:
+        looks = _looks(file)
+        if looks is None:
             return sha256(fd)
         if looks in self._digests:
             return self._digests[looks]
-        if self._cache and (entry := self._cache.get(looks)):
+        entry = self._cache.get(looks) if self._cache else None
+        if entry:
             return entry.data
         is_lasting, digest = make_times_telling(fd), sha256(fd)  # in this order, so that no write falls between
         if is_lasting:

@@ -45,7 +45,8 @@ class StepFiles:
     def fetch(self, cache: Cache) -> None:
         """It blocks."""
         for number, token in self._tokens.items():
-            if entry := cache.get(token):
+            entry = cache.get(token)
+            if entry:
                 self.saved[number] = entry.files
                 self.fetched.add(number)
 

@@ -115,7 +115,8 @@ def _load(helper: _Helper, source: Source, devices: Sequence[DeviceConfig]) -> t
 
 
 def _validate(helper: _Helper, source: Source, devices: Sequence[DeviceConfig]) -> Validation | WholeFormat:
-    if isinstance(format := _load(helper, source, devices).format, WholeFormat):
+    format = _load(helper, source, devices).format
+    if isinstance(format, WholeFormat):
         return format
     reply = _call(helper, source, to_helper.Validate(), [])
     assert isinstance(reply, to_helper.Validated)

@@ -76,7 +76,8 @@ class Variations:
                 aspect = f"other values of {name!r}"
                 yield Variation({**varied, name: array}, frozenset([aspect]), aspect)
         # Silence and black frames are common, and are where a model divides by zero.
-        if floats := [name for name in self._tensors if name not in self._discrete]:
+        floats = [name for name in self._tensors if name not in self._discrete]
+        if floats:
             yield Variation({**sample, **{name: np.zeros_like(sample[name]) for name in floats}}, frozenset(), "zeros")
 
         equal: defaultdict[int, list[str]] = defaultdict(list)

@@ -100,7 +100,8 @@ class CacheWriter:
 
     async def _write_and_tell(self, unwritten: Unwritten) -> None:
         is_written = await self.write(unwritten)
-        if rest := [each for each in _unwritten.pop(self, []) if each is not unwritten]:
+        rest = [each for each in _unwritten.pop(self, []) if each is not unwritten]
+        if rest:
             _unwritten[self] = rest
         unwritten.has_ended.set()
         if is_written:
@@ -164,7 +165,8 @@ async def _write_with_new_children() -> None:
             spawner.tidy()
 
     async with anyio.create_task_group() as group:
-        spawner = Spawner(group, tasks := Tasks(group))
+        tasks = Tasks(group)
+        spawner = Spawner(group, tasks)
         group.start_soon(keep_watch)
         while _unwritten:
             old, left = _unwritten.popitem()

@@ -38,7 +38,8 @@ def find_hazards(primitives: Sequence[Primitive], inputs: Sequence[Hashable]) ->
     data, dequantised = set(inputs), set[Hashable]()
     found: list[set[Hazard]] = []
     for each in primitives:
-        found.append(hazards := set())
+        hazards = set()
+        found.append(hazards)
         if each.orders:
             hazards.add(Hazard.TIES)
         # An engine fuses a dequantise with its reader, and then computes in integers.
@@ -70,8 +71,9 @@ def find_tolerances(primitives: Sequence[Primitive], outputs: Mapping[str, Hasha
     tolerances: dict[Hashable, float] = {}
     for each in primitives:
         inherited = [tolerances.get(name, 0.0) for name in each.inputs]
+        tolerance = each.unit or (inherited[0] if each.rearranges and inherited else 0.0)
         if each.is_random or math.inf in inherited:
             tolerances.update(dict.fromkeys(each.outputs, math.inf))
-        elif tolerance := each.unit or (inherited[0] if each.rearranges and inherited else 0.0):
+        elif tolerance:
             tolerances.update(dict.fromkeys(each.outputs[:1], tolerance))
     return {name: tolerances[value] for name, value in outputs.items() if value in tolerances}

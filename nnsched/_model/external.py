@@ -20,13 +20,17 @@ class ExternalData:
 
     def expect(self, locations: Iterable[str]) -> None:
         """So that they are asked for together."""
-        if self._can_ask and (lacking := {each for each in locations if _is_inside(each)} - self._held.keys()):
+        if not self._can_ask:
+            return
+        lacking = {each for each in locations if _is_inside(each)} - self._held.keys()
+        if lacking:
             raise FilesWantedError(sorted(lacking))
 
     def read(self, weight: str, location: str, offset: int, length: int) -> Iterator[bytes]:
         subject = f"weight {weight!r} is in the external file {location!r}"
         with self._open(location, subject) as source:
-            if (lacking := offset + length - self.seen[location][1]) > 0:
+            lacking = offset + length - self.seen[location][1]
+            if lacking > 0:
                 is_pointer = source.read(64).startswith(b"version https://git-lfs")
                 pointer = "; it is a Git LFS pointer" if is_pointer else ""
                 raise InvalidModelError(f"{subject}, which ends {lacking} bytes too soon{pointer}")

@@ -33,7 +33,8 @@ def read_model(fd: int, name: str) -> Source:
     try:
         with open(path, "rb") as file:
             head = file.peek(8)[:8]
-            if format_of(head) == "onnx" and (kind := other_files.describe_file(file, name)):
+            kind = other_files.describe_file(file, name) if format_of(head) == "onnx" else None
+            if kind:
                 raise InvalidModelError(f"it is {kind}")
             _check_size(head, status.st_size)
             return memoryview(mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE | mmap.MAP_POPULATE, mmap.PROT_READ))
@@ -66,7 +67,8 @@ def load(
     at_home: AtHome = _no_engine,
 ) -> View:
     """Parse a model, and hold it to the rules. An ONNX model's weights move into `file`."""
-    if (kind := format_of(source)) != "tflite":
+    kind = format_of(source)
+    if kind != "tflite":
         if options.signature is not None:
             raise InvalidRequestError(f"signature is {options.signature!r}, but only TFLite models have signatures")
         if kind == "ort":

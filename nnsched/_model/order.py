@@ -23,7 +23,8 @@ def needed_in_order(nodes: Sequence[Node], given: Container[str], outputs: Itera
         name, reader = wanted.pop()
         if name not in producer:
             raise InvalidModelError(f"nothing produces the value {name!r}, needed by {reader}")
-        if (position := producer[name]) not in needed:
+        position = producer[name]
+        if position not in needed:
             needed.add(position)
             wanted += [(value, nodes[position].operation) for value in nodes[position].inputs if value not in given]
 
@@ -35,7 +36,8 @@ def needed_in_order(nodes: Sequence[Node], given: Container[str], outputs: Itera
     ready = [position for position, producers in enumerate(needs) if not producers]
     order = []
     while ready:
-        order.append(done := heapq.heappop(ready))
+        done = heapq.heappop(ready)
+        order.append(done)
         for position in consumers[done]:
             needs[position].remove(done)
             if not needs[position]:

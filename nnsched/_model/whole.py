@@ -24,7 +24,8 @@ class WholeView(View):
         self._source, self._size, self._has_loop = source, size, has_loop
         self._inputs, self._outputs = tuple(inputs), tuple(outputs)
         node = Node(_WHOLE, tuple(info.name for info in self._inputs), tuple(info.name for info in self._outputs))
-        if passed := set(node.inputs).intersection(node.outputs):  # the step would wait for itself
+        passed = set(node.inputs).intersection(node.outputs)
+        if passed:  # the step would wait for itself
             raise UnsupportedError(f"its output {min(passed)!r} is also an input; put an Identity between the two")
         self.graph = Graph((node,), node.inputs, {name: name for name in node.outputs})
 

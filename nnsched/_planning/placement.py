@@ -169,7 +169,8 @@ class _Placer:
             wish = self._wishes.get(group[0])
             if wish and all(self._runs(wish, member) for member in group):
                 return wish, Reason.MEASURED
-            for device in (ranking := self._ranking(self._kind_of(group[0]))):
+            ranking = self._ranking(self._kind_of(group[0]))
+            for device in ranking:
                 if all(self._runs(device, member) for member in group):
                     best = wish or ranking[0]
                     obstacles = filter(None, map(self._candidates[best].obstacle, group))

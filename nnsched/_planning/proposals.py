@@ -60,7 +60,8 @@ def _parallel_parts(graph: Graph, work: Sequence[float]) -> list[list[list[int]]
     source = dict.fromkeys(graph.inputs, -1)
     reads: dict[int, set[int]] = {}
     for position, node in enumerate(graph.nodes):
-        if earlier := {source[name] for name in node.inputs if name in source}:  # constants are repeated anyway
+        earlier = {source[name] for name in node.inputs if name in source}
+        if earlier:  # constants are repeated anyway
             reads[position] = earlier
             source.update(dict.fromkeys(node.outputs, position))
     last_reader = {earlier: position for position, its in reads.items() for earlier in its}

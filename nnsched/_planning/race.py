@@ -65,7 +65,8 @@ class Race:
         return _cheapest([each for each in standing if each.is_default] or standing[:1])
 
     def leader(self) -> Entrant | None:
-        if (holder := self.holder()) is None:
+        holder = self.holder()
+        if holder is None:
             return None
         return (
             _cheapest([each for each in self._faster(holder) if costs.is_beyond_noise(*each.beside(holder))]) or holder

@@ -76,7 +76,8 @@ class PlanReport:
             (each.name, f"{each.seconds * 1000:.2f}" if each.seconds else "-", each.verdict) for each in self.trials
         ]
         notes = [f"Placed {self.basis}.", *(f"Fell back, as {failure}" for failure in self.failures)]
-        if owners := dict.fromkeys(step.subgraph.rpartition("/")[0] for step in self.steps if step.subgraph):
+        owners = dict.fromkeys(step.subgraph.rpartition("/")[0] for step in self.steps if step.subgraph)
+        if owners:
             notes.append(f"The runtime runs {', '.join(owners)} itself, as no better device takes all of it.")
         notes += [_caution(number, step) for number, step in enumerate(self.steps) if step.inexact]
         notes += [f"Not on {device}, as {why}." for device, why in self.unused.items()]

@@ -40,7 +40,8 @@ def form_steps(graph: Graph, placement: Placement) -> list[StepOutline]:
         unit = members.setdefault(placement.followers.get(position, position), set())
         pending = [position]
         while pending:
-            unit.add(member := pending.pop())
+            member = pending.pop()
+            unit.add(member)
             read = (producer[name] for name in graph.nodes[member].inputs if name in producer)
             pending += [earlier for earlier in read if earlier not in device and earlier not in unit]
 

@@ -43,7 +43,8 @@ class DriverTests(CommonTests):
     @classmethod
     def model(cls, driven: nnsched.BlockingRuntime, case: Case) -> Iterator[Any]:
         """The case's model. What the driver says that it supports, it must prepare."""
-        if (compiled := _compile(driven, case)) is None:
+        compiled = _compile(driven, case)
+        if compiled is None:
             pytest.skip("the driver declines it")
         yield compiled
         compiled.close()
@@ -52,7 +53,8 @@ class DriverTests(CommonTests):
     @classmethod
     def resizable(cls, driven: nnsched.BlockingRuntime) -> Iterator[Any]:
         """The model of `sized_cases`."""
-        if (compiled := _compile(driven, cls.sized_cases[0])) is None:
+        compiled = _compile(driven, cls.sized_cases[0])
+        if compiled is None:
             pytest.skip("the driver declines it")
         yield compiled
         compiled.close()
@@ -97,7 +99,8 @@ class DriverTests(CommonTests):
 
     def test_it_is_exact_or_says_that_it_is_not(self, driven: nnsched.BlockingRuntime, hard_case: Case) -> None:
         """On integers near the ends of their range, and on ties. See `Driver.inexact_operations`."""
-        if (model := _compile(driven, hard_case)) is None:
+        model = _compile(driven, hard_case)
+        if model is None:
             pytest.skip("the driver declines it")
         with contextlib.closing(model):
             if any(step.inexact for step in model.plan.steps):
@@ -123,7 +126,8 @@ class DriverTests(CommonTests):
         for _ in "cold", "warm":
             with nnsched.BlockingRuntime([self.device], cache_dir=tmp_path) as runtime:
                 for case in (*standard_cases(), *self.cases):
-                    if compiled := _compile(runtime, case, **options):
+                    compiled = _compile(runtime, case, **options)
+                    if compiled:
                         Judge(runtime, compiled).run(case)
 
 

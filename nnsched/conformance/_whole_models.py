@@ -77,7 +77,8 @@ class WholeModelTests(CommonTests):
     def test_a_truncated_file_is_refused(self, driven: nnsched.BlockingRuntime, case: Case, tmp_path: Path) -> None:
         """With an exception from `load`, and not a crash or a wrong answer. So is an empty one, and a companion."""
         files = {".model": _content(case)}
-        if not isinstance(case.model, bytes) and (format := self._recognise(files[".model"])):
+        format = None if isinstance(case.model, bytes) else self._recognise(files[".model"])
+        if format:
             beside = {suffix: Path(case.model).with_suffix(suffix) for suffix in format.companions}
             files |= {suffix: path.read_bytes() for suffix, path in beside.items() if path.exists()}
         for number, (cut, part) in enumerate((suffix, part) for suffix in files for part in (0.5, 0)):
@@ -178,7 +179,8 @@ def _content(case: Case) -> bytes:
 
 
 def _other_files() -> dict[str, bytes]:
-    with zipfile.ZipFile(archive := io.BytesIO(), "w") as writer:
+    archive = io.BytesIO()
+    with zipfile.ZipFile(archive, "w") as writer:
         writer.writestr("notes/readme.txt", "no model")
     return {
         "an empty file": b"",

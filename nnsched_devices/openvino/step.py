@@ -25,7 +25,8 @@ def too_wide(array: NDArray[np.int64]) -> NDArray[np.int64]:
 def _narrowed(array: NDArray[Any], name: str) -> NDArray[Any]:
     if array.dtype != np.int64 or not array.size or (_INT32.min <= array.min() and array.max() <= _INT32.max):
         return array
-    if (wide := too_wide(array)).size:
+    wide = too_wide(array)
+    if wide.size:
         raise ValueError(f"{name!r} holds {wide[0]}, and OpenVINO computes integers in 32 bits")
     return np.asarray(array.clip(_INT32.min, _INT32.max))
 

@@ -44,7 +44,8 @@ def interruptibly(code: Callable[[], Any]) -> Any:
 def interrupt() -> None:
     """From another thread. A signal that comes just before a sleep does not end it, so each call sends one."""
     global _aborted
-    if (call := _running) is not None:
+    call = _running
+    if call is not None:
         _aborted = call
         signal.pthread_kill(threading.main_thread().ident or 0, _ABORT)
 
@@ -58,7 +59,8 @@ def interrupted_at(deadline: float) -> Iterator[None]:
         while not is_over.wait(min(max(deadline - time.monotonic(), _SIGNAL_INTERVAL), threading.TIMEOUT_MAX)):
             interrupt()
 
-    (watcher := threading.Thread(target=watch, daemon=True)).start()
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
     try:
         yield
     finally:

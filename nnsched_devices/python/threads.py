@@ -24,5 +24,6 @@ def limit_threads(count: int) -> None:
 
     os.environ.update(_NO_SPINNING | dict(os.environ) | dict.fromkeys(_COUNTS, str(count)))
     threadpoolctl.threadpool_limits(count)
-    if torch := sys.modules.get("torch"):
+    torch = sys.modules.get("torch")
+    if torch:
         torch.set_num_threads(count)

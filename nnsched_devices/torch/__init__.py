@@ -53,8 +53,10 @@ class TorchDriver(driver.Driver):
             raise driver.UnsupportedError(f"PyTorch is not installed; {_ADVICE}")
         self._target, self._takes_onnx = "cuda:0" if target == "cuda" else target, onnx
         self._is_gpu, self._memory = target != "cpu", checked_memory(memory, is_cpu=target == "cpu")
-        if self._is_gpu and self._device.index >= (count := _torch().cuda.device_count()):
-            raise driver.UnsupportedError(f"PyTorch {_version()} finds {count} GPUs, so there is no {target!r}")
+        if self._is_gpu:
+            count = _torch().cuda.device_count()
+            if self._device.index >= count:
+                raise driver.UnsupportedError(f"PyTorch {_version()} finds {count} GPUs, so there is no {target!r}")
 
     @classmethod
     def discover(cls) -> Mapping[str, Mapping[str, Any]]:

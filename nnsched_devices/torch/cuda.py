@@ -64,7 +64,8 @@ class GpuBuffer:
 
     def take(self, tensor: Tensor) -> bool:
         """Whether it fits."""
-        if fits := tensor.numel() <= self._room.numel():
+        fits = tensor.numel() <= self._room.numel()
+        if fits:
             self.shape = tuple(tensor.shape)
             self.tensor().copy_(tensor)
         return bool(fits)

@@ -82,7 +82,8 @@ def _load(model: driver.WholeModel) -> tuple[Any, dict[str, str]]:
         stand_in_for_unknown_classes(json.loads(text)["graph_module"])
         contents = load_pt2(file)
         program = contents.exported_programs[name]
-        if listing := members.get(f"data/weights/{name}_weights_config.json"):
+        listing = members.get(f"data/weights/{name}_weights_config.json")
+        if listing:
             mapped = model.mapped()
             for key, entry in json.loads(archive.read(listing))["config"].items():
                 if not entry["use_pickle"]:

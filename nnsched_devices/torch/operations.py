@@ -122,7 +122,8 @@ def _resize(
     is_repetition = (mode, transformation, nearest_mode) == ("nearest", "asymmetric", "floor")
     for axis, old, new, factor in zip(axes, olds, news, factors, strict=True):
         if is_repetition and factor > 1 and factor % 1 == 0:
-            x = x.unsqueeze(after := axis % x.ndim + 1).expand(*x.shape[:after], int(factor), *x.shape[after:])
+            after = axis % x.ndim + 1
+            x = x.unsqueeze(after).expand(*x.shape[:after], int(factor), *x.shape[after:])
             x = x.flatten(after - 1, after)
         elif factor != 1:
             at = torch.arange(new, dtype=torch.float32, device=x.device)
@@ -173,7 +174,8 @@ def _batch_norm(
 def _layer_norm(
     x: Tensor, scale: Tensor, bias: Tensor | None = None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Tensor:
-    if scale.shape == (shape := x.shape[axis:]) and (bias is None or bias.shape == shape):
+    shape = x.shape[axis:]
+    if scale.shape == shape and (bias is None or bias.shape == shape):
         return functional.layer_norm(x, shape, scale, bias, epsilon)
     return functional.layer_norm(x, shape, eps=epsilon) * scale + (0 if bias is None else bias)
 

@@ -143,7 +143,8 @@ class GpuStep(driver.PreparedStep):
             if isinstance(given, GpuBuffer):
                 tensor.copy_(given.tensor())
             else:
-                (staged := variant.pinned(("input", position), tensor)).numpy()[...] = given
+                staged = variant.pinned(("input", position), tensor)
+                staged.numpy()[...] = given
                 tensor.copy_(staged, non_blocking=True)
         self._compute(variant)
 

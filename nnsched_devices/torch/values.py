@@ -25,11 +25,12 @@ def leaves(value: object, name: str = "") -> Iterator[tuple[str, Any]]:
     if isinstance(value, Tensor | np.ndarray | np.number | np.bool_ | Number):
         yield name or "output", value
         return
+    fields = getattr(value, "__match_args__", None)  # of a named tuple, or of one that PyTorch returns
     if isinstance(value, Mapping):
         parts = value.items()
     elif dataclasses.is_dataclass(value):
         parts = ((field.name, getattr(value, field.name)) for field in dataclasses.fields(value))
-    elif isinstance(value, tuple) and (fields := getattr(value, "__match_args__", None)):
+    elif isinstance(value, tuple) and fields:
         parts = zip(fields, value, strict=True)
     elif isinstance(value, tuple | list):
         parts, name = enumerate(value), name or "output"

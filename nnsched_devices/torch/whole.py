@@ -88,7 +88,8 @@ class CpuModel(driver.LoadedModel):
             raise
         except Exception as error:
             raise self._refusal(f"it fails on its sample: {type(error).__name__}: {error}") from None
-        if not (names := [name for name in runs[0] if all(name in run for run in runs)]):
+        names = [name for name in runs[0] if all(name in run for run in runs)]
+        if not names:
             raise ValueError("it gives no tensor or number, alone or in a tuple, a list, a dict or a dataclass")
         return self._runnable.outputs or [
             free_value(name, numpy_type(runs[0][name].dtype), [run[name].ndim for run in runs]) for name in names
@@ -103,7 +104,8 @@ class CpuModel(driver.LoadedModel):
             if info.name not in results or numpy_type(results[info.name].dtype) != info.dtype:
                 given = {name: str(result.dtype) for name, result in results.items()}
                 raise TypeError(f"it gave {given}; for its sample it gave {info.name!r} of {info.dtype}")
-            if info.shape is not None and (rank := results[info.name].ndim) != len(info.shape):
+            rank = results[info.name].ndim
+            if info.shape is not None and rank != len(info.shape):
                 raise TypeError(
                     f"it gave {info.name!r} with {rank} axes, and with {len(info.shape)} for its sample; "
                     "compile it with a list of samples that shows both"

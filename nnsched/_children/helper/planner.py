@@ -35,7 +35,8 @@ def presumable(model: _model.View, setup: Setup) -> str | None:
     is simply given a large one, and the drivers are asked only if that fails.
     """
     # LiteRT finds a missing operation only once it has the sizes of a request.
-    if model.format == "tflite" or not (device := setup.favourite()):
+    device = setup.favourite()
+    if model.format == "tflite" or not device:
         return None
     operations = [operation for position in range(len(model.graph.nodes)) for operation in model.listed(position)]
     if len(operations) < _FEWEST_TO_PRESUME and not model.is_whole and not model.notes:
@@ -72,7 +73,8 @@ class Planner:
                 raise DeviceLostError("; ".join(self._faults.values())) from None
             raise
         self._seen.append(_layout(outlines))
-        if device := self._setup.moved_to:
+        device = self._setup.moved_to
+        if device:
             lacks: list[str] = []
             plan = self._cut("replica", self._splitter.moved(outlines, device, lacks))
             return msgspec.structs.replace(plan, lack=next(iter(lacks), "it could add nothing to the plan"))
@@ -88,7 +90,8 @@ class Planner:
             yield self._propose(f"{device} where it can", outlines)
             outlines = [outline for outline in outlines if outline.device in self._setup.devices]
             used = {outline.device for outline in outlines}
-            if others := [name for name in devices if name != device and name in used]:
+            others = [name for name in devices if name != device and name in used]
+            if others:
                 for wishes in proposals.without_islands(outlines, device, others[0], self._work(tuple(shapes.items()))):
                     yield self._propose(f"{device} for large parts", self._splitter.split(wishes))
 
@@ -96,7 +99,8 @@ class Planner:
         """Several devices at work together, given their measured speeds."""
         rivals = {name: facts.rivals for name, facts in self._setup.devices.items()}
         apart, work = proposals.apart(speeds, rivals), self._work(tuple(shapes.items()))
-        if wishes := proposals.branches(self._model.graph, work, apart if len(apart) > 1 else speeds):
+        wishes = proposals.branches(self._model.graph, work, apart if len(apart) > 1 else speeds)
+        if wishes:
             yield self._propose("parallel branches", self._splitter.split(wishes))
 
     def narrow(self, device: str) -> Plan:
@@ -120,7 +124,8 @@ class Planner:
         return at_home(step, next(homes, None))
 
     def _propose(self, name: str, outlines: Sequence[StepOutline]) -> Plan | None:
-        if (layout := _layout(outlines)) in self._seen:
+        layout = _layout(outlines)
+        if layout in self._seen:
             return None
         self._seen.append(layout)
         try:
@@ -132,7 +137,8 @@ class Planner:
         model, pins = self._model, self._splitter.pins
         steps: list[Step] = []
         self._splitter.cut(outlines, steps, self._by_rows, threads)
-        if len(devices := {step.device for step in steps if step.device}) == 1:
+        devices = {step.device for step in steps if step.device}
+        if len(devices) == 1:
             name = f"{devices.pop()} {name}" if threads else devices.pop()
         return Plan(
             name=name,

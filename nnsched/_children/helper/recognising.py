@@ -16,7 +16,8 @@ def recognise(fd: int, devices: Sequence[DeviceConfig]) -> Summary | None:
     for config in _to_ask(devices):
         # A driver may lack its engine, or stumble over a file that is none of its business.
         with contextlib.suppress(Exception), reading(fd) as file:
-            if isinstance(format := driver_class(config).recognise(file), WholeFormat):
+            format = driver_class(config).recognise(file)
+            if isinstance(format, WholeFormat):
                 return Summary(format, [], [], config.driver)
     return None
 

@@ -41,7 +41,9 @@ class RemoteDriver:
         return self._answer(Question()).cache_files
 
     def _answer(self, question: Question) -> Answer:
-        write_whole((file := Memfd("question")).fileno(), _wire.encode(question))
-        if isinstance(answer := self._ask(file), messages.Failure):
+        file = Memfd("question")
+        write_whole(file.fileno(), _wire.encode(question))
+        answer = self._ask(file)
+        if isinstance(answer, messages.Failure):
             raise answer.error()
         return answer

@@ -117,7 +117,8 @@ class HelperLoop:
                 model = _model.load(data, file, external, options=request.options, at_home=at_home)
         except (InvalidModelError, InvalidRequestError):
             # Only now, since asking drivers takes importing them.
-            if stat.S_ISREG(os.fstat(given).st_mode) and (summary := recognise(given, request.devices)):
+            summary = recognise(given, request.devices) if stat.S_ISREG(os.fstat(given).st_mode) else None
+            if summary:
                 return to_helper.Loaded(summary, {})
             raise
         except FilesWantedError as wanted:

@@ -109,7 +109,8 @@ class Splitter:
                     outline, bodies=tuple(each.moved(body, device, lacks) for each, body in inner)
                 )
             elif outline.device not in (device, *rivals) and self.pins.keys().isdisjoint(outline.positions):
-                if lack := next(filter(None, map(self._support[device].lack, outline.positions)), None):
+                lack = next(filter(None, map(self._support[device].lack, outline.positions)), None)
+                if lack:
                     lacks.append(lack)
                 else:
                     outline = dataclasses.replace(outline, device=device, reasons=(Reason.REPLICA,))
@@ -202,7 +203,8 @@ class Splitter:
         for name, facts in self._shared.setup.devices.items():
             if facts.description.level >= level:
                 with contextlib.suppress(Exception), self._shared.consult(name) as driver:
-                    if dtypes := driver.infer_types(step):
+                    dtypes = driver.infer_types(step)
+                    if dtypes:
                         return dtypes
         return []
 

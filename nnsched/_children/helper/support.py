@@ -91,7 +91,8 @@ class Support:
 
     def obstacle(self, position: int) -> str | None:
         """Why the device does not get a node, unless it simply does not support it."""
-        if unasked := self._reason_not_to_ask(position):
+        unasked = self._reason_not_to_ask(position)
+        if unasked:
             return unasked
         if self.is_unwanted(position):
             return f"{self._device} is not known to agree with the home engine"
@@ -109,10 +110,13 @@ class Support:
         device, level = self._device, self._description.level
         if position in self._barred or device in self._faults:
             return f"{device} failed"
-        if level < Level.L5 and (need := self._model.highest_need(position)).level > level:
-            return f"too new for {device} at level {level.name}: needs {need.level.name} for {need.feature}"
+        if level < Level.L5:
+            need = self._model.highest_need(position)
+            if need.level > level:
+                return f"too new for {device} at level {level.name}: needs {need.level.name} for {need.feature}"
         for domain, newest in self._description.opsets.items():
-            if (version := self.cutter.opsets_of(position).get(domain, 0)) > newest:
+            version = self.cutter.opsets_of(position).get(domain, 0)
+            if version > newest:
                 of_domain = f" of {domain}" if domain else ""
                 return f"too new for {device} at opset {newest}{of_domain}: needs {version}"
         return None
@@ -121,7 +125,8 @@ class Support:
     def _answers(self) -> dict[int, str | None]:
         """The positions that the device supports, each with what it computes otherwise there."""
         positions = range(len(self._model.graph.nodes))
-        if not (shown := [position for position in positions if not self._reason_not_to_ask(position)]):
+        shown = [position for position in positions if not self._reason_not_to_ask(position)]
+        if not shown:
             return {}
         if self._consult is None:
             return dict.fromkeys(shown)

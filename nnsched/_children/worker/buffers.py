@@ -38,7 +38,8 @@ class Buffers:
                 self._held[number] = self._spare[found]
                 del self._spare[found]
         if found is None:
-            if (buffer := self._driver.allocate(value)) is None:
+            buffer = self._driver.allocate(value)
+            if buffer is None:
                 raise ResourceExhaustedError(f"it has no memory for a buffer of shape {value.shape}")
             self._held[number] = value, buffer
         return self[number]
@@ -57,7 +58,8 @@ class Buffers:
     def drop(self, number: int) -> None:
         with self._lock:
             self.odd.discard(number)
-            if entry := self._held.pop(number, None):
+            entry = self._held.pop(number, None)
+            if entry:
                 self._spare.append(entry)
 
     def trim(self) -> None:

@@ -34,7 +34,8 @@ class Carried:
                 inputs[each.input] = earlier[each.job].get(info.name, inputs[each.input])
             # With room for one that grows.
             shape = info.fixed_shape or (max(2 * math.prod(inputs[each.input].shape), _LEAST_ELEMENTS),)
-            if (buffer := self._driver.allocate(ValueInfo("", info.dtype, shape))) is not None:
+            buffer = self._driver.allocate(ValueInfo("", info.dtype, shape))
+            if buffer is not None:
                 offers[each.output] = buffer
 
     def keep(self, job: to_worker.Run, step: AdaptedStep, results: list[Any], offers: list[Any]) -> None:

@@ -32,8 +32,10 @@ class OwnInputs:
             return value
         if value.nbytes <= QUICKLY_COPIED:
             return value.copy()
-        if self._were_kept or not isinstance(segment := value.base, Segment):
-            self._copied.append(weakref.ref(copy := value.copy()))
+        segment = value.base
+        if self._were_kept or not isinstance(segment, Segment):
+            copy = value.copy()
+            self._copied.append(weakref.ref(copy))
             return copy
         offset = value.__array_interface__["data"][0] - segment.address
         place = segment.id, offset, value.nbytes

@@ -96,8 +96,10 @@ def _load_whole(
 def _files(request: to_worker.Prepare, descriptors: list[int]) -> Iterator[_File]:
     remaining, contents = iter(descriptors), iter(request.contents)
     while True:
-        if isinstance(content := next(contents, None), bytes):
-            write_whole((file := Memfd("step")).fileno(), content)
+        content = next(contents, None)
+        if isinstance(content, bytes):
+            file = Memfd("step")
+            write_whole(file.fileno(), content)
             yield _File(file, None)
         else:
             yield _File(Descriptor(os.dup(next(remaining))), content)

@@ -135,10 +135,12 @@ class WorkerLoop:
         sizes: list[int | None] = []
         interface = None
         for number in request.steps:
-            if (model := self._models.get(request.model)) is None:  # the compile was given up
+            model = self._models.get(request.model)
+            if model is None:  # the compile was given up
                 return messages.Failure(DeviceLostError.__name__, "nothing needs these steps any more")
             try:
-                if (step := next(steps)) is not None:
+                step = next(steps)
+                if step is not None:
                     model[number], interface = step, step.interface
                     sizes.append(step.memory())
             except Exception as error:
@@ -185,7 +187,8 @@ class WorkerLoop:
                     self._from_its_turn.put(self._prepare(*self._for_its_turn.get()))
             # Outputs that wait for memory may lie in the engine's, which the next job would write over.
             while waiting and self._unplaced is None:
-                reply = self._run(job := waiting.popleft())
+                job = waiting.popleft()
+                reply = self._run(job)
                 if self._own_inputs:
                     self._own_inputs.copy_what_is_kept()
                 self._jobs.send(reply)
@@ -208,12 +211,14 @@ class WorkerLoop:
             with contextlib.suppress(DeviceLostError):
                 step.renew()
 
-        if (step := self._models.get(job.model, {}).get(job.step)) and step.is_spoilt:
+        step = self._models.get(job.model, {}).get(job.step)
+        if step and step.is_spoilt:
             threading.Thread(target=renew, args=(step,), daemon=True).start()
 
     def _run(self, job: to_worker.Run) -> to_worker.JobReply:
         try:
-            if (step := self._models.get(job.model, {}).get(job.step)) is None:
+            step = self._models.get(job.model, {}).get(job.step)
+            if step is None:
                 raise DeviceLostError("the step is not prepared")
             inputs = list(map(self._input, job.inputs, itertools.cycle(step.inputs), itertools.repeat(step)))
             offers: list[Any] = [None] * len(step.outputs)
@@ -285,10 +290,10 @@ class WorkerLoop:
                 self._buffers.fill(job.keep[index][0], array)
             elif slot is None or not slot.least <= array.nbytes <= slot.most:
                 unplaced[index] = array
-            elif job.rows or (offer := offers[index]) is None or offer.shape != array.shape:
+            elif job.rows or offers[index] is None or offers[index].shape != array.shape:
                 self._view(slot, array.shape, array.dtype)[...] = array
-            elif array is not offer:
-                offer[...] = array
+            elif array is not offers[index]:
+                offers[index][...] = array
         sizes = {index: array.nbytes for index, array in unplaced.items()} if unplaced else {}
         end = time.monotonic()
         reply = to_worker.Ran(

@@ -33,11 +33,15 @@ def settle_loops(graph: GraphProto, infer: Callable[[], Types]) -> Types:
             for first, value, last in zip(node.input[2:], body.input[2:], body.output[1:], strict=False):
                 start, end = _sizes(known.get(first)), _sizes(known.get(last.name))
                 if value.name not in assumed:
-                    seeds.update({value.name: start} if start is not None else {})
-                elif (joined := _join(assumed[value.name], start, end)) != assumed[value.name]:
+                    if start is not None:
+                        seeds[value.name] = start
+                    continue
+                joined = _join(assumed[value.name], start, end)
+                if joined != assumed[value.name]:
                     changes[value.name] = joined
         # A result may be unknown only because an inner loop has no assumption yet. So those come first.
-        if not (update := seeds or changes) or passes == _MOST_PASSES:
+        update = seeds or changes
+        if not update or passes == _MOST_PASSES:
             break
         assumed |= update if passes + 1 < _MOST_PASSES else dict.fromkeys(assumed)
         for owner, node in loops:

@@ -46,7 +46,8 @@ def _as_model(body: GraphProto, owner: NodeProto, outer: OnnxModel, tag: str) ->
     names += [name for name in dict.fromkeys(reads(owner)) if name not in stored]
     graph, protos = connect(wired, names, stored, (value.name for value in body.output), tag)
     used = {name for node in graph.nodes for name in node.inputs}.union(names[: len(signatures.taken(body))])
-    if untyped := used.intersection(names) - outer.types.keys():
+    untyped = used.intersection(names) - outer.types.keys()
+    if untyped:
         raise UnsupportedError(f"the type of {min(untyped)!r} is unknown; declare it in the model's value_info")
     inputs = [ValueInfoProto(name=name, type=outer.types[name]) for name in names if name in used]
     declared = {value.name: value.type for value in (*body.value_info, *body.output) if types.element_type(value.type)}

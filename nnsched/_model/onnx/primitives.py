@@ -34,7 +34,8 @@ def primitives(model: OnnxModel) -> list[Primitive]:
 def _of_node(
     model: OnnxModel, position: int, node: NodeProto, constants: Mapping[str, TensorProto]
 ) -> Iterator[Primitive]:
-    if not (inner := bodies(node)):
+    inner = bodies(node)
+    if not inner:
         yield _describe(model, position, node, constants)
         return
     read = reads(node)
@@ -56,7 +57,8 @@ def _describe(model: OnnxModel, position: int, node: NodeProto, constants: Mappi
     is_quantised = any(word in kind for word in _WORDS_FOR_QUANTISED)
 
     unit = 0.0
-    if kind == "DequantizeLinear" and (scales := _small_constant(constants, node.input[1])) is not None:
+    scales = _small_constant(constants, node.input[1]) if kind == "DequantizeLinear" else None
+    if scales is not None:
         unit = float(np.abs(scales.astype(np.float32)).max(initial=0))
     elif is_quantised and given and _is_integer(given[0]) and given[0].itemsize < 4:
         unit = 1.0
@@ -92,7 +94,8 @@ def _stays_in_range(model: OnnxModel, node: NodeProto, constants: Mapping[str, T
     shape = types.value_info(data, model.types[data]).shape
     if indices not in constants:
         return False
-    if (known := _small_constant(constants, indices)) is not None and np.isin(known, (0, -1)).all():
+    known = _small_constant(constants, indices)
+    if known is not None and np.isin(known, (0, -1)).all():
         return True
     axis = next((each.i for each in node.attribute if each.name == "axis"), 0)
     indexed = shape if shape is None or node.op_type.endswith("ND") else shape[axis:][:1]

@@ -54,12 +54,15 @@ def check(node: NodeProto, known: Mapping[str, TypeProto], constant: Callable[[s
             if math.prod(shape) != 1 and (len(shape) == 1 or block):
                 _check_channels(each, name, shape, block or 0, known)
         is_wide = each.tensor in known and types.element_type(known[each.tensor]) == TensorProto.INT32
-        if is_wide and (zeros := constant(each.zero_point)) is not None and zeros.any():
+        zeros = constant(each.zero_point) if is_wide else None
+        if zeros is not None and zeros.any():
             raise InvalidModelError(f"its zero point {each.zero_point!r} is out of range: for int32 it must be 0")
-        if (scales := constant(each.scale)) is not None:
+        scales = constant(each.scale)
+        if scales is not None:
             scales = scales.astype(np.float32)
             # Symmetric quantisers give a block the sign of its largest weight.
-            if (bad := scales[~np.isfinite(scales) | ((scales <= 0) & (not block))]).size:
+            bad = scales[~np.isfinite(scales) | ((scales <= 0) & (not block))]
+            if bad.size:
                 raise InvalidModelError(f"its scale {each.scale!r} holds {bad[0]}; a scale must be positive and finite")
 
 
@@ -68,13 +71,16 @@ def _check_channels(
 ) -> None:
     if each.axis is None:
         raise CertainFaultError(f"{name!r} has shape {shape}, but {each.tensor!r} cannot be quantised per channel")
-    if each.tensor not in known or (sizes := types.value_info("", known[each.tensor]).shape) is None:
+    sizes = types.value_info("", known[each.tensor]).shape if each.tensor in known else None
+    if sizes is None:
         return
     if not -len(sizes) <= each.axis < len(sizes):
         raise CertainFaultError(f"its axis {each.axis} is out of range for {each.tensor!r} of shape {sizes}")
-    if isinstance(size := sizes[each.axis], int):
+    size = sizes[each.axis]
+    if isinstance(size, int):
         given = shape[each.axis] if len(shape) == len(sizes) else shape[0]
-        if given != (needed := -(-size // max(block, 1))):
+        needed = -(-size // max(block, 1))
+        if given != needed:
             raise CertainFaultError(
                 f"{name!r} has {given} values for axis {each.axis} of {each.tensor!r}; "
                 f"per-channel quantisation of the shape {sizes} needs {needed}"

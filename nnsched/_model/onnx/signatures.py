@@ -22,7 +22,8 @@ def check_counts(node: NodeProto) -> None:
             inputs, outputs = 0, len(node.output)
         elif is_standard(node, "Loop"):
             inputs, outputs = len(node.input), len(node.output) + 1
-            if (carried := inputs - 2) > len(node.output):
+            carried = inputs - 2
+            if carried > len(node.output):
                 raise InvalidModelError(f"it carries {carried} values, but has only {len(node.output)} outputs")
         elif is_standard(node, "Scan") and node.input[0]:  # the first revision starts with a further, optional input
             inputs, outputs = len(node.input), len(node.output)

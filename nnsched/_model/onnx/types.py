@@ -23,7 +23,8 @@ _ROUNDING = {"AveragePool", "LpPool", "MaxPool", "Resize", "Upsample"}
 
 def element_type(value: TypeProto) -> int:
     """The ONNX type of the elements, however deep they lie; 0 if unknown."""
-    if (of_tensor := value.tensor_type.elem_type) in _ELEMENT_TYPES:
+    of_tensor = value.tensor_type.elem_type
+    if of_tensor in _ELEMENT_TYPES:
         return of_tensor
     match value.WhichOneof("value"):
         case "map_type":

@@ -53,7 +53,8 @@ class VerbatimView(WholeView):
         constant = {*self.overridable, *(each.values.name for each in main.sparse_initializer)}
         inputs = {value.name: value.type for value in main.input if value.name not in constant}
         outputs = {value.name: value.type for value in main.output}
-        if untyped := [name for name, value in (inputs | outputs).items() if not types.element_type(value)]:
+        untyped = [name for name, value in (inputs | outputs).items() if not types.element_type(value)]
+        if untyped:
             raise UnsupportedError(f"its file declares no type for {untyped[0]!r}")
         graph = proto.SerializeToString()
         super().__init__(

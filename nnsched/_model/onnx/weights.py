@@ -119,7 +119,8 @@ def _content(name: str, tensor: TensorProto, external: ExternalData) -> tuple[in
             raise InvalidModelError(f"{subject} has external data with {where}; its shape {shape} needs {size} bytes")
         return size, external.read(name, entries.get("location", ""), int(offset), size)
     data: bytes | memoryview
-    if tensor.HasField("segment") and (span := (tensor.segment.begin, tensor.segment.end)) in external.lifted:
+    span = (tensor.segment.begin, tensor.segment.end) if tensor.HasField("segment") else None
+    if span is not None and span in external.lifted:
         data = external.lifted[span]
     else:
         data = tensor.raw_data if tensor.HasField("raw_data") else _from_numbers(subject, tensor, count)

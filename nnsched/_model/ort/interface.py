@@ -54,9 +54,11 @@ class _Table:
         return [self._table.String(place).decode() for place in self._places(field)]
 
     def _places(self, field: int) -> range:
-        if not (offset := self._table.Offset(4 + 2 * field)):
+        offset = self._table.Offset(4 + 2 * field)
+        if not offset:
             return range(0)
-        return range(start := self._table.Vector(offset), start + 4 * self._table.VectorLen(offset), 4)
+        start = self._table.Vector(offset)
+        return range(start, start + 4 * self._table.VectorLen(offset), 4)
 
 
 def _word(source: bytes | memoryview, place: int) -> int:
@@ -66,7 +68,8 @@ def _word(source: bytes | memoryview, place: int) -> int:
 
 def read(source: bytes | memoryview) -> Interface:
     try:
-        graph = (model := _Table(source, 0).table(1)).table(7)
+        model = _Table(source, 0).table(1)
+        graph = model.table(7)
         values = {each.text(0): each for each in graph.tables(1)}
         inputs, outputs = ({name: _type(values[name].table(2)) for name in graph.texts(field)} for field in (5, 6))
         defaults = {name: _tensor(each) for each in graph.tables(0) if (name := each.text(0)) in inputs}

@@ -42,7 +42,8 @@ class OrtView(WholeView):
 
 def _input(value: ValueInfoProto, options: LoadOptions) -> ValueInfo:
     declared = types.value_info(value.name, value.type)
-    if (sizes := options.shapes.get(value.name)) is None:
+    sizes = options.shapes.get(value.name)
+    if sizes is None:
         return declared
     reshape(value, sizes)
     if any(isinstance(old, int) and old != new for old, new in zip(declared.shape or (), sizes, strict=False)):

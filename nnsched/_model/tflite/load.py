@@ -112,7 +112,8 @@ def _signature(root: Part, wanted: str | None) -> Part:
     found = {schema.text(each.signatureKey): each for each in root.signatureDefs}
     if wanted is None and len(found) < 2:
         return next(iter(found.values()), None)
-    if (key := _DEFAULT_SIGNATURE if wanted is None else wanted) not in found:
+    key = _DEFAULT_SIGNATURE if wanted is None else wanted
+    if key not in found:
         problem = "it has several signatures, so pass one" if wanted is None else f"it has no signature {wanted!r}"
         raise InvalidRequestError(f"{problem}; it has {list(found) or 'none'}")
     return found[key]
@@ -140,7 +141,8 @@ def _describe(root: Part, main: Part, names: list[str]) -> dict[str, ValueInfo]:
     for index, (name, tensor) in enumerate(zip(names, main.tensors, strict=True)):
         is_constant = schema.data_of(root, tensor) is not None
         is_given = is_constant or tensor.isVariable or index in main.inputs
-        if info := describe(name, tensor, is_scalar=tensor.hasRank or is_constant or (is_given and not tells_ranks)):
+        info = describe(name, tensor, is_scalar=tensor.hasRank or is_constant or (is_given and not tells_ranks))
+        if info:
             is_loose = is_stale and not is_given and info.shape
             infos[name] = msgspec.structs.replace(info, shape=(None,) * len(info.shape or ())) if is_loose else info
     return infos
@@ -148,11 +150,13 @@ def _describe(root: Part, main: Part, names: list[str]) -> dict[str, ValueInfo]:
 
 def describe(name: str, tensor: Part, *, is_scalar: bool) -> ValueInfo | None:
     """`is_scalar` is what an empty shape means."""
-    if (dtype := schema.dtype_of(tensor)) is None:
+    dtype = schema.dtype_of(tensor)
+    if dtype is None:
         return None
     sizes = listed(tensor.shapeSignature) or listed(tensor.shape)
     shape = tuple(size if size >= 0 else None for size in sizes) if sizes or is_scalar else None
-    if not (scales := schema.scales_of(tensor)):
+    scales = schema.scales_of(tensor)
+    if not scales:
         return ValueInfo(name, dtype, shape)
     zeros = listed(tensor.quantization.zeroPoint)
     if len(scales) == 1:

@@ -38,7 +38,8 @@ def _of_operator(model: TfliteModel, position: int, subgraph: Part, operator: Pa
     # Whatever a body is given may come from any input, and whatever is made inside may become any output.
     given = [value for body in bodies for value in _values(model, body, body.inputs)]
     yield Primitive(position=position, inputs=read, outputs=given)
-    yield from (inner := [_describe(model, position, *each) for each in inside])
+    inner = [_describe(model, position, *each) for each in inside]
+    yield from inner
     yield Primitive(
         position=position, inputs=[*read, *(value for each in inner for value in each.outputs)], outputs=made
     )
@@ -84,7 +85,10 @@ def _values(model: TfliteModel, subgraph: Part, indices: Part) -> list[Hashable]
 
 
 def _is_large_integer(model: TfliteModel, tensor: Part) -> bool:
-    if _type_name(tensor) not in ("INT32", "INT64") or (data := schema.data_of(model.root, tensor)) is None:
+    if _type_name(tensor) not in ("INT32", "INT64"):
+        return False
+    data = schema.data_of(model.root, tensor)
+    if data is None:
         return False
     return bool((abs(np.frombuffer(bytes(data), schema.dtype_of(tensor)) / 1) > LARGEST_PLAIN_FACTOR).any())
 

@@ -46,7 +46,8 @@ def expose(root: Part, main: Part) -> list[Variable]:
             raise UnsupportedError(f"its variable {name!r} has the type {schema.TYPE_NAMES[like.type].lower()}")
         resource = schema.add_tensor(main, generated.TensorT([], generated.TensorType.RESOURCE), f"{name}#handle")
         given, following = (schema.add_tensor(main, _blank(like), each) for each in (name, f"{name}#next"))
-        (opening := copy.copy(handle)).outputs = [resource]
+        opening = copy.copy(handle)
+        opening.outputs = [resource]
         reading = schema.new_operator(root, "READ_VARIABLE", [resource], [following])
         before += [opening, schema.new_operator(root, "ASSIGN_VARIABLE", [resource, given], [])]
         after.append(reading)

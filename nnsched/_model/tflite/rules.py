@@ -70,7 +70,8 @@ def _check_subgraph(model: Part, subgraph: Part, where: str) -> None:
         _check_indices(subject, "operator code", [operator.opcodeIndex], model.operatorCodes)
         _check_indices(subject, "tensor", schema.tensors_of(operator) + listed(operator.outputs), subgraph.tensors)
         _check_indices(subject, "subgraph", schema.bodies(operator), model.subgraphs)
-        if (kind := schema.kind_of(model, operator)) in (("IF", ""), ("WHILE", "")):
+        kind = schema.kind_of(model, operator)
+        if kind in (("IF", ""), ("WHILE", "")):
             _check_bodies(model, subgraph, operator, kind[0], subject)
 
 
@@ -84,11 +85,15 @@ def _check_tensor(model: Part, subgraph: Part, tensor: Part, subject: str) -> No
     limits.check_tensor(subject, shape, max(1, (bits or 0) // 8), limits.SPARSE_BYTES if tensor.sparsity else None)
     if len(listed(tensor.shapeSignature)) != len(shape):
         tensor.shapeSignature = None  # LiteRT goes by the shape
-    if data is not None and bits and not tensor.sparsity and len(data) < (size := -(-math.prod(shape) * bits // 8)):
-        raise InvalidModelError(f"{subject} has {len(data)} bytes of data; its shape {tuple(shape)} needs {size}")
-    if isinstance(blocks := tensor.quantization and tensor.quantization.details, generated.BlockwiseQuantizationT):
+    if data is not None and bits and not tensor.sparsity:
+        size = -(-math.prod(shape) * bits // 8)
+        if len(data) < size:
+            raise InvalidModelError(f"{subject} has {len(data)} bytes of data; its shape {tuple(shape)} needs {size}")
+    blocks = tensor.quantization and tensor.quantization.details
+    if isinstance(blocks, generated.BlockwiseQuantizationT):
         _check_indices(subject, "tensor", [blocks.scales, max(blocks.zeroPoints, 0)], subgraph.tensors)
-    if not (scales := schema.scales_of(tensor)):
+    scales = schema.scales_of(tensor)
+    if not scales:
         return
     zeros, axis = listed(tensor.quantization.zeroPoint), tensor.quantization.quantizedDimension
     if len(zeros) not in (1, len(scales)):
@@ -99,7 +104,8 @@ def _check_tensor(model: Part, subgraph: Part, tensor: Part, subject: str) -> No
 
 def oddity(model: Part, tensor: Part) -> str | None:
     """Against the specification of quantisation. Only some of LiteRT's kernels mind."""
-    if not (scales := schema.scales_of(tensor)):
+    scales = schema.scales_of(tensor)
+    if not scales:
         return None
     subject, is_weight = f"tensor {schema.text(tensor.name)!r}", schema.data_of(model, tensor) is not None
     for scale in scales:  # converters give a channel of weights that are all zero the scale 0
@@ -118,14 +124,16 @@ def _check_bodies(model: Part, subgraph: Part, operator: Part, kind: str, subjec
         _check_indices(f"a body of {subject}", "tensor", indices, owner.tensors)
         return [schema.TYPE_NAMES.get(owner.tensors[index].type, "?").lower() for index in indices]
 
-    if len(bodies := [model.subgraphs[index] for index in schema.bodies(operator)]) != 2:
+    bodies = [model.subgraphs[index] for index in schema.bodies(operator)]
+    if len(bodies) != 2:
         raise InvalidModelError(f"{kind}, {subject}, does not name its two subgraphs")
     taken, given = types(subgraph, listed(operator.inputs)), types(subgraph, listed(operator.outputs))
     expected = (
         [("branch", taken[1:], given)] * 2 if kind == "IF" else [("condition", taken, ["bool"]), ("body", taken, given)]
     )
     for body, (role, inputs, outputs) in zip(bodies, expected, strict=True):
-        if (found := (types(body, body.inputs), types(body, body.outputs))) != (inputs, outputs):
+        found = (types(body, body.inputs), types(body, body.outputs))
+        if found != (inputs, outputs):
             raise InvalidModelError(
                 f"the {role} of {kind}, {subject}, takes {found[0]} and gives {found[1]}; "
                 f"expected {inputs} and {outputs}"

@@ -87,7 +87,8 @@ def nested(model: Part, subgraph: Part, operators: list[Part]) -> Iterator[tuple
     """Each operator with its subgraph, followed by those inside it. A body that several share comes once."""
     pending, seen = [(subgraph, operator) for operator in reversed(operators)], set()
     while pending:
-        yield (found := pending.pop())
+        found = pending.pop()
+        yield found
         for index in reversed(bodies(found[1])):
             if index not in seen:
                 seen.add(index)

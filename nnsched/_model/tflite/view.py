@@ -64,9 +64,11 @@ class TfliteView(View):
             for index in schema.tensors_of(operator):
                 tensor = subgraph.tensors[index]
                 if subgraph is self._model.main:
-                    info = self._model.infos.get(name := self._model.names[index])
+                    name = self._model.names[index]
+                    info = self._model.infos.get(name)
                 else:
-                    info = describe(name := schema.text(tensor.name), tensor, is_scalar=True)
+                    name = schema.text(tensor.name)
+                    info = describe(name, tensor, is_scalar=True)
                 found += _needs_of_tensor(name, tensor, info)
                 if info is None or info.fixed_shape is None:
                     loose.append(repr(name))
@@ -114,7 +116,8 @@ class TfliteView(View):
         for position, node in enumerate(self.graph.nodes):
             for subgraph, operator in self._nested([position]):
                 for index in schema.tensors_of(operator):
-                    if text := rules.oddity(self._model.root, subgraph.tensors[index]):
+                    text = rules.oddity(self._model.root, subgraph.tensors[index])
+                    if text:
                         yield position, f"{node.operation}: {text}"
 
     def _nested(self, positions: Iterable[int]) -> Iterator[tuple[Part, Part]]:

@@ -51,8 +51,10 @@ class Wiring:
         """Each must be memory of its own, even if the graph hands back an input, a weight, or one value twice."""
         main = self._main
         if index in self.latest:  # a copy by an operator could be made before the variable is written
-            node = self.nodes[position := self._last_writer[index]]
-            outputs = (*node.outputs, alias := self._alias(index))
+            position = self._last_writer[index]
+            node = self.nodes[position]
+            alias = self._alias(index)
+            outputs = (*node.outputs, alias)
             self.nodes[position] = Node(node.operation, node.inputs, outputs, node.role, is_seeded=node.is_seeded)
             return alias
         if index in self._results or index in self.weights or index in main.inputs:
@@ -97,7 +99,8 @@ class Wiring:
         self.operators.append([*(decoder for index in read for decoder in self.weights.get(index, ())), *own])
 
     def _alias(self, index: int) -> str:
-        self.aliases[name := f"{self._names[index]}#value{len(self.aliases)}"] = index
+        name = f"{self._names[index]}#value{len(self.aliases)}"
+        self.aliases[name] = index
         return name
 
     def _add_tensor(self, tensor: Part, name: str) -> int:

@@ -45,12 +45,14 @@ class _Writer:
     def add(self, subgraph: Part, names: Sequence[str] = ()) -> int:
         """With only the tensors that it uses, and the subgraphs that it runs. Returns its index."""
         number, tensors = len(self._subgraphs), _Numbering()
-        self._subgraphs.append(new := generated.SubGraphT(name=subgraph.name, tensors=[]))
+        new = generated.SubGraphT(name=subgraph.name, tensors=[])
+        self._subgraphs.append(new)
         new.inputs, new.outputs = ([tensors[index] for index in each] for each in (subgraph.inputs, subgraph.outputs))
         new.operators = [self._operator(operator, tensors) for operator in subgraph.operators]
         while len(new.tensors) < len(tensors):  # a tensor may name others
             for index in list(tensors)[len(new.tensors) :]:
-                new.tensors.append(tensor := self._tensor(subgraph.tensors[index], tensors))
+                tensor = self._tensor(subgraph.tensors[index], tensors)
+                new.tensors.append(tensor)
                 tensor.name = names[index] if names else tensor.name
         return number
 

@@ -29,7 +29,8 @@ class Call:
     opset: int
 
     def rank(self, index: int = 0) -> int:
-        if (rank := self.ranks[index]) is None:
+        rank = self.ranks[index]
+        if rank is None:
             raise UnclearError
         return rank
 
@@ -39,7 +40,8 @@ class Call:
             return list(self.attributes[attribute])
         if index >= len(self.given) or not self.given[index]:
             return None
-        if (value := self.values[index]) is None:
+        value = self.values[index]
+        if value is None:
             raise UnclearError
         return list(value.flat)
 
@@ -100,7 +102,8 @@ def _reduce(call: Call, axes: Sequence[int] | None) -> Pattern:
 
 
 def _squeeze(call: Call) -> Pattern:
-    if (axes := call.axes(1)) is None:  # a batch of one would go too
+    axes = call.axes(1)
+    if axes is None:  # a batch of one would go too
         raise UnclearError
     return Pattern([range(call.rank())], [[axis for axis in range(call.rank()) if axis not in axes]])
 

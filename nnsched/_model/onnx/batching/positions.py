@@ -50,7 +50,8 @@ class Positions:
         moved = self._moved(kind, inputs, call)
         if moved in self._limits:
             self._limits[outputs[0]] = self._limits[moved]
-        if not (positional := [name for name in inputs if name in self.origins]):
+        positional = [name for name in inputs if name in self.origins]
+        if not positional:
             return
         self.origins.update(dict.fromkeys(filter(None, outputs), self.origins[positional[0]]))
         source, *more = positional
@@ -59,8 +60,10 @@ class Positions:
         numbering, others = self.numberings[source], [name for name in inputs if name != source]
         if moved == source:
             self.numberings[outputs[0]] = numbering
-        elif kind == "Mul" and numbering == Numbering(1) and (stride := self._stride(others[0])):
-            self.numberings[outputs[0]] = Numbering(stride)
+        elif kind == "Mul" and numbering == Numbering(1):
+            stride = self._stride(others[0])
+            if stride:
+                self.numberings[outputs[0]] = Numbering(stride)
         elif kind == "Add" and numbering.is_whole and self._is_below(others[0], numbering.stride):
             self.numberings[outputs[0]] = Numbering(numbering.stride, is_whole=False)
         elif kind == "Concat" and numbering.stride == 1 and source == inputs[0] and is_column and _is_along_last(call):
@@ -78,7 +81,8 @@ class Positions:
         return inputs[0] if kind == "Add" and self._is_below(inputs[1], 1) else None
 
     def _stride(self, name: str) -> Size | None:
-        if (value := self._small.get(name)) is None or value.size != 1:
+        value = self._small.get(name)
+        if value is None or value.size != 1:
             return None
         stride = value.item()
         return stride if isinstance(stride, sizes.Product) or (isinstance(stride, int) and stride > 0) else None

@@ -42,7 +42,8 @@ def values_by_rows(model: OnnxModel, *, reduced_precision: bool) -> set[str]:
     for name, value in model.graph.outputs.items():
         if tracer.axes.get(value) != 0 and value not in tracer.lost:
             tracer.reasons.setdefault("output", f"the first axis of output {name!r} is not the batch")
-        elif origin := tracer.positions.origins.get(value):
+        elif value in tracer.positions.origins:
+            origin = tracer.positions.origins[value]
             tracer.reasons.setdefault("position", f"{origin} numbers the rows, and output {name!r} depends on that")
     if tracer.reasons:
         raise InvalidRequestError(f"batching could change its results, so max_batch must be 1: {tracer.summary()}")
@@ -94,14 +95,16 @@ class _Tracer:
             self._shapes.measure(kind, node, attributes)
             return
         known = [self._small[name] for name in node.input if name in self._small]
-        if len(known) == len(read) and (result := sizes.evaluate(kind, known, attributes)) is not None:
+        result = sizes.evaluate(kind, known, attributes) if len(known) == len(read) else None
+        if result is not None:
             self._small[node.output[0]] = result
             return
 
-        ranks = [None if (dims := self._shapes.dims(name)) is None else len(dims) for name in node.input]
+        ranks = [None if dims is None else len(dims) for dims in map(self._shapes.dims, node.input)]
         values = [sizes.roughly(self._small[name]) if name in self._small else None for name in node.input]
         call = Call(attributes, ranks, values, list(map(bool, node.input)), len(node.output), self._model.opsets[""])
         is_counted = any(sizes.counts_rows(self._small.get(name)) for name in read)
+        special = getattr(self, f"_through_{kind}", None)
         if kind == "Range" and self._counts_from_zero(node):
             self._number(node, operation)
         elif kind in ("Gather", "GatherND") and self._picks_own_rows(kind, node, call):
@@ -113,7 +116,7 @@ class _Tracer:
                     self._shapes.carry_sizes(node, RULES[kind](call))
                 if kind == "Slice":
                     self._shapes.note_slice(node)
-        elif special := getattr(self, f"_through_{kind}", None):
+        elif special:
             self.axes[node.output[0]], self._lengths[node.output[0]] = special(node, call)
         elif is_counted:
             raise _MixedError("rows", "uses the number of rows")
@@ -222,7 +225,8 @@ class _Tracer:
             if shape[place] not in (1, BATCH) or BATCH in shape[:place] + shape[place + 1 :]:
                 raise UnclearError
             return place, self._lengths[node.input[0]]
-        if (place := _only(shape, BATCH)) >= added and not self._may_be_one(node.input[0], place - added):
+        place = _only(shape, BATCH)
+        if place >= added and not self._may_be_one(node.input[0], place - added):
             raise UnclearError
         return place, self._count_in(node.input[1])
 
@@ -232,7 +236,8 @@ class _Tracer:
             # Each row gets whole copies.
             place = _only(repeats, BATCH)
             return place, sizes.multiply(self._count_in(node.input[1]), self._shapes.sizes(node.input[0])[place])
-        if repeats[axis := self._rows_of(node)] == 1 and BATCH not in repeats:
+        axis = self._rows_of(node)
+        if repeats[axis] == 1 and BATCH not in repeats:
             return axis, self._lengths[node.input[0]]
         raise UnclearError
 

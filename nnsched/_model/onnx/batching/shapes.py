@@ -44,7 +44,8 @@ class Shapes:
         return self._inferred.get(name)
 
     def sizes(self, name: str) -> list[Size]:
-        if (dims := self.dims(name)) is None:
+        dims = self.dims(name)
+        if dims is None:
             raise UnclearError
         shape: list[Size] = []
         for axis, dim in enumerate(dims):
@@ -87,7 +88,8 @@ class Shapes:
         """Models take their positions from the beginning of a table, by the length of their input."""
         match [list(self.small[name].flat) if name in self.small else None for name in node.input[1:]]:
             case [[0], [end], [int(axis)]] | [[0], [end], [int(axis)], [1]] if sizes.is_length(end):
-                if isinstance(length := self.sizes(node.input[0])[axis], int) and length:
+                length = self.sizes(node.input[0])[axis]
+                if isinstance(length, int) and length:
                     own = sizes.named(f"{axis} of {node.output[0]}")
                     self._equals[node.output[0], axis % len(self.sizes(node.input[0]))] = own
                     self._beginnings[own] = end

@@ -58,7 +58,8 @@ def _fields(source: bytes | memoryview, at: int, end: int, number: int) -> Itera
 
 def _varint(source: bytes | memoryview, at: int) -> tuple[int, int]:
     """Also gives where it ends."""
-    if (first := source[at]) < 0x80:
+    first = source[at]
+    if first < 0x80:
         return first, at + 1
     value = 0
     for count, byte in enumerate(source[at : at + 10]):

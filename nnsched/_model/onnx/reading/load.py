@@ -110,7 +110,8 @@ def _wire_all(
             continue
         operation = Operation(index, node.name, node.op_type, node.domain)
         try:
-            protos = inliner.expand(copy := NodeProto.FromString(node.SerializeToString()))
+            copy = NodeProto.FromString(node.SerializeToString())
+            protos = inliner.expand(copy)
             is_call = len(protos) != 1 or protos[0] is not copy
             for name, tensor in weights.constants((), protos).items() if is_call else ():
                 stored[name] = weights.store(name, tensor, external, file)

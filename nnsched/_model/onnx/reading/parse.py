@@ -93,7 +93,8 @@ def _check_structure(proto: ModelProto) -> None:
         count, size, nesting, calls = len(nodes), 0, 0, 0
         for node in nodes if count <= limits.OPERATIONS else ():
             parts = [(of_nodes(body.node, callers), 1) for body in bodies(node)]
-            if functions and (function := functions.get((node.domain, node.op_type, node.overload))):
+            function = functions.get((node.domain, node.op_type, node.overload)) if functions else None
+            if function:
                 parts.append((of_call(function, callers), 0))
             for part, deeper in parts:
                 count, size = count + part[0], size + part[1]

@@ -51,7 +51,8 @@ class RuleChecker:
         context.ir_version, context.opset_imports = onnx.IR_VERSION, model.opsets
 
         def check(node: NodeProto, inner: bool) -> None:
-            if (schema := _schema(node, model)) is None:
+            schema = _schema(node, model)
+            if schema is None:
                 unofficial = node.op_type in _UNOFFICIAL or node.op_type.endswith("_TRT")
                 if not node.domain and model.opsets[""] <= _NEWEST and not unofficial:
                     raise InvalidModelError(f"opset {model.opsets['']} of ONNX has no such operation")
@@ -85,7 +86,8 @@ class RuleChecker:
                 if name in known and not inner:
                     check_size(f"its result {name!r}", known[name])
             key = node.op_type, node.domain, tuple(map(names.get, inputs)), tuple(map(names.get, outputs))
-            if key not in sound and (schema := _schema(node, model)):
+            schema = None if key in sound else _schema(node, model)
+            if schema:
                 _check_types(node, schema, names)
             sound.add(key)
 
@@ -93,7 +95,8 @@ class RuleChecker:
             return weights.as_array(constants[name], self._file) if name in constants else None
 
         def check(node: NodeProto, inner: bool) -> None:
-            if (schema := _schema(node, model)) is None:
+            schema = _schema(node, model)
+            if schema is None:
                 return
             if bodies(node):
                 signatures.check_types(node, known)
@@ -166,7 +169,8 @@ def _check_types(node: NodeProto, schema: OpSchema, names: Mapping[str, str]) ->
             raise InvalidModelError(
                 f"{name!r} has the type {names[name]}; as {formal.name} it must be one of {allowed}"
             )
-        if formal.is_homogeneous and names[other := bound.setdefault(formal.type_str, name)] != names[name]:
+        other = bound.setdefault(formal.type_str, name) if formal.is_homogeneous else name
+        if names[other] != names[name]:
             raise InvalidModelError(f"{other!r} and {name!r} must have one type, not {names[other]} and {names[name]}")
 
 

@@ -44,7 +44,8 @@ class Scopes:
         for index, node in enumerate(body.node):
             inputs, outputs = tuple(name for name in reads(node) if name in local), tuple(filter(None, node.output))
             nodes.append(Node(Operation(index, node.name, node.op_type, node.domain), inputs, outputs))
-            if again := [name for name in outputs if any(name in scope for scope in earlier)]:
+            again = [name for name in outputs if any(name in scope for scope in earlier)]
+            if again:
                 raise InvalidModelError(
                     f"value {again[0]!r} is written twice, the second time by {nodes[-1].operation}"
                 )
