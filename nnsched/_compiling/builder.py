@@ -157,7 +157,7 @@ class Builder:
             choice=choice,
             setup=setup,
             digest=reading.digest,
-            cautions=[] if recalled else _disagreements(order.name, choice),
+            cautions=[] if recalled else [each.caution(order.name) for each in choice.wrong],
         )
 
     async def _attempt_whole(
@@ -314,12 +314,3 @@ def _no_replica(choice: Choice) -> Error:
     """`UnsupportedError` only if another try would end likewise."""
     kind = UnsupportedError if choice.is_lasting and not choice.plan.faults else DeviceLostError
     return kind(f"its check ended thus: {choice.trials[-1].verdict}" if choice.trials else choice.plan.lack)
-
-
-def _disagreements(name: str, choice: Choice) -> list[str]:
-    return [
-        f"for {name}, the plan {trial.name!r} {trial.verdict}, "
-        + ("but there is no other" if trial.name == choice.plan.name else "and was dropped")
-        for trial in choice.trials
-        if trial.name in choice.wrong
-    ]

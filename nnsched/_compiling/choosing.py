@@ -112,11 +112,13 @@ class Chooser:
             plan = await self._declare(setup)
         if not dropped:
             return choice
+        # The plan that was chosen has been replaced, so it too is dropped now.
+        wrong_before = [msgspec.structs.replace(each, is_dropped=True) for each in choice.wrong]
         return msgspec.structs.replace(
             choice,
             plan=plan,
             trials=[*choice.trials, *(Trial(each.plan.name, None, each.complaint) for each in dropped)],
-            wrong=choice.wrong | wrong_among(dropped),
+            wrong=wrong_before + wrong_among(dropped),
             is_lasting=choice.is_lasting and all(each.flaw is Flaw.WRONG for each in dropped),
             awaits_evidence=any(awaits_a_request(each, setup) for each in dropped),
         )

@@ -186,11 +186,12 @@ class Contest:
         while (entrant := race.leader()) and self._is_unfit_unchecked(entrant):
             entrant.leave_unchecked("the time ran out")
         winner = None if rejection else race.leader()
-        choice = functools.partial(Choice, trials=race.report(winner), wrong=wrong_among(race.entrants))
+        sound = (each for each in race.entrants if each.is_default and each.flaw in (None, Flaw.TOO_SLOW))
+        chosen = winner or next(sound, self._declared)
+        choice = functools.partial(Choice, trials=race.report(winner), wrong=wrong_among(race.entrants, chosen=chosen))
         if winner is None:
             why = f"the sample did not run ({rejection})" if rejection else "no plan could be timed"
-            sound = (each for each in race.entrants if each.is_default and each.flaw in (None, Flaw.TOO_SLOW))
-            return choice(plan=next(sound, self._declared).plan, basis=f"by declared time, as {why}", is_lasting=False)
+            return choice(plan=chosen.plan, basis=f"by declared time, as {why}", is_lasting=False)
         # A plan may only have seemed slow, for want of cores.
         starved = not self._trials.is_quiet() and any(each.flaw is Flaw.TOO_SLOW for each in race.entrants)
         awaits_evidence = any(awaits_a_request(each, self._setup) for each in race.entrants)

@@ -34,7 +34,7 @@ from nnsched._errors import (
 )
 from nnsched._loop import in_thread
 from nnsched._memory import values
-from nnsched._planning.plan import Plan
+from nnsched._planning.plan import Plan, WrongPlan
 from nnsched._planning.race import Entrant, Flaw
 from nnsched._planning.setup import Inexact, Setup, home_engine
 from nnsched._protocol import to_helper
@@ -162,7 +162,7 @@ class Examiner:
         compared = comparable_outputs(entrant.plan)
         blank = compared - entrant.told
         if uncovered and not entrant.is_default:
-            entrant.leave_unchecked(f"no variation of the sample with {min(uncovered)} would run")
+            entrant.leave_unchecked(f"no variation of the sample with {min(map(str, uncovered))} would run")
         elif entrant.plan.guests and not compared:
             entrant.leave_unchecked("all that it gives hangs on random operations")
         elif entrant.plan.guests and blank:
@@ -225,9 +225,12 @@ def comparable_outputs(plan: Plan) -> set[str]:
     return {name for name in outputs if plan.tolerances.get(name, 0.0) < math.inf}
 
 
-def wrong_among(entrants: Sequence[Entrant]) -> dict[str, list[str]]:
-    """For `Choice.wrong`."""
-    return {each.plan.name: each.devices for each in entrants if each.flaw is Flaw.WRONG}
+def wrong_among(entrants: Sequence[Entrant], *, chosen: Entrant | None = None) -> list[WrongPlan]:
+    return [
+        WrongPlan(name=each.plan.name, devices=each.devices, complaint=each.complaint, is_dropped=each is not chosen)
+        for each in entrants
+        if each.flaw is Flaw.WRONG
+    ]
 
 
 def awaits_a_request(entrant: Entrant, setup: Setup) -> bool:

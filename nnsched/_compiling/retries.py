@@ -111,7 +111,7 @@ def for_fallbacks(setup: Setup, choice: Choice) -> Setup:
     """Under live traffic nobody reads the plan, so a fallback takes no new risk with results."""
     if setup.inexact is Inexact.FREELY:
         return setup
-    wrong = {device for devices in choice.wrong.values() for device in devices}
+    wrong = {device for plan in choice.wrong for device in plan.devices}
     return msgspec.structs.replace(setup.without_guests(wrong - choice.plan.guests), inexact=Inexact.AS_BEFORE)
 
 

@@ -19,7 +19,6 @@ from nnsched._graph import Shape, ValueInfo
 
 _Vary = Callable[[NDArray[Any], "np.random.Generator"], NDArray[Any]]
 
-_OTHER_VALUES = "other values"
 # A variation has at most so many elements, or twice as many as its sample.
 _MOST_ELEMENTS = 1 << 22
 # So few integers may be a shape, whose product has to stay small. So only one of them is made large.
@@ -28,9 +27,25 @@ _WIDE_RANGE = 99
 
 
 @dataclasses.dataclass(frozen=True)
+class Aspect:
+    """What some variation has to change: the size along an `axis`, the values of one `input`, or else all values."""
+
+    axis: str | None = None
+    input: str | None = None
+
+    def __str__(self) -> str:
+        if self.axis is not None:
+            return f"another size along {self.axis}"
+        return "other values" if self.input is None else f"other values of {self.input!r}"
+
+
+_ALL_VALUES = Aspect()
+
+
+@dataclasses.dataclass(frozen=True)
 class Variation:
     inputs: Inputs
-    covers: frozenset[str]  # some of `Variations.aspects`
+    covers: frozenset[Aspect]
     description: str
 
 
@@ -47,11 +62,11 @@ class Variations:
         self._numbers = np.random.default_rng(0)
         # The places of each free axis, as inputs and positions. Those of one name are one axis.
         self._axes: defaultdict[str, list[tuple[str, int]]] = defaultdict(list)
-        self.aspects = {_OTHER_VALUES} if inputs else set()
+        self.aspects = {_ALL_VALUES} if inputs else set()
         self._discrete = [name for name in self._tensors if not _is_continuous(self._sample[name])]
         for name in self._discrete:
             if all(np.size(each[name]) > _FEW and _is_blank(each[name]) for each in samples):
-                self.aspects.add(f"other values of {name!r}")
+                self.aspects.add(Aspect(input=name))
         for info in inputs:
             rank = self._sample[info.name].ndim if info.name in self._tensors else 0
             for position in range(rank):
@@ -63,18 +78,18 @@ class Variations:
                 # Where even the rank is unknown, nothing says that the axis is meant to change.
                 sizes = {np.shape(each[info.name])[position : position + 1] for each in samples}
                 if info.shape is not None and len(sizes) == 1:
-                    self.aspects.add(f"another size along {axis}")
+                    self.aspects.add(Aspect(axis=axis))
 
     def __iter__(self) -> Iterator[Variation]:
         sample, numbers = self._sample, self._numbers
         for vary in _redrawn, _spread:
             varied = {name: _throughout(value, vary, numbers) for name, value in sample.items()}
-            yield Variation(varied, frozenset([_OTHER_VALUES]), _OTHER_VALUES)
+            yield Variation(varied, frozenset([_ALL_VALUES]), str(_ALL_VALUES))
         # Those leave indices and sizes valid, and so a blank image of bytes blank. The model may reject what follows.
         for name in self._discrete:
             for array in _other_discrete_values(sample[name], numbers):
-                aspect = f"other values of {name!r}"
-                yield Variation({**varied, name: array}, frozenset([aspect]), aspect)
+                aspect = Aspect(input=name)
+                yield Variation({**varied, name: array}, frozenset([aspect]), str(aspect))
         # Silence and black frames are common, and are where a model divides by zero.
         floats = [name for name in self._tensors if name not in self._discrete]
         if floats:
@@ -100,7 +115,7 @@ class Variations:
             return None
         changed = {name: tuple(shape) for name, shape in shapes.items() if tuple(shape) != sample[name].shape}
         arrays = {name: _redrawn(sample[name], self._numbers, shape) for name, shape in changed.items()}
-        covers = frozenset(f"another size along {axis}" for axis in axes)
+        covers = frozenset(Aspect(axis=axis) for axis in axes)
         return Variation({**sample, **arrays}, covers, f"the size {size} along {' and '.join(axes)}")
 
 

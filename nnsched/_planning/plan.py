@@ -59,7 +59,10 @@ class Step(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Plan(msgspec.Struct, frozen=True, kw_only=True):
-    """`steps` has each after those that it reads from. A step goes by its position there."""
+    """`steps` has each after those that it reads from. A step goes by its position there.
+
+    `name` is only for people: two plans for one model may have the same.
+    """
 
     name: str
     steps: list[Step] = []
@@ -146,12 +149,25 @@ class Trial(msgspec.Struct, frozen=True):
     verdict: str
 
 
+class WrongPlan(msgspec.Struct, frozen=True, kw_only=True):
+    """A plan that disagreed with the home engine. It `is_dropped` unless there was no other."""
+
+    name: str
+    devices: list[str]
+    complaint: str
+    is_dropped: bool
+
+    def caution(self, model: str) -> str:
+        outcome = "and was dropped" if self.is_dropped else "but there is no other"
+        return f"for {model}, the plan {self.name!r} {self.complaint}, {outcome}"
+
+
 class Choice(msgspec.Struct, frozen=True, kw_only=True):
     """The plan that a model is to run on, and why."""
 
     plan: Plan
     basis: str
     trials: list[Trial] = []
-    wrong: dict[str, list[str]] = {}  # the plans that disagreed with the home engine, each with its devices
+    wrong: list[WrongPlan] = []
     is_lasting: bool = True  # it may be cached
     awaits_evidence: bool = False  # a request may yet show that another device agrees with the home engine

@@ -11,7 +11,7 @@ import hashlib
 import msgspec
 
 # Raise it with any change to how models are cut, or to what a cache entry holds.
-_VERSION = 12
+_VERSION = 13
 
 
 def digest(*parts: object) -> bytes:

@@ -5,6 +5,7 @@ small tensor of sizes, some of which count the rows; or is the same however many
 """
 
 import contextlib
+import enum
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -29,8 +30,22 @@ _SIZING_INPUTS = {
 }
 
 
+class _Fault(enum.Enum):
+    """The ways in which a model may be unfit for batching. Its error gives one example of each."""
+
+    INPUT = enum.auto()
+    OUTPUT = enum.auto()
+    POSITION = enum.auto()
+    SIZE = enum.auto()
+    SCALE = enum.auto()
+    ROWS = enum.auto()
+
+
 class _MixedError(Exception):
-    pass
+    """An operation would mix the requests of a batch. `why` goes on from its name."""
+
+    def __init__(self, fault: _Fault, why: str) -> None:
+        self.fault, self.why = fault, why
 
 
 def values_by_rows(model: OnnxModel, *, reduced_precision: bool) -> set[str]:
@@ -41,10 +56,12 @@ def values_by_rows(model: OnnxModel, *, reduced_precision: bool) -> set[str]:
             tracer.follow(proto, node.operation)
     for name, value in model.graph.outputs.items():
         if tracer.axes.get(value) != 0 and value not in tracer.lost:
-            tracer.reasons.setdefault("output", f"the first axis of output {name!r} is not the batch")
+            tracer.reasons.setdefault(_Fault.OUTPUT, f"the first axis of output {name!r} is not the batch")
         elif value in tracer.positions.origins:
             origin = tracer.positions.origins[value]
-            tracer.reasons.setdefault("position", f"{origin} numbers the rows, and output {name!r} depends on that")
+            tracer.reasons.setdefault(
+                _Fault.POSITION, f"{origin} numbers the rows, and output {name!r} depends on that"
+            )
     if tracer.reasons:
         raise InvalidRequestError(f"batching could change its results, so max_batch must be 1: {tracer.summary()}")
     return {name for name, axis in tracer.axes.items() if axis == 0 and name not in tracer.positions.origins}
@@ -53,7 +70,7 @@ def values_by_rows(model: OnnxModel, *, reduced_precision: bool) -> set[str]:
 class _Tracer:
     def __init__(self, model: OnnxModel, reduced_precision: bool) -> None:
         self.lost: set[str] = set()  # downstream of a fault
-        self.reasons: dict[str, str] = {}  # the first of each kind
+        self.reasons: dict[_Fault, str] = {}  # the first of each kind
         self._model, self._reduced_precision = model, reduced_precision
         self._shapes = Shapes(model)
         self.axes, self._lengths, self._small = self._shapes.axes, self._shapes.lengths, self._shapes.small
@@ -65,7 +82,7 @@ class _Tracer:
                 self.axes[info.name], self._lengths[info.name] = 0, ROWS
             else:
                 what = f"has shape {format_shape(info.shape)}" if info.is_numeric else "is no tensor of numbers"
-                self.reasons.setdefault("input", f"input {info.name!r} {what}, so its first axis is not a batch")
+                self.reasons.setdefault(_Fault.INPUT, f"input {info.name!r} {what}, so its first axis is not a batch")
                 self.lost.add(info.name)
 
     def summary(self) -> str:
@@ -77,16 +94,18 @@ class _Tracer:
             self._from_data.update(filter(None, node.output))
         try:
             if not self._from_data.isdisjoint(node.input[_SIZING_INPUTS.get(kind, slice(0))]):
-                raise _MixedError("size", "gives a result whose size depends on the data")
+                raise _MixedError(_Fault.SIZE, "gives a result whose size depends on the data")
             if "DynamicQuantize" in kind and not self._reduced_precision and node.input[0] in self._from_data:
-                raise _MixedError("scale", "scales by the whole batch, which only reduced_precision=True allows")
+                raise _MixedError(_Fault.SCALE, "scales by the whole batch, which only reduced_precision=True allows")
             if not self.lost.isdisjoint(read):
                 self.lost.update(filter(None, node.output))
             else:
                 self._follow(kind, node, read, operation)
-        except (_MixedError, UnclearError) as error:
-            fault, why = error.args or ("rows", "is not known to keep the rows apart")
-            self.reasons.setdefault(fault, f"{operation} {why}")
+        except _MixedError as error:
+            self.reasons.setdefault(error.fault, f"{operation} {error.why}")
+            self.lost.update(filter(None, node.output))
+        except UnclearError:
+            self.reasons.setdefault(_Fault.ROWS, f"{operation} is not known to keep the rows apart")
             self.lost.update(filter(None, node.output))
 
     def _follow(self, kind: str, node: NodeProto, read: list[str], operation: Operation) -> None:
@@ -119,7 +138,7 @@ class _Tracer:
         elif special:
             self.axes[node.output[0]], self._lengths[node.output[0]] = special(node, call)
         elif is_counted:
-            raise _MixedError("rows", "uses the number of rows")
+            raise _MixedError(_Fault.ROWS, "uses the number of rows")
         elif kind in RULES:
             # The scale and zero point of a dynamic quantisation have no rows.
             pattern = RULES[kind](call)
@@ -171,11 +190,11 @@ class _Tracer:
         label, *others = {padded(labels, self.axes[name]) for name, labels in labelled if name in self.axes}
         results = [(name, list(padded(pattern.outputs, index) or ())) for index, name in enumerate(outputs) if name]
         if others or label is None or any(labels.count(label) != 1 for _, labels in results):
-            raise _MixedError("rows", "lets the rows affect each other")
+            raise _MixedError(_Fault.ROWS, "lets the rows affect each other")
         for name, labels in labelled:
             for axis in (axis for axis, each in enumerate(labels) if each == label and axis != self.axes.get(name)):
                 if name in self.axes or not pattern.broadcasts or not self._may_be_one(name, axis):
-                    raise _MixedError("rows", "treats the rows differently by their position")
+                    raise _MixedError(_Fault.ROWS, "treats the rows differently by their position")
         # If the inputs differ in that length, any other operation fails on a batch.
         length, *lengths = (self._lengths[name] for name, _ in labelled if name in self.axes)
         if node.op_type == "GatherElements" and lengths != [length]:
@@ -261,7 +280,7 @@ class _Tracer:
 
     def _rows_of(self, node: NodeProto) -> int:
         if node.input[0] not in self.axes:
-            raise _MixedError("rows", "uses the number of rows")
+            raise _MixedError(_Fault.ROWS, "uses the number of rows")
         return self.axes[node.input[0]]
 
 
