@@ -154,7 +154,9 @@ def _risky_indexings(graph: GraphProto) -> Iterator[tuple[NodeProto, _Indexing]]
     for node in graph.node:
         for indexing in _INDEXINGS.get(node.op_type, ()):
             has_both = (
-                max(indexing[:2]) < len(node.input) and node.input[indexing.data] and node.input[indexing.indices]
+                max(indexing.data, indexing.indices) < len(node.input)
+                and node.input[indexing.data]
+                and node.input[indexing.indices]
             )
             if has_both and node.input[indexing.data] not in shapes:
                 yield node, indexing

@@ -29,7 +29,8 @@ def serve(control_fd: int, jobs_fd: int, become: Become) -> None:
     control = BlockingEnd(control_fd, to_parent.Request)
     # Once for all the children. msgspec keeps what it works out about each class.
     _entry_points(tuple(sys.path))
-    _wire.decoder(to_worker.Request), _wire.decoder(to_worker.JobRequest)
+    _wire.decoder(to_worker.Request)
+    _wire.decoder(to_worker.JobRequest)
     for request in control:
         with contextlib.ExitStack() as opened:
             descriptors: list[int] = []
@@ -64,7 +65,7 @@ def _fork(
 ) -> tuple[int, list[int]]:
     """Gives the child's number, and the descriptors for the runtime."""
     pairs = [[opened.enter_context(end) for end in socket.socketpair()] for _ in ("control", "jobs", "output")]
-    # Or the child's first collection would write to every object, and so copy all the pages.
+    # Without this, the child's first collection would write to every object, and so copy all the pages.
     gc.freeze()
     parent = os.getpid()
     pid = os.fork()
@@ -81,7 +82,7 @@ def _fork(
         os.close(fd)
     numbers = sys.modules.get("numpy.random")
     if numbers:
-        numbers.seed()
+        numbers.seed()  # or all children would draw the same numbers
     become(kind, parent, control, jobs)
 
 

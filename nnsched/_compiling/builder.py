@@ -66,6 +66,7 @@ class Builder:
         self._trials, self._observer, self._tasks = trials, observer, tasks
 
     async def build(self, order: Order, setup: Setup | None) -> Compiled:
+        # An idle model's files may be put on the shelf to free their descriptors. They stay off it while it has users.
         order.shelf.users += 1
         try:
             files = [file for each in (order.source, *order.other_sources) for file in each.descriptors]
@@ -77,7 +78,9 @@ class Builder:
             order.shelf.users -= 1
 
     async def _build(self, order: Order, setup: Setup | None) -> Compiled:
-        if order.digest and order.other_sources and not (order.snapshot and not order.snapshot.is_damaged):
+        has_sound_copy = order.snapshot is not None and not order.snapshot.is_damaged
+        if order.digest and order.other_sources and not has_sound_copy:
+            # This program's file may have been written over, while another that shares the model still has it.
             sources = [order.source, *order.other_sources]
             source = await in_thread(first_intact, sources, order.digest, abandon_on_cancel=True)
             order = dataclasses.replace(order, source=source)
@@ -97,7 +100,7 @@ class Builder:
 
         async def take_helper() -> Helper:
             # A fallback has requests waiting for it.
-            is_urgent = order.digest is not None
+            is_urgent = not order.is_first
             turn = self._helpers.turn(order.source.where, order.devices, order.ownership, is_urgent=is_urgent)
             helper = await helping.enter_async_context(turn)
             if attempt.may_presume and not is_urgent:
@@ -118,13 +121,14 @@ class Builder:
             if writer and attempt.trust is Trust.PLAN:
                 await writer.hurry(key)
                 recalled = await in_thread(recall_choice, writer.cache, key)
-            try:
-                choice, file = recalled or (
-                    await self._choose(order, setup, reading, failures, attempt),
-                    reading.model_file(),
-                )
-            except DeviceFailedError as failure:
-                raise PlanFailedError(failure, setup, None) from None
+            if recalled:
+                choice, file = recalled
+            else:
+                try:
+                    choice = await self._choose(order, setup, reading, failures, attempt)
+                except DeviceFailedError as failure:
+                    raise PlanFailedError(failure, setup, None) from None
+                file = reading.model_file()
 
         plan = choice.plan
         if setup.moved_to and not any(Reason.REPLICA in step.reasons for step in plan.steps):
@@ -135,7 +139,7 @@ class Builder:
             preparation = self._preparation(order, plan, file, begun=await head_start.take(plan))
             on_failure.callback(preparation.prepared.retire)
             failures += [DeviceFailedError(DeviceLostError(why), name) for name, why in plan.faults.items()]
-            # A device that has failed may be well again next time.
+            # A plan that avoids a failed device is not cached, since that device may be well again next time.
             to_keep = choice if not recalled and choice.is_lasting and not failures else None
             try:
                 await self._prepare(order, preparation, attempt, key=key, to_keep=to_keep)
@@ -143,7 +147,7 @@ class Builder:
                 raise PlanFailedError(failure, setup, plan) from None
             on_failure.pop_all()
 
-        reasons = self._tell_of(order, setup, plan, [*earlier, *failures])
+        reasons = self._log_failures(order, setup, plan, [*earlier, *failures])
         report = report_on(
             choice,
             max_batch=order.options.max_batch,
@@ -172,7 +176,7 @@ class Builder:
             raise InvalidModelError(f"{order.source.where} has changed since it was compiled")
         prepared = await load_whole(order, setup, snapshot, self._resources)
         choice = Choice(plan=prepared.plan, basis=f"whole, as it is {format.title}")
-        reasons = self._tell_of(order, setup, prepared.plan, earlier)
+        reasons = self._log_failures(order, setup, prepared.plan, earlier)
         return Compiled(
             prepared=prepared,
             report=report_on(choice, max_batch=order.options.max_batch, cached=(), remembered=False, failures=reasons),
@@ -183,21 +187,22 @@ class Builder:
             snapshot=snapshot,
         )
 
-    def _tell_of(self, order: Order, setup: Setup, plan: Plan, failures: Sequence[DeviceFailedError]) -> list[str]:
-        """Gives each reason once."""
+    def _log_failures(self, order: Order, setup: Setup, plan: Plan, failures: Sequence[DeviceFailedError]) -> list[str]:
+        """Also returns their reasons, each once."""
         reasons = {str(failure): failure.device for failure in failures}
-        for reason, device in () if setup.moved_to else reasons.items():
-            self._observer.fell_back(
-                order.ownership.programs, order.name, device=device, to=plan.devices, reason=reason
-            )
+        if not setup.moved_to:  # a replica is no fallback
+            for reason, device in reasons.items():
+                self._observer.fell_back(
+                    order.ownership.programs, order.name, device=device, to=plan.devices, reason=reason
+                )
         self._observer.log.flush()
         return list(reasons)
 
     def _may_serve_at_once(self, order: Order, size: int) -> bool:
-        """Rather than from the cache's files. It then holds copies of its weights until the cache has been written."""
-        return order.options.keep is not Keep.ON_DEMAND and self._resources.residency.has_spare(
-            _COPIES_UNTIL_SAVED * size
-        )
+        """Whether there is memory to serve before the cache is written, which takes several copies of the weights."""
+        if order.options.keep is Keep.ON_DEMAND:
+            return False
+        return self._resources.residency.has_spare(_COPIES_UNTIL_SAVED * size)
 
     async def _begin_if_foreseeable(self, order: Order, head_start: HeadStart) -> None:
         if order.placement or order.options.samples or not order.source.is_worth_loading_as_it_is:
@@ -224,8 +229,8 @@ class Builder:
             return
         await preparation.fetch(writer.cache, trust=attempt.trust >= Trust.STEPS)
         choice = None if to_keep is None else _wire.encode(to_keep)
-        is_first = order.digest is None and self._may_serve_at_once(order, files.model_file.size)
-        if is_first and choice and files.unsaved and preparation.can_save_later():
+        serves_at_once = order.is_first and self._may_serve_at_once(order, files.model_file.size)
+        if serves_at_once and choice and files.unsaved and preparation.can_save_later():
             await preparation.load()
             step_sets = preparation.prepared.step_sets.values()
             devices = [(each.device.config, each.device.files) for each in step_sets]
@@ -263,7 +268,7 @@ class Builder:
             trials=self._trials,
             prepare=prepare,
             deadline=order.deadline,
-            in_background=order.setup is not None,
+            in_background=order.is_in_background,
         )
         choice = await chooser.choose(
             order.options.samples,
@@ -288,6 +293,7 @@ class Builder:
         try:
             return await claim.test(order.options.samples, functools.partial(self._trials.run, prepared))
         except DeviceLostError as error:
+            # The error does not say which device it was. Any other is likelier than the home engine.
             suspect = min(sorted(plan.devices), key=setup.is_home)
             raise PlanFailedError(DeviceFailedError(error, suspect), setup, plan) from None
         finally:
@@ -311,6 +317,6 @@ class Builder:
 
 
 def _no_replica(choice: Choice) -> Error:
-    """`UnsupportedError` only if another try would end likewise."""
+    """Why no step could move to the device. It is `UnsupportedError` only if another try would end the same way."""
     kind = UnsupportedError if choice.is_lasting and not choice.plan.faults else DeviceLostError
     return kind(f"its check ended thus: {choice.trials[-1].verdict}" if choice.trials else choice.plan.lack)

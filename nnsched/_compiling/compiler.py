@@ -87,6 +87,7 @@ class Compiler:
             )
             with self._resources.least_used_first(devices) as ordered:
                 compiled = await self._build(dataclasses.replace(first, devices=ordered), None)
+        # All later compiles start from this order. It lets go of the samples, which may be large.
         options = dataclasses.replace(options, samples=[])
         again = dataclasses.replace(
             first,
@@ -104,7 +105,9 @@ class Compiler:
         replicas = options.replicas
         if any(step.keeps_state for step in compiled.choice.plan.steps):
             is_on_cpu = all(each.device.is_cpu for each in compiled.prepared.step_sets.values())
-            has_choice, replicas = False, 1 if is_on_cpu else replicas or 1  # on a CPU, its instances are workers
+            has_choice = False  # a fallback would start from a blank state
+            # On a CPU, its further instances are workers of one device, rather than replicas on others.
+            replicas = 1 if is_on_cpu else (replicas or 1)
         fallbacks = Fallbacks(build, self._observer, ownership, has_choice=has_choice)
         spread = Spread(setup, replicas, functools.partial(self._build_replica, again, setup))
         return compiled, LaterCompiles(

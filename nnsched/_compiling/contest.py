@@ -58,7 +58,7 @@ class Contest:
         self._racing_ends = math.inf
 
     async def run(self, seconds: float) -> Choice | None:
-        """With too little time, the best that it has seen and checked by then. None if there was nothing to race."""
+        """The winner, or None if there was nothing to race. If time runs out, the best plan checked so far wins."""
         self._examiner.patience = seconds / 3  # so that one slow plan cannot use up all the time
         self._racing_ends = time.monotonic() + seconds * 2 / 3  # the rest is for checking the winner
         with anyio.move_on_after(seconds) as limit:
@@ -80,7 +80,8 @@ class Contest:
         others = await self._propose(to_helper.Propose(shapes)) if is_open else []
         if not others and not setup.sample:
             return
-        race.entrants[:0] = newcomers = [self._declared, *others]
+        newcomers = [self._declared, *others]
+        race.entrants[:0] = newcomers  # in front, as the earlier plan wins a tie
         home = self._examiner.home_plan(newcomers)
         if home:
             home.is_default = True
@@ -99,7 +100,8 @@ class Contest:
         if setup.sample and setup.options.preference is Preference.LATENCY and time.monotonic() < self._racing_ends:
             newcomers = []
             for wide in filter(None, dict.fromkeys([race.holder(), race.leader()])):
-                if wide.cost < _SMALL_MODEL and [step.threads > 1 for step in wide.plan.steps] == [True]:
+                steps = wide.plan.steps
+                if wide.cost < _SMALL_MODEL and len(steps) == 1 and steps[0].threads > 1:
                     for narrow in await self._propose(to_helper.Propose(shapes, narrow=wide.devices[0])):
                         narrow.is_default = wide.is_default
                         # In front of it, so that a tie leaves the other cores free.
@@ -136,18 +138,19 @@ class Contest:
                     examiner.dismiss(entrant)
             is_close = sum(not race.is_hopeless(each) for each in race.standing()) > 1
             has_time = count < costs.FEWEST_TURNS or (count < _LAPS and time.monotonic() < end)
-            if count > 1 and not (is_close and has_time) and not race.is_undecided():
+            is_worth_another_lap = count == 1 or (is_close and has_time) or race.is_undecided()
+            if not is_worth_another_lap:
                 break
             if time.monotonic() > self._racing_ends:
                 break
 
     async def _check_the_winner(self) -> None:
-        """Only it, as the variations take longer than a race. If it falls, the next is checked."""
+        """Only the leader, since the variations take longer than a race. If it fails, the next leader is checked."""
         while (entrant := self._race.leader()) and self._needs_checking(entrant):
             await self._examiner.attempt(entrant, self._examiner.check_variations)
             entrant.is_checked = True
             if entrant.flaw is Flaw.TOO_SLOW and entrant.is_default and not entrant.plan.guests:
-                entrant.flaw = None
+                entrant.flaw = None  # it takes no risk with results, so it need not have finished the check
 
     def _needs_checking(self, entrant: Entrant) -> bool:
         if entrant.is_checked or entrant is self._examiner.judge or self._examiner.is_at_home(entrant):
@@ -182,7 +185,7 @@ class Contest:
 
     def _choice(self, *, finished: bool) -> Choice:
         race, rejection = self._race, self._examiner.rejection
-        # Time has run out, if any is left to check.
+        # A leader that is still unchecked here has run out of time, and may not win.
         while (entrant := race.leader()) and self._is_unfit_unchecked(entrant):
             entrant.leave_unchecked("the time ran out")
         winner = None if rejection else race.leader()

@@ -39,9 +39,10 @@ class DeviceResources:
 
     @contextlib.contextmanager
     def least_used_first(self, devices: list[DeviceWorkers]) -> Iterator[list[DeviceWorkers]]:
-        """For one compile.
+        """The devices in the order that one compile is to prefer them.
 
-        Like devices change places so that the one with the fewest models comes first, and wins a tie.
+        Devices that are alike change places, so that the one with the fewest models comes first and wins a tie. While
+        the compile lasts it counts as a model of that device, or several compiles at once would all choose the same.
         """
         facts, ordered, favoured = self.facts(devices), list(devices), []
         places = [place for place, each in enumerate(devices) if each.description.capabilities.steady]
@@ -83,9 +84,9 @@ class DeviceResources:
         bars: Bars,
         begun: StepSet | None = None,
     ) -> PreparedPlan:
-        """With a place for these of its steps on their devices, where they have yet to be loaded.
+        """The plan with workers assigned to these of its steps, which have yet to be loaded.
 
-        A plan of one step may have `begun` in a `place`.
+        `begun` is a step set from `place` that has already loaded the plan's only step.
         """
         needs = _linked(plan, options)
         step_sets = {}
@@ -98,7 +99,7 @@ class DeviceResources:
         return PreparedPlan(name, plan, scheduled, step_sets, bars=bars)
 
     def place(self, device: str, options: CompileOptions, *, ownership: Ownership, on_trial: bool) -> StepSet:
-        """With a home, and no steps yet."""
+        """An empty step set on the device, with its first worker chosen."""
         priority = options.prepare.priority
         step_set = StepSet(self.devices[device], ownership, priority=priority, room=self.residency)
         step_set.first.find_home(on_trial=on_trial)
@@ -107,7 +108,7 @@ class DeviceResources:
     def _lay_out(
         self, step_set: StepSet, plan: Plan, needs: Mapping[int, StepNeeds], options: CompileOptions, *, on_trial: bool
     ) -> None:
-        """For these steps of one device. It adds the other widths, and fills in the steps' variants."""
+        """Decides the numbers of threads at which one device's steps may run, and how many workers each may have."""
         device, name, first, home = step_set.device, step_set.device.name, step_set.first, step_set.first.home
         step_set.devices_in_plan = len(plan.devices)
         assert home is not None
@@ -127,7 +128,8 @@ class DeviceResources:
         layouts = [(first, planned)]
         leans_narrow = options.prepare.preference is Preference.THROUGHPUT
         widest = dict.fromkeys(needs, budgets[0].size) if leans_narrow else planned
-        for width in () if has_one_width else widths_up_to(max(widest.values())):
+        other_widths = [] if has_one_width else widths_up_to(max(widest.values()))
+        for width in other_widths:
             threads = {number: min(most, width) for number, most in widest.items()}
             if threads != planned:
                 group = step_set.at_width(threads)
@@ -159,7 +161,7 @@ class DeviceResources:
 
 
 def _linked(plan: Plan, options: CompileOptions) -> tuple[StepNeeds, ...]:
-    """Without their variants."""
+    """What the scheduler needs to know of the order of the steps. `_lay_out` adds where each may run."""
     predecessors = plan.predecessors()
     successors: list[list[int]] = [[] for _ in plan.steps]
     for number, earlier in enumerate(predecessors):

@@ -46,7 +46,7 @@ _LEAST_LOOP_TIMEOUT, _LOOP_OVER_SLOWEST_RUN = 1.0, 4
 
 
 class Examiner:
-    """It keeps plans on trial prepared, until it is closed. What it finds wrong with one goes into its `Entrant`.
+    """Runs plans, and notes in each `Entrant` what is wrong with it. They stay prepared until this is closed.
 
     The *judge* is the plan whose results count as right. Where there is none, the helper runs the home engine.
     """
@@ -82,13 +82,13 @@ class Examiner:
         return all(map(self._setup.is_home, entrant.devices))
 
     def home_plan(self, entrants: Sequence[Entrant]) -> Entrant | None:
-        """One that is wholly on the home engine, or else leaves it only where that is no risk or cannot be helped."""
+        """The plan that is wholly on the home engine if there is one, or else the first that has no guest."""
         has_home = self._setup.inexact is not Inexact.FREELY
         without_guests = (each for each in entrants if has_home and not each.plan.guests)
         return next(filter(self.is_at_home, entrants), None) or next(without_guests, None)
 
     async def attempt(self, entrant: Entrant, action: Callable[[Entrant], Awaitable[None]]) -> None:
-        """Whatever goes wrong puts the entrant out."""
+        """Does `action`, unless the entrant is out already. An error or a timeout puts it out, and is not raised."""
         if entrant.flaw or self.rejection:
             return
         try:
@@ -105,7 +105,7 @@ class Examiner:
             blames_data = isinstance(error, ExecutionError | InvalidRequestError) and self.is_at_home(entrant)
             is_whole = len(entrant.plan.steps) == 1
             if not entrant.turns and ((blames_data and is_whole) or isinstance(error, ResourceExhaustedError)):
-                self.rejection = error
+                self.rejection = error  # the sample is to blame, so no other plan need be tried on it
         except TimeoutError:
             entrant.flaw, entrant.complaint = Flaw.TOO_SLOW, "too slow to time"
         if entrant.flaw:
@@ -130,7 +130,7 @@ class Examiner:
                 await self.attempt(other, appoint)
 
     async def take_evidence(self, given: Sequence[Inputs], guesses: Iterator[Inputs], judge: Entrant | None) -> None:
-        """The samples are to be those that were given or, with none, the first guess; of those that the judge takes."""
+        """Sets the samples to those `given` that the judge accepts. With none given, it takes the first such guess."""
         self.judge = judge
         taken = [(sample, await self._expect(sample, is_made_up=False)) for sample in given]
         while not taken and (guess := await in_thread(next, guesses, None)) is not None:
@@ -147,7 +147,7 @@ class Examiner:
                     await self._compare(entrant, sample, expected)
 
     async def check_variations(self, entrant: Entrant) -> None:
-        """After `check_samples`. It also finds out whether all that agreement is worth anything."""
+        """Call it after `check_samples`. It also puts out a plan whose agreement shows nothing, as on blank outputs."""
         variations = await in_thread(Variations, self.samples, entrant.plan.inputs)
         remaining, uncovered = iter(variations), set(variations.aspects)
         while not entrant.flaw and (variation := await in_thread(next, remaining, None)):
@@ -160,7 +160,7 @@ class Examiner:
         if entrant.flaw:
             return
         compared = comparable_outputs(entrant.plan)
-        blank = compared - entrant.told
+        blank = compared - entrant.proven_outputs
         if uncovered and not entrant.is_default:
             entrant.leave_unchecked(f"no variation of the sample with {min(map(str, uncovered))} would run")
         elif entrant.plan.guests and not compared:
@@ -208,10 +208,10 @@ class Examiner:
             judge = home_engine(self._setup.format).name if is_home else "the declared plan"
             entrant.flaw, entrant.complaint = Flaw.WRONG, f"disagrees with {judge}: {how}{where}"
             return
-        for name in comparable_outputs(entrant.plan) - entrant.told:
+        for name in comparable_outputs(entrant.plan) - entrant.proven_outputs:
             tells = functools.partial(is_telling, expected[name], reduced=reduced, tolerance=tolerances.get(name, 0.0))
             if await in_thread(tells):
-                entrant.told.add(name)
+                entrant.proven_outputs.add(name)
 
 
 def comparable_outputs(plan: Plan) -> set[str]:

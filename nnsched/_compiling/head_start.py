@@ -51,7 +51,7 @@ class HeadStart:
         self._tasks.start(load)
 
     async def take(self, plan: Plan) -> StepSet | None:
-        """If its worker has loaded just what that plan needs."""
+        """The step set, if its worker has loaded just what that plan needs. Otherwise the load is thrown away."""
         if self._step_set is None:
             return None
         steps = [(step.device, step.threads, step.format, step.is_seeded) for step in plan.steps]

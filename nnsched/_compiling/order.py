@@ -18,9 +18,11 @@ from nnsched._supervision.ownership import Ownership
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Order:
-    """What `compile` was asked for. A later one has the `digest` and the `padding` of what was first compiled.
+    """What one compile is to make.
 
-    That for a fallback has its `bars`. That for checking a device on a request has the first `setup`.
+    The caller's own compile is the first. A *later* one makes a fallback or a replica, or checks a device on a request.
+    It has the `digest`, the `padding` and the `snapshot` that the first arrived at, so that it compiles the same model.
+    A fallback has `bars` too, and a replica or a check has the `setup` to use.
     """
 
     name: str
@@ -38,6 +40,15 @@ class Order:
     bars: Bars = frozenset()
     setup: Setup | None = None
     snapshot: Snapshot | None = None  # of a whole model
+
+    @property
+    def is_first(self) -> bool:
+        return self.digest is None
+
+    @property
+    def is_in_background(self) -> bool:
+        """Whether no caller and no request waits for it, as for a replica or a check."""
+        return self.setup is not None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -76,7 +76,7 @@ class PaddingClaim:
         return padding
 
     def _is_telling(self, sample: Inputs) -> bool:
-        """One that is all padding already gives the same mean, say, at any length."""
+        """Whether padding it could show a fault. One that is all padding gives the same mean, say, at any length."""
         return any(np.any(sample[name] != filler) for name, filler in self._fillers.items())
 
     async def _attempt(self, inputs: Inputs, run: Run) -> _Case | None:
@@ -130,7 +130,8 @@ class PaddingClaim:
         for info in self._plan.inputs:
             if info.is_numeric and info.name not in self._plan.defaults:
                 if info.dtype.kind in "biu" or "mask" in info.name.lower():
-                    inputs[info.name] = np.full_like(inputs[info.name], self._fillers.get(info.name) != 1)
+                    not_padding = 0 if self._fillers.get(info.name) == 1 else 1
+                    inputs[info.name] = np.full_like(inputs[info.name], not_padding)
                 else:
                     # One row of each sign.
                     inputs[info.name] = (np.atleast_1d(inputs[info.name]) + 0.25).astype(info.dtype)

@@ -36,7 +36,10 @@ class Preparation:
             raise StaleError
 
     def can_save_later(self) -> bool:
-        """That takes a second compile and a change of workers. A small model gains nothing by it."""
+        """Whether the model may serve first, and be written to the cache afterwards.
+
+        That takes a second load and a change of workers, so a small model gains nothing by it.
+        """
         is_worth_it = SMALL < self.files.model_file.size <= machine.usable_memory() * _LARGEST_SAVED_LATER
         return is_worth_it and all(each.can_change_workers for each in self.prepared.step_sets.values())
 
@@ -53,6 +56,7 @@ class Preparation:
                 raise
             if self.files.fetched:
                 raise StaleError from None
+            # The driver cannot load what it has just saved. It may still compile the graphs.
             self.files.forget()
             await self._on_each_device(load)
 

@@ -24,7 +24,7 @@ from nnsched._supervision.helper import Helper
 
 
 class Reading:
-    """A warm compile starts no helper."""
+    """The model's summary and digest. It takes a helper only if the cache lacks them, so a warm compile starts none."""
 
     summary: to_helper.Summary
     _file: Memfd  # the model file, which the helper fills

@@ -53,6 +53,7 @@ class Retries:
         self.attempt = Attempt(setup, may_presume=setup is None)
         self.failures: list[DeviceFailedError] = []
         self._given = setup
+        # The devices on which it is no use to try the whole model.
         self._useless = {device for *_, device in setup.barred} if setup else set()
         self._first_error: Error | None = None
         self._has_home_declined = False
@@ -68,6 +69,7 @@ class Retries:
         elif self._given and self._given.moved_to:  # a replica is that device's, or nobody's
             raise error.failure.cause if isinstance(error, PlanFailedError) else error
         elif isinstance(error, PlanFailedError) and error.plan and error.plan.is_presumed and self.attempt.may_presume:
+            # The home engine was given the model unasked. So no device has failed: ask them all, and plan again.
             self.attempt = Attempt(None, min(self.attempt.trust, Trust.STEPS))
         elif isinstance(error, PlanFailedError):
             self.failures.append(error.failure)
@@ -81,6 +83,7 @@ class Retries:
             raise error
 
     def _moved(self, error: PlanFailedError) -> Setup | None:
+        """A setup that keeps the failed steps off their device, or None if it is time to stop moving steps."""
         plan, device = error.plan, error.failure.device
         bars = plan.places(error.failure.steps) if plan else frozenset()
         if plan is None or not bars or len(plan.steps) == 1:
@@ -89,12 +92,15 @@ class Retries:
             setup = avoiding(error.setup, plan, bars)
             if error.failure.is_refusal and setup.is_home(device):
                 self._has_home_declined = True
-                setup = msgspec.structs.replace(setup, declined=[*setup.declined, *sorted(bar[:2] for bar in bars)])
+                setup = msgspec.structs.replace(
+                    setup, declined=[*setup.declined, *sorted((subgraph, index) for subgraph, index, _ in bars)]
+                )
         else:
             setup = _confined(error.setup, [name for name in error.setup.devices if name != device])
         return setup if setup.devices and len(self.failures) < _MOST_MOVES else None
 
     def _whole(self) -> Setup:
+        """A setup with only the next untried device. When there is none, it raises the compile's first error."""
         given = self._given
         assert given is not None and self._first_error is not None
         if self._has_home_declined:  # then it has no answer that another could differ from
@@ -122,13 +128,13 @@ def at_home(setup: Setup) -> Setup:
 
 def avoiding(setup: Setup, plan: Plan, bars: Bars) -> Setup:
     """For a plan that keeps to the bars, and is otherwise like `plan`."""
-    kept = [place for place in sorted(plan.places()) if place[2] in setup.devices]
+    kept = [(subgraph, index, device) for subgraph, index, device in sorted(plan.places()) if device in setup.devices]
     return msgspec.structs.replace(setup, barred=sorted(bars.union(setup.barred)), kept=kept)
 
 
 def _confined(setup: Setup, names: Iterable[str]) -> Setup:
     devices = {name: setup.devices[name] for name in names}
     pins = {index: name for index, name in setup.pins.items() if name in devices}
-    kept = [place for place in setup.kept if place[2] in devices]
+    kept = [(subgraph, index, device) for subgraph, index, device in setup.kept if device in devices]
     guests = [name for name in setup.guests if name in devices]
     return msgspec.structs.replace(setup, devices=devices, pins=pins, kept=kept, guests=guests)

@@ -65,7 +65,7 @@ def outline(sample: Mapping[str, Any]) -> dict[str, Shape]:
 
 
 def conformed(sample: Mapping[str, Any], plan: Plan, model: str) -> Mapping[str, Any]:
-    """As an engine would get it."""
+    """The sample as an engine would get it: checked, converted, and with the defaults of the inputs that it lacks."""
     inputs, given, sample = plan.inputs, list(sample), {**_defaults(plan), **sample}
     if sample.keys() != {info.name for info in inputs}:
         names = [info.name for info in inputs if info.name not in plan.variables]

@@ -43,7 +43,7 @@ class Source:
         self.streams = given.streams
         self._path: str | None = None
         self._held: dict[str, Descriptor] = {}
-        self._digests: dict[bytes, bytes] = {}  # by how the file looks
+        self._digests: dict[bytes, bytes] = {}  # by fingerprint
         self._key: bytes | None = None  # of its summary, as of the last `recall`
         self._file: Descriptor | bytes
         self._can_ask = isinstance(model, ModelFiles) and model.external is not None
@@ -61,7 +61,7 @@ class Source:
 
     @property
     def file(self) -> Descriptor:
-        """Of one that `is_worth_loading_as_it_is`."""
+        """Only for a source that `is_worth_loading_as_it_is`. A small one is held as bytes."""
         assert isinstance(self._file, Descriptor)
         return self._file
 
@@ -76,7 +76,7 @@ class Source:
         return is_large and msgspec.structs.replace(self.options, verbatim=False) == LoadOptions()
 
     def is_untouched(self) -> bool:
-        """Since it was taken hold of."""
+        """Whether the file has the size and the times that it had when this was made."""
         with contextlib.suppress(OSError):
             return self._first_status == _status(self._file)
         return False
@@ -85,8 +85,12 @@ class Source:
         """Whether it is a large file that the cache has not seen, and so is likely to be compiled from scratch."""
         with contextlib.suppress(OSError):
             if isinstance(self._file, Descriptor) and self._is_file(self._file, _LARGEST_MODEL):
-                looks = _looks(self._file)
-                return looks is not None and looks not in self._digests and not (self._cache and self._cache.get(looks))
+                fingerprint = _fingerprint(self._file)
+                return (
+                    fingerprint is not None
+                    and fingerprint not in self._digests
+                    and not (self._cache and self._cache.get(fingerprint))
+                )
         return False
 
     def recall(self) -> tuple[to_helper.Summary, bytes] | None:
@@ -117,7 +121,10 @@ class Source:
         return load, [into, file, *self._held.values()]
 
     def confirm(self, loaded: to_helper.Loaded) -> bytes:
-        """The digest of what the helper has loaded. Or one model could be cached under the name of another."""
+        """The digest of what the helper has loaded.
+
+        It raises if a file has changed since it was hashed, or one model could be cached under the name of another.
+        """
         digests = []
         self._check_has(loaded.summary.external)
         try:
@@ -136,7 +143,7 @@ class Source:
         return _combined(self._key, digests)
 
     def note_whole(self, summary: to_helper.Summary) -> None:
-        """So that its next compile needs no helper to recognise it."""
+        """Caches the format of a whole model, so that its next compile needs no helper to recognise it."""
         with contextlib.suppress(OSError):
             if self._cache and self._key and self._key == self._summary_key():
                 self._cache.put(tokens.digest("summary", self._key), msgspec.msgpack.encode(summary))
@@ -197,19 +204,19 @@ class Source:
 
     def _digest(self, file: Descriptor) -> bytes:
         fd = file.fileno()
-        looks = _looks(file)
-        if looks is None:
+        fingerprint = _fingerprint(file)
+        if fingerprint is None:
             return sha256(fd)
-        if looks in self._digests:
-            return self._digests[looks]
-        entry = self._cache.get(looks) if self._cache else None
+        if fingerprint in self._digests:
+            return self._digests[fingerprint]
+        entry = self._cache.get(fingerprint) if self._cache else None
         if entry:
             return entry.data
         is_lasting, digest = make_times_telling(fd), sha256(fd)  # in this order, so that no write falls between
         if is_lasting:
-            self._digests[looks] = digest
+            self._digests[fingerprint] = digest
             if self._cache:
-                self._cache.put(looks, digest)
+                self._cache.put(fingerprint, digest)
         return digest
 
     @staticmethod
@@ -256,8 +263,11 @@ def _status(file: Descriptor | bytes) -> tuple[int, int, int] | None:
     return (status.st_size, status.st_mtime_ns, status.st_ctime_ns) if status and stat.S_ISREG(status.st_mode) else None
 
 
-def _looks(file: Descriptor) -> bytes | None:
-    """After `make_times_telling`, the content stays the same while this does. None if it had better be read."""
+def _fingerprint(file: Descriptor) -> bytes | None:
+    """A cheap stand-in for the file's content, or None for a file that is better read: a small or a very new one.
+
+    Once `make_times_telling` has been called, the content cannot change unless this does.
+    """
     status = os.fstat(file.fileno())
     if status.st_size <= SMALL or isinstance(file, Memfd) or time.time_ns() - status.st_ctime_ns < _SETTLED_NS:
         return None

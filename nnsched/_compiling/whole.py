@@ -22,7 +22,7 @@ from nnsched._supervision.ownership import Owner
 async def load_whole(order: Order, setup: Setup, snapshot: Snapshot, resources: DeviceResources) -> PreparedPlan:
     source, format, ownership = order.source, snapshot.format, order.ownership
     step, is_function = whole.first_step(setup), format.name == FUNCTION.name
-    if is_function and order.digest is None:
+    if is_function and order.is_first:
         ownership.owner = Owner()  # so that it shares no worker, and no other model suffers for what it does
     step_set = resources.place(step.device, order.options, ownership=ownership, on_trial=False)
     step_set.preparer.streams = source.streams if is_function else ()

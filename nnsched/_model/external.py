@@ -19,7 +19,7 @@ class ExternalData:
         self._folder, self._held, self._can_ask = folder, held or {}, can_ask
 
     def expect(self, locations: Iterable[str]) -> None:
-        """So that they are asked for together."""
+        """Raises `FilesWantedError` for all of these files that are lacking, so that they are asked for together."""
         if not self._can_ask:
             return
         lacking = {each for each in locations if _is_inside(each)} - self._held.keys()
@@ -59,7 +59,7 @@ class ExternalData:
         return source
 
     def _check_unchanged(self, location: str, source: BufferedReader) -> None:
-        """Or one set of weights could be cached under the name of another."""
+        """Without this check, one set of weights could be cached under the name of another."""
         if _looks(os.fstat(source.fileno())) != self.seen[location]:
             raise InvalidModelError(f"the external file {location!r} changed while it was being read")
 

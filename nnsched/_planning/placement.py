@@ -137,7 +137,7 @@ class _Placer:
 
     def _obstacles(self, devices: Collection[str], position: int) -> str:
         found = "; ".join(filter(None, (self._candidates[device].obstacle(position) for device in devices)))
-        return found and f" ({found})"
+        return f" ({found})" if found else ""
 
     def _producers(self, position: int) -> list[int]:
         return list({self._producer[name]: None for name in self._nodes[position].inputs if name in self._producer})

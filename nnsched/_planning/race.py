@@ -22,13 +22,16 @@ class Flaw(enum.Enum):
 
 @dataclasses.dataclass(eq=False)
 class Entrant:
-    """One that `is_default` need not be shown to be faster: it is the declared plan, or the home engine's."""
+    """A plan in a race, with what has been found out about it. A `flaw` puts it out, and `complaint` tells the user.
+
+    The declared plan `is_default`, and so is the home engine's. Those win unless another is shown to be faster.
+    """
 
     plan: Plan
     is_default: bool
     turns: dict[int, float] = dataclasses.field(default_factory=dict)  # its cost, by lap
     is_checked: bool = False  # on the variations of the sample
-    told: set[str] = dataclasses.field(default_factory=set)  # the outputs that have agreed, and were not blank
+    proven_outputs: set[str] = dataclasses.field(default_factory=set)  # those that have agreed, and were not blank
     flaw: Flaw | None = None
     complaint: str = ""
 
@@ -65,12 +68,12 @@ class Race:
         return _cheapest([each for each in standing if each.is_default] or standing[:1])
 
     def leader(self) -> Entrant | None:
+        """The plan that would win now: the best of those that have clearly beaten the holder, or else the holder."""
         holder = self.holder()
         if holder is None:
             return None
-        return (
-            _cheapest([each for each in self._faster(holder) if costs.is_beyond_noise(*each.beside(holder))]) or holder
-        )
+        challengers = [each for each in self._faster(holder) if costs.is_beyond_noise(*each.beside(holder))]
+        return _cheapest(challengers) or holder
 
     def is_undecided(self) -> bool:
         """Whether a plan seems to be faster than the holder, but that may still be luck."""

@@ -17,17 +17,20 @@ def are_alike(one: DeviceFacts, other: DeviceFacts) -> bool:
     first, second = one.description, other.description
     names = one.config.options.keys() | other.config.options.keys()
     differences = sum(one.config.options.get(name) != other.config.options.get(name) for name in names)
+    allowed = 0 if first.hardware == second.hardware else 1  # the option that picks the card
     return (
         (one.config.driver, one.config.code, one.cores) == (other.config.driver, other.config.code, other.cores)
         and msgspec.structs.replace(first, hardware=second.hardware) == second
         and other.config.name not in one.rivals
-        and differences <= (first.hardware != second.hardware)  # the option that picks the card
+        and differences <= allowed
     )
 
 
 def may_move(step: Step, device: str, setup: Setup) -> bool:
     """Whether the device could add anything for this step, if it supports it."""
-    is_apart = step.device != device and device not in setup.devices[step.device].rivals if step.device else False
+    if not step.device:  # control flow, which the runtime runs itself
+        return False
+    is_apart = step.device != device and device not in setup.devices[step.device].rivals
     return is_apart and Reason.PINNED not in step.reasons
 
 

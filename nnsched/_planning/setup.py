@@ -55,7 +55,10 @@ def home_engine(format: Format | WholeFormat) -> HomeEngine:
 
 
 def declared(description: Description, format: WholeFormat) -> WholeFormat | None:
-    """The format of that name, by the device's own word. A program's may be false, and the cache's out of date."""
+    """The device's own definition of the format with that name, if it has one.
+
+    Only this is trusted about `runs_code`: a program's copy may be false, and the cache's out of date.
+    """
     whole = (each for each in description.formats if isinstance(each, WholeFormat))
     return next((each for each in whole if each.name == format.name), None)
 
@@ -77,7 +80,9 @@ class Inexact(enum.Enum):
 
 
 class Setup(msgspec.Struct, frozen=True, kw_only=True):
-    """`pins` maps operation indices to devices.
+    """The devices that a model may use, and on what terms.
+
+    `pins` maps the indices of operations to the devices that the caller's `placement` gave them.
 
     `guests` are the devices with other engines that may get what the home engine can run, given evidence that they
     agree with it. Any other such device gets only what is pinned to it, or what the home engine lacks.
@@ -85,7 +90,8 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
     A fallback has operations that are `barred` from devices, and leaves the others where they were `kept`. These go by
     their subgraph and their index. The home engine lacks those that it has `declined` to load.
 
-    A replica is cut as it was `kept`, and then has all the steps that can be `moved_to` one device there.
+    A replica is first cut like the plan that it copies, which `kept` describes. Then every step that can run on the
+    device `moved_to` is moved there.
     """
 
     devices: dict[str, DeviceFacts]
@@ -108,7 +114,10 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
         return is_home(self.devices[device].config, self.devices[device].description, self.format)
 
     def is_exact(self, device: str) -> bool:
-        """Whether the home engine does its arithmetic. It goes by no word of a driver's, which could be borrowed."""
+        """Whether the home engine does its arithmetic, as it does for a simulated device that wraps it.
+
+        Drivers cannot declare this. One that wraps or subclasses another would pass the claim on without meaning to.
+        """
         config = self.devices[device].config
         wrapped = config.options.get("wraps", _ONNX_RUNTIME.driver) if config.driver == "simulated" else None
         return self.is_home(device) or wrapped == home_engine(self.format).driver
@@ -123,9 +132,10 @@ class Setup(msgspec.Struct, frozen=True, kw_only=True):
         return [name for name in candidates if not self.devices[name].description.capabilities.is_last_resort]
 
     def without_guests(self, names: Container[str] | None = None) -> Self:
-        """With none, it gives the *home plan*, which is right by definition."""
+        """Without these guests, or without any. A setup with no guests gives the plan that is right by definition."""
         guests = [] if names is None else [name for name in self.guests if name not in names]
-        kept = [place for place in self.kept if place[2] in guests or place[2] not in self.guests]
+        dropped = set(self.guests).difference(guests)
+        kept = [(subgraph, index, device) for subgraph, index, device in self.kept if device not in dropped]
         return msgspec.structs.replace(self, guests=guests, kept=kept)
 
     def favourite(self) -> str | None:

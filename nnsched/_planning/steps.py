@@ -58,6 +58,7 @@ def form_steps(graph: Graph, placement: Placement) -> list[StepOutline]:
     backwards = [unit for group in reversed(_sorted(waiting_alike, before)) for unit in reversed(group)]
     step_of = _group(backwards, after, device, waiting_alike)
 
+    # A step that only reshapes is not worth a trip to a worker. It joins its one reader, if that is on the same device.
     for group in reversed(_sorted(step_of, before)):
         readers = {step_of[later]: device[later] for unit in group for later in after[unit]}
         readers.pop(step_of[group[0]], None)

@@ -23,7 +23,7 @@ def widths_up_to(threads: int) -> list[int]:
     """The widths among which the scheduler may choose, widest first. Each is half of the one before."""
     widths = [threads]
     while widths[-1] > 1:
-        widths.append(2 if widths[-1] == 3 else widths[-1] // 2)
+        widths.append(2 if widths[-1] == 3 else widths[-1] // 2)  # or 3 would go straight to 1
     return widths
 
 

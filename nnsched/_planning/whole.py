@@ -26,7 +26,7 @@ def candidates(devices: Mapping[str, DeviceFacts], format: WholeFormat, options:
     def standing(name: str) -> tuple[float, bool]:
         description = devices[name].description
         able = description.capabilities
-        figures = able.reduced_precision or able if options.reduced_precision else able
+        figures = able.reduced_precision if options.reduced_precision and able.reduced_precision else able
         return figures.power if options.preference is Preference.LOW_POWER else figures.time, description.type != "cpu"
 
     names.sort(key=standing)
@@ -79,12 +79,13 @@ def plan_for(step: Step, interface: Interface, loading: LoadOptions, setup: Setu
     # A server's offer to batch is no one's word that rows are independent, and nothing here could show that they are.
     batches = setup.batched and setup.must_batch
     inputs = tuple(_narrowed(info, loading.shapes.get(info.name)) for info in interface.inputs)
-    for info in (*inputs, *interface.outputs) if batches else ():
-        if not (info.is_numeric and info.shape and not isinstance(info.shape[0], int)):
-            raise InvalidRequestError(
-                f"max_batch needs numbers with a free first axis in every input and output, and {info.name!r} is "
-                f"{'text' if info.dtype.kind == 'O' else info.dtype} of {format_shape(info.shape)}"
-            )
+    if batches:
+        for info in (*inputs, *interface.outputs):
+            if not (info.is_numeric and info.shape and not isinstance(info.shape[0], int)):
+                raise InvalidRequestError(
+                    f"max_batch needs numbers with a free first axis in every input and output, and {info.name!r} is "
+                    f"{'text' if info.dtype.kind == 'O' else info.dtype} of {format_shape(info.shape)}"
+                )
 
     # Within a plan, a name stands for one value. An output may have that of an input, so it goes by another.
     values, taken = {}, {info.name for info in (*inputs, *interface.outputs)}

@@ -22,7 +22,9 @@ _NO_SPINNING = {"OMP_WAIT_POLICY": "passive", "KMP_BLOCKTIME": "0"}
 def limit_threads(count: int) -> None:
     import threadpoolctl
 
-    os.environ.update(_NO_SPINNING | dict(os.environ) | dict.fromkeys(_COUNTS, str(count)))
+    for name, value in _NO_SPINNING.items():
+        os.environ.setdefault(name, value)
+    os.environ.update(dict.fromkeys(_COUNTS, str(count)))
     threadpoolctl.threadpool_limits(count)
     torch = sys.modules.get("torch")
     if torch:

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from nnsched import _model
-from nnsched._children.helper.splitter import Shared, Splitter
+from nnsched._children.helper.splitter import SplitContext, Splitter
 from nnsched._errors import DeviceLostError, UnsupportedError
 from nnsched._graph import Shape
 from nnsched._memory.values import Inline
@@ -57,7 +57,7 @@ def _values_by_rows(model: _model.View, setup: Setup) -> set[str]:
 
 
 class Planner:
-    def __init__(self, model: _model.View, shared: Shared) -> None:
+    def __init__(self, model: _model.View, shared: SplitContext) -> None:
         self._model, self._setup, self._faults = model, shared.setup, shared.faults
         self._splitter, self._is_presumed = Splitter(model, shared), shared.presumed is not None
         self._seen: list[object] = []

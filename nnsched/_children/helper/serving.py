@@ -13,7 +13,7 @@ from nnsched._children.adapter import AdaptedDriver
 from nnsched._children.helper.planner import Planner, at_home, presumable
 from nnsched._children.helper.recognising import recognise
 from nnsched._children.helper.remote_driver import RemoteDriver
-from nnsched._children.helper.splitter import Shared
+from nnsched._children.helper.splitter import SplitContext
 from nnsched._errors import DeviceLostError, FilesWantedError, InvalidModelError, InvalidRequestError
 from nnsched._memory import values
 from nnsched._os import process as linux
@@ -64,7 +64,7 @@ class HelperLoop:
                 model, file = self._loaded
                 presumed = presumable(model, request.setup) if request.may_presume else None
                 self._planner = Planner(
-                    model, Shared(file, file.view(), request.setup, self._consult, request.context, presumed)
+                    model, SplitContext(file, file.view(), request.setup, self._consult, request.context, presumed)
                 )
                 return to_helper.Proposed([self._planner.declared()])
             case to_helper.Propose():
@@ -87,7 +87,7 @@ class HelperLoop:
         gc.collect()  # a planner has cycles, and holds the model's weights
 
     def _open(self, device: str) -> AdaptedDriver | RemoteDriver:
-        """It is told how to configure only those that it may open."""
+        """The helper is sent the configuration only of devices that it may open. The others are asked in a worker."""
         return AdaptedDriver(*self._configs[device]) if device in self._configs else RemoteDriver(self._ask_a_worker)
 
     def _ask_a_worker(self, question: Memfd) -> questions.Answer | messages.Failure:

@@ -23,7 +23,7 @@ from nnsched.driver import Level, StepModel
 
 
 @dataclasses.dataclass(frozen=True)
-class Shared:
+class SplitContext:
     """What all the graphs of one model have in common. `context` goes into the steps' tokens, if they have any."""
 
     file: _model.ModelFile
@@ -39,7 +39,7 @@ class Splitter:
     def __init__(
         self,
         model: _model.View,
-        shared: Shared,
+        shared: SplitContext,
         *,
         path: str = "",
         shunned: Container[str] = (),
@@ -80,7 +80,7 @@ class Splitter:
         self._candidates = [support.candidate() for support in self._support.values()]
 
     def split(self, wishes: Mapping[int, str]) -> list[StepOutline]:
-        """A body goes where its operation was wished."""
+        """Places every node, on the device in `wishes` if it can. The wish for an If or a Loop covers its bodies."""
         kind_of, wishes = self._model.kind_of_work, {**self._kept, **wishes}
         graph = self._model.graph
         placement = place(graph, self._candidates, self.pins, wishes, steered=self._opened, kind_of=kind_of)
@@ -171,6 +171,7 @@ class Splitter:
         ]
 
     def _is_for_home(self, position: int) -> bool:
+        """Whether the home engine could run the node, so that any other engine needs evidence to get it."""
         if self._shared.setup.inexact is Inexact.FREELY or position in self._declined:
             return False
         if self._model.graph.nodes[position].implicit:  # a mere copy goes with its neighbours
@@ -184,7 +185,11 @@ class Splitter:
         return any(position not in self.pins and self._is_for_home(position) for position in outline.positions)
 
     def _may_go_whole(self, position: int) -> bool:
-        """What the home engine lacks gets no check. So none of its body that it could run may go along with that."""
+        """Whether an If or a Loop may go to one device whole, rather than be opened.
+
+        If the home engine cannot run it, another engine's results could not be checked. It is then opened, so that the
+        home engine gets all that it can of the bodies.
+        """
         setup = self._shared.setup
         if setup.inexact is Inexact.FREELY or self._is_for_home(position):
             return self._has_contender(position)
@@ -262,7 +267,7 @@ class Splitter:
         )
 
     def _may_build(self, device: str, cut: StepModel) -> bool:
-        """On the CPU, engines compile when they are asked to, unless they lack an input's rank."""
+        """Whether the engine may put off compiling until a run. On the CPU, it does so only for an unknown rank."""
         description = self._shared.setup.devices[device].description
         if self._shared.setup.is_exact(device) or description.capabilities.is_last_resort:
             return False

@@ -82,7 +82,7 @@ class Support:
         return self._setup.inexact is not Inexact.FREELY and bool(self.difference(position))
 
     def is_unwanted(self, position: int) -> bool:
-        """Whether nobody has chosen the device for such a node."""
+        """Whether the home engine could run the node, and this device has not been allowed to compete for it."""
         return not self._is_candidate and position not in self._kept and self._is_for_home(position)
 
     def could_run(self, position: int) -> bool:

@@ -41,7 +41,8 @@ class Batch:
     def _cuts(self, output: str, result: Array) -> dict[int, list[int]]:
         """By the positions of its padded axes, the length that each request has there."""
         cuts = {}
-        for axis in self._step.padding.axes if self._step.padding else ():
+        padded_axes = self._step.padding.axes if self._step.padding else ()
+        for axis in padded_axes:
             for position in (position for name, position in axis.outputs if name == output):
                 source, at = next(place for place in axis.inputs if place[0] in self._given)
                 lengths = cuts[position] = [array.shape[at] for array in self._given[source]]

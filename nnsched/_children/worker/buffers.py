@@ -45,7 +45,7 @@ class Buffers:
         return self[number]
 
     def fill(self, number: int, result: "np.ndarray | Buffer") -> None:
-        """One that is too large is left out. The caller sees its shape, and reports it."""
+        """Writes a result into a buffer, unless it is too large. The runtime then sees its shape, and reports that."""
         value, _ = self._held[number]
         if isinstance(result, np.ndarray) and result.size <= math.prod(value.fixed_shape or ()):
             self._write(number, result)

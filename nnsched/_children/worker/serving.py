@@ -51,11 +51,13 @@ class WorkerLoop:
         self._segments: dict[int, mmap.mmap] = {}
         self._models: dict[int, dict[int, AdaptedStep]] = {}
         self._errands: queue.SimpleQueue[tuple[_Errand, list[int]]] = queue.SimpleQueue()
+        # A model whose loading `takes_turn` is loaded by the main thread, when the scheduler sends `TakeTurn`.
         self._for_its_turn: queue.SimpleQueue[tuple[to_worker.Prepare, list[int]]] = queue.SimpleQueue()
         self._from_its_turn: queue.SimpleQueue[to_worker.Reply] = queue.SimpleQueue()
         self._lock = threading.Lock()  # keeps an abort from reaching the next job
         self._running: tuple[int, AdaptedStep] | None = None
         self._aborted: collections.deque[int] = collections.deque(maxlen=4)  # the latest
+        # Outputs that did not fit the memory that their job came with. They wait here for a `Store` that brings more.
         self._unplaced: tuple[to_worker.Ran, dict[int, NDArray[Any]]] | None = None
 
     def serve(self) -> None:
@@ -205,7 +207,10 @@ class WorkerLoop:
         linux.give_back_freed_memory()
 
     def _renew_if_spoilt(self, job: to_worker.Run) -> None:
-        """At once, so that its next job need not wait, but beside other steps' jobs. That job reports a failure."""
+        """Prepares a spoilt step again at once, in a thread, so that neither its next job nor other steps' jobs wait.
+
+        A failure is ignored here. The step's next job tries again, and reports it.
+        """
 
         def renew(step: AdaptedStep) -> None:
             with contextlib.suppress(DeviceLostError):
@@ -266,7 +271,8 @@ class WorkerLoop:
             return value if is_ready else converted(value, info.dtype, f"input {info.name!r}")
         if isinstance(handle, values.Held):
             buffer = self._buffers[handle.buffer]
-            return buffer.read() if step.is_guest and handle.buffer in self._buffers.odd else buffer  # for it to see
+            # The step can find NaN or infinity, and so refuse the request, only in an array on the host.
+            return buffer.read() if step.is_guest and handle.buffer in self._buffers.odd else buffer
         value = handle.read(self._segments[handle.segment])
         if info.is_numeric and (handle.strides or value.dtype != info.dtype or not value.flags.aligned):
             return converted(value, info.dtype, f"input {info.name!r}")

@@ -76,6 +76,7 @@ class AdaptedStep:
         ]
         self.can_abort = level >= Level.L4 and _has_own(prepared, "abort")
         self.is_timed = level >= Level.L3 and _has_own(prepared, "timing")
+        # The home engine may give another shape than onnx inferred, and is right. So any offer to it is only a guess.
         doubts_shapes = is_at_home and self.survives_errors
         self._dynamic = [doubts_shapes or output.fixed_shape is None for output in self.outputs]
         self._checked: list[Shape | None] = [None] * len(self.outputs)

@@ -38,10 +38,11 @@ class Quantised(NamedTuple):
 
 
 def quantised_tensors(node: NodeProto) -> Iterator[Quantised]:
-    for tensor, scale, zero_point, axis in _LAYOUTS.get(node.op_type, ()) if node.output else ():
-        names: dict[int | None, str] = {-1: node.output[0], **dict(enumerate(node.input))}
-        found = (names.get(position, "") for position in (tensor, scale, zero_point))
-        yield Quantised._make((*found, _attribute(node, "axis", axis)))
+    if node.output:
+        for tensor, scale, zero_point, axis in _LAYOUTS.get(node.op_type, ()):
+            names: dict[int | None, str] = {-1: node.output[0], **dict(enumerate(node.input))}
+            found = (names.get(position, "") for position in (tensor, scale, zero_point))
+            yield Quantised._make((*found, _attribute(node, "axis", axis)))
 
 
 def check(node: NodeProto, known: Mapping[str, TypeProto], constant: Callable[[str], NDArray[Any] | None]) -> None:

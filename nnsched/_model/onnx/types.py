@@ -84,14 +84,15 @@ def infer(
     model = _assemble(nodes, inputs, weights, opsets)
     graph = model.graph
     fixed = all(value_info(value.name, value.type).fixed_shape is not None for value in graph.input)
-    for node in graph.node if declared else ():
-        for name in node.output[:]:
-            if name in declared:
-                hint = graph.value_info.add(name=name, type=declared[name])
-                if onnx.defs.has(node.op_type, node.domain) and rank(hint.type) is not None:
-                    hint.type.tensor_type.ClearField("shape")
-                elif not fixed:
-                    forget_sizes(hint.type)
+    if declared:
+        for node in graph.node:
+            for name in node.output[:]:
+                if name in declared:
+                    hint = graph.value_info.add(name=name, type=declared[name])
+                    if onnx.defs.has(node.op_type, node.domain) and rank(hint.type) is not None:
+                        hint.type.tensor_type.ClearField("shape")
+                    elif not fixed:
+                        forget_sizes(hint.type)
 
     types = settle_loops(graph, lambda: _best_inferred(model, opsets[""]))
     # Names of dimensions are only an exporter's opinion, yet ONNX Runtime plans its memory by them.
@@ -101,12 +102,13 @@ def infer(
                 dim.Clear()
     doubtful: set[str] = set()
     may_round = any(node.op_type in _ROUNDING for node in nested(graph.node))
-    for node in graph.node if may_round else ():
-        parts = list(nested([node]))
-        rounded = any(_engines_round_otherwise(part, types, weights) for part in parts)
-        if rounded or (doubtful and not doubtful.isdisjoint(reads(node))):
-            doubtful.update(name for part in parts for name in part.output if name)
-            doubtful.update(value.name for part in parts for body in bodies(part) for value in body.input)
+    if may_round:
+        for node in graph.node:
+            parts = list(nested([node]))
+            rounded = any(_engines_round_otherwise(part, types, weights) for part in parts)
+            if rounded or (doubtful and not doubtful.isdisjoint(reads(node))):
+                doubtful.update(name for part in parts for name in part.output if name)
+                doubtful.update(value.name for part in parts for body in bodies(part) for value in body.input)
     for name in doubtful & types.keys():
         forget_sizes(types[name])
     return types

@@ -102,10 +102,13 @@ def _reshape(root: Part, main: Part, inputs: dict[str, int], shapes: Mapping[str
             (declared or [1] * len(sizes))[axis] if size is None else size for axis, size in enumerate(sizes)
         ]
         tensor.shapeSignature = [-1 if size is None else size for size in sizes]
-    for operator in main.operators if shapes else ():
-        if any(schema.data_of(root, main.tensors[index]) is None for index in listed(operator.inputs) if index != -1):
-            for tensor in (main.tensors[index] for index in listed(operator.outputs)):
-                tensor.shapeSignature = [-1] * len(listed(tensor.shape)) or None
+    if shapes:
+        for operator in main.operators:
+            if any(
+                schema.data_of(root, main.tensors[index]) is None for index in listed(operator.inputs) if index != -1
+            ):
+                for tensor in (main.tensors[index] for index in listed(operator.outputs)):
+                    tensor.shapeSignature = [-1] * len(listed(tensor.shape)) or None
 
 
 def _signature(root: Part, wanted: str | None) -> Part:

@@ -77,9 +77,10 @@ class Shapes:
             for label, size in zip(labels, known, strict=False):
                 if size != 1 or not pattern.broadcasts:
                     found[label].add(size)
-        for each in found.values() if pattern.broadcasts else ():
-            # However short the table is, it cannot make the result anything but n long.
-            each -= {size for size in each if self._beginnings.get(size) in each - {size}}
+        if pattern.broadcasts:
+            for each in found.values():
+                # However short the table is, it cannot make the result anything but n long.
+                each -= {size for size in each if self._beginnings.get(size) in each - {size}}
         for name, labels in zip(node.output, pattern.outputs, strict=False):
             agreed = [found[label] if label is not None and len(found[label]) == 1 else {0} for label in labels]
             self.note_equals(name, [size for (size,) in agreed])

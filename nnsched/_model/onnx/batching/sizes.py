@@ -125,7 +125,9 @@ def _arithmetic(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any
 
 
 def _add(one: Any, other: Any) -> Any:
-    return one if other == 0 else other if one == 0 else _arithmetic(operator.add)(one, other)
+    if other == 0:
+        return one
+    return other if one == 0 else _arithmetic(operator.add)(one, other)
 
 
 def _equal(one: Any, other: Any) -> Any:

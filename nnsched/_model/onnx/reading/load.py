@@ -113,8 +113,9 @@ def _wire_all(
             copy = NodeProto.FromString(node.SerializeToString())
             protos = inliner.expand(copy)
             is_call = len(protos) != 1 or protos[0] is not copy
-            for name, tensor in weights.constants((), protos).items() if is_call else ():
-                stored[name] = weights.store(name, tensor, external, file)
+            if is_call:
+                for name, tensor in weights.constants((), protos).items():
+                    stored[name] = weights.store(name, tensor, external, file)
             protos = [each for each in protos if not weights.is_constant(each)]
             for each in protos:
                 scopes.tidy(each, earlier)

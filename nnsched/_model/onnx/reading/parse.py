@@ -1,6 +1,7 @@
 """From bytes to a parsed model that is within the limits."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from google.protobuf.message import DecodeError, Message
 from onnx import FunctionProto, ModelProto, NodeProto
@@ -10,6 +11,15 @@ from nnsched._model import limits
 from nnsched._model.external import ExternalData
 from nnsched._model.onnx.reading.lifting import lift_weights
 from nnsched._model.onnx.walk import bodies, nested
+
+
+class _Extent(NamedTuple):
+    """How large some nodes are, with every call expanded."""
+
+    operations: int
+    added_bytes: int  # by the calls
+    nesting: int  # of subgraphs
+    call_depth: int
 
 
 def parse(source: bytes | memoryview, external: ExternalData) -> ModelProto:
@@ -75,37 +85,38 @@ def _check_structure(proto: ModelProto) -> None:
     for function in proto.functions:
         if functions.setdefault((function.domain, function.name, function.overload), function) != function:
             raise InvalidModelError(f"function {function.name!r} is defined twice")
-    known: dict[int, tuple[int, int, int, int]] = {}
+    known: dict[int, _Extent] = {}
 
-    def of_call(function: FunctionProto, callers: tuple[FunctionProto, ...]) -> tuple[int, int, int, int]:
+    def of_call(function: FunctionProto, callers: tuple[FunctionProto, ...]) -> _Extent:
         if any(function is caller for caller in callers):
             chain = " -> ".join(caller.name for caller in (*callers, function))
             raise InvalidModelError(f"function {function.name!r} calls itself, in the cycle {chain}")
         if id(function) not in known and len(callers) < limits.CALL_DEPTH:
             count, size, nesting, calls = of_nodes(function.node, (*callers, function))
-            known[id(function)] = count, size + function.ByteSize(), nesting, calls + 1
-        if id(function) not in known or known[id(function)][3] > limits.CALL_DEPTH:
+            known[id(function)] = _Extent(count, size + function.ByteSize(), nesting, calls + 1)
+        if id(function) not in known or known[id(function)].call_depth > limits.CALL_DEPTH:
             raise InvalidModelError(f"calls of functions are nested past the limit of {limits.CALL_DEPTH} deep")
         return known[id(function)]
 
-    def of_nodes(nodes: Sequence[NodeProto], callers: tuple[FunctionProto, ...]) -> tuple[int, int, int, int]:
-        """The count of operations, the bytes that calls add, and the depths of subgraphs and of calls."""
+    def of_nodes(nodes: Sequence[NodeProto], callers: tuple[FunctionProto, ...]) -> _Extent:
         count, size, nesting, calls = len(nodes), 0, 0, 0
-        for node in nodes if count <= limits.OPERATIONS else ():
+        if count > limits.OPERATIONS:  # before going through them all
+            raise limits.too_many()
+        for node in nodes:
             parts = [(of_nodes(body.node, callers), 1) for body in bodies(node)]
             function = functions.get((node.domain, node.op_type, node.overload)) if functions else None
             if function:
                 parts.append((of_call(function, callers), 0))
             for part, deeper in parts:
-                count, size = count + part[0], size + part[1]
-                nesting, calls = max(nesting, part[2] + deeper), max(calls, part[3])
+                count, size = count + part.operations, size + part.added_bytes
+                nesting, calls = max(nesting, part.nesting + deeper), max(calls, part.call_depth)
         if count > limits.OPERATIONS:
             raise limits.too_many()
         if nesting > limits.NESTING:
             raise limits.too_deep()
         if size > limits.GRAPH_BYTES:
             raise InvalidModelError("with its function calls expanded, it is past the limit of 2 GiB")
-        return count, size, nesting, calls
+        return _Extent(count, size, nesting, calls)
 
     of_nodes(proto.graph.node, ())
     for function in functions.values():

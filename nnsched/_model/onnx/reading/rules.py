@@ -120,7 +120,9 @@ class RuleChecker:
         """`check` also gets whether the node is in a body."""
         model = self._model
         for position, (node, protos) in enumerate(zip(model.graph.nodes, model.protos, strict=True)):
-            for outer in () if node.implicit else protos:
+            if node.implicit:  # a copy that nnsched has added
+                continue
+            for outer in protos:
                 for proto in nested([outer]):
                     try:
                         check(proto, proto is not outer)
