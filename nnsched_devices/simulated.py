@@ -32,6 +32,19 @@ def _is_seconds(value: object) -> bool:
 
 
 class SimulatedDriver(driver.Driver):
+    """Runs steps on the driver that it `wraps`, and then waits until `delay` is over. It is never a default device.
+
+    It takes no core while it waits, unless it is a `cpu`; time spent paused then does not count towards `delay`.
+    `jitter` is drawn evenly, and the same `seed` gives the same times. Each worker goes through a list of delays on its
+    own.
+
+    `memory` is for all its workers together, and a step takes the size of its graph and weights. Devices that have it
+    are one card, unless their `hardware` differs. Below L4, device buffers stay in shared memory.
+
+    It declares half the CPU's time and power. While one with `hold`, `fail` or a list of delays is allowed, no plan is
+    measured.
+    """
+
     def __init__(
         self,
         *,

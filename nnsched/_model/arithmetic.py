@@ -38,7 +38,7 @@ def find_hazards(primitives: Sequence[Primitive], inputs: Sequence[Hashable]) ->
     data, dequantised = set(inputs), set[Hashable]()
     found: list[set[Hazard]] = []
     for each in primitives:
-        hazards = set()
+        hazards: set[Hazard] = set()
         found.append(hazards)
         if each.orders:
             hazards.add(Hazard.TIES)
