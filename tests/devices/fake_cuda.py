@@ -54,10 +54,19 @@ def install(monkeypatch):
     monkeypatch.setattr(torch, "empty", lambda *shape, pin_memory=False, **options: empty(*shape, **options))
     monkeypatch.setattr(Graph, "alive", weakref.WeakSet())
     monkeypatch.setattr(torch._C, "_cuda_clearCublasWorkspaces", Graph.workspace.clear, raising=False)
-    # The driver sets these for the whole process. They are put back, as `torch.export` fails on what it leaves.
-    for library in torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn:
-        monkeypatch.setattr(library, "fp32_precision", library.fp32_precision)
-    monkeypatch.setattr(torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
     parts = {"Stream": mock.Mock(), "Event": mock.Mock(), "stream": contextlib.nullcontext}
     for name, part in (parts | {"CUDAGraph": Graph, "graph": capturing}).items():
         monkeypatch.setattr(torch.cuda, name, part)
+
+
+@contextlib.contextmanager
+def switches_put_back():
+    """The driver sets them for the whole process, and `torch.export` fails on what it leaves."""
+    libraries = torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn
+    precisions, benchmark = [each.fp32_precision for each in libraries], torch.backends.cudnn.benchmark
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = benchmark
+        for library, precision in zip(libraries, precisions, strict=True):
+            library.fp32_precision = precision

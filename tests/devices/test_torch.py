@@ -40,6 +40,12 @@ class TestOnAGpu(DriverTests):
     device = Device("torch")
 
 
+@pytest.fixture(autouse=True)
+def usual_switches():
+    with fake_cuda.switches_put_back():
+        yield
+
+
 @pytest.fixture(scope="module")
 async def both():
     async with nnsched.Runtime([Device("torch", target="cpu"), "onnxruntime"], cache_dir=None) as runtime:

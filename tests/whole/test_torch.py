@@ -40,6 +40,12 @@ class Found:
     more: tuple
 
 
+@pytest.fixture(autouse=True)
+def usual_switches():
+    with fake_cuda.switches_put_back():
+        yield
+
+
 @pytest.fixture(scope="module")
 async def runtime():
     """With the default devices. It keeps a model open, and so the worker, whose imports take seconds."""
