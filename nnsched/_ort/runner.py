@@ -125,15 +125,20 @@ class Runner:
             return session
 
     def list_as_plain(self, reason: str) -> None:
+        """For `nnsched status`, until the plain session is freed."""
         self._setting.plain_sessions.add(self, self._name, reason)
+        if self._plain is None:  # another thread has just hosted the model again, and freed it
+            self._setting.plain_sessions.remove(self)
 
     def leave(self, reason: str) -> Any:
-        """For good. Gives the plain session."""
+        """Stop being hosted, for good. Gives the plain session."""
         self._model, self._absence, self._next_try = None, reason, _NEVER
+        session = self.plain()
         self.list_as_plain(reason)
-        return self.plain()
+        return session
 
     def free_plain(self) -> None:
+        """Unless the model is not hosted, and so needs it."""
         if self._model and self._next_try != _NEVER:
             self._plain = None
             self._setting.plain_sessions.remove(self)

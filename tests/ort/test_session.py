@@ -17,6 +17,7 @@ from onnxruntime.capi import onnxruntime_pybind11_state as engine
 
 import nnsched
 import nnsched.ort
+from nnsched import _notice
 from nnsched._ort import hooks
 from tests.graphs import RELU, RELU_OF_X, X, parse
 from tests.ort.models import ENDLESS, FEED, FUSIBLE, GATHER, IMAGE, plain, spelt
@@ -235,3 +236,25 @@ def test_mistakes_in_patched(blocking):
             pass
     with nnsched.ort.patched(blocking, devices=["absent"]), pytest.raises(engine.InvalidArgument, match="absent"):
         plain(RELU)
+
+
+def test_a_session_that_is_hosted_again_during_a_plain_run_is_not_listed_as_plain(make, tmp_path, monkeypatch):
+    notices = []
+    monkeypatch.setattr(_notice, "send", lambda _, fields: notices.append(fields) or True)
+    onnx.save(RELU, tmp_path / "rejoined.onnx")
+    session = make(tmp_path / "rejoined.onnx")
+    runner, options = session._sess._runner, onnxruntime.RunOptions()
+    options.only_execute_path_to_fetches = True  # which only a plain session can do
+
+    def is_listed_after_a_run():
+        assert session.run(None, X, options)[0].tolist() == RELU_OF_X
+        return "rejoined.onnx" in str(notices[-1])
+
+    def plain_and_then_rejoined(load=runner.plain):
+        loaded = load()
+        runner.free_plain()
+        return loaded
+
+    assert is_listed_after_a_run()
+    monkeypatch.setattr(runner, "plain", plain_and_then_rejoined)
+    assert not is_listed_after_a_run()
