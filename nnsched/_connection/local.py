@@ -217,13 +217,22 @@ class LocalConnection:
         return isinstance(value, Resident) and value.is_lost
 
     def stats(self) -> dict[str, Any]:
-        core = self._core
-        by_model = {caller.name: opened.model.resident_bytes() for opened, caller in self._models.values()}
-        memory = self.allocator.usage() | {"resident": core.resident_bytes(), "models": by_model}
-        memory |= {"workers": core.residency.in_use(), "model_memory": core.settings.model_memory}
-        now = time.monotonic()
-        loading = {caller.name: opened.loader.report(now) for opened, caller in self._models.values()}
-        return core.observer.stats(self._observed, core.devices, now) | {"memory": memory, "loading": loading}
+        core, stats = self._core, self.own_stats()
+        stats["memory"] |= {
+            "resident": core.resident_bytes(),
+            "workers": core.residency.in_use(),
+            "model_memory": core.settings.model_memory,
+        }
+        return stats
+
+    def own_stats(self) -> dict[str, Any]:
+        """Without the memory of the whole runtime, which takes a read in /proc for each of its processes."""
+        core, now, models = self._core, time.monotonic(), self._models.values()
+        resident = {caller.name: opened.model.resident_bytes() for opened, caller in models}
+        return core.observer.stats(self._observed, core.devices, now) | {
+            "memory": self.allocator.usage() | {"models": resident},
+            "loading": {caller.name: opened.loader.report(now) for opened, caller in models},
+        }
 
     def users(self) -> dict[str, int]:
         """By name, how many times each of its models is open, in this program and others."""

@@ -75,7 +75,7 @@ class Overview:
 
 
 def _hosted_work(program: Program) -> dict[str, Any]:
-    stats, users = program.connection.stats(), program.connection.users()
+    stats, users = program.connection.own_stats(), program.connection.users()
     models = [
         {"name": name, "users": users[name], "share": stats["time"][name]["share"], "resident": resident}
         | {key: stats["models"][name][key] for key in (*_COUNTS, "latency")}

@@ -1,6 +1,7 @@
 """`nnsched status --late`, and what asking costs the server."""
 
 import collections
+import contextlib
 import json
 import os
 import re
@@ -85,3 +86,13 @@ def test_answers_take_a_twentieth_of_the_time_however_often_they_are_asked_for(m
         clock.now = step / 100
         assert clock.now - answers.get(make) < 0.25
     assert 500 < clock.made < 530
+
+
+async def test_the_status_reads_the_whole_servers_memory_once_however_many_programs_there_are(monkeypatch):
+    with ThreadedServer(checked_settings([nnsched.Device("simulated")])) as server:
+        async with contextlib.AsyncExitStack() as stack:
+            asking, *others = [await stack.enter_async_context(nnsched.Runtime.connect(server.path)) for _ in range(4)]
+            reads = []
+            monkeypatch.setattr(server.server._core, "resident_bytes", lambda: reads.append(None) or 0)
+            assert len(asking._client.connection.status()["programs"]) == len(others)
+            assert len(reads) == 1
