@@ -6,6 +6,8 @@ module of a command imports, at its top, only what its signature needs. The rest
 
 import sys
 
+import nnsched
+
 _COMMANDS_WITH_A_RUNTIME = "devices", "plan", "run"
 
 
@@ -28,4 +30,5 @@ def main() -> None:
     try:
         app(prog_name="nnsched")
     except Error as error:
-        sys.exit(f"{type(error).__name__}: {error}")
+        public = next(kind for kind in type(error).__mro__ if kind.__name__ in nnsched.__all__)
+        sys.exit(f"{public.__name__}: {error}")

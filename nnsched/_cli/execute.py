@@ -2,6 +2,10 @@
 
 This process becomes that command, so the terminal, signals and the exit status need no passing on. The command waits
 for all that is imported here, so that is little beyond the standard library.
+
+The command's environment gains the variables that stop spinning, NNSCHED_EXEC, the folder of a `sitecustomize` at the
+front of PYTHONPATH, and NNSCHED_SOCKET if a socket was named. Its session, descriptors and signal mask stay as they
+were. So do ignored signals, but for the two that `_become` explains.
 """
 
 import argparse
@@ -107,7 +111,8 @@ def _parser() -> argparse.ArgumentParser:
 
 def _seconds(text: str) -> float:
     with contextlib.suppress(ValueError):
-        if 0 <= (seconds := float(text)) <= _YEAR or seconds == math.inf:
+        seconds = float(text)
+        if 0 <= seconds <= _YEAR or seconds == math.inf:
             return seconds
     raise argparse.ArgumentTypeError(f"it is {text!r}; expected seconds from 0 to a year")
 
@@ -134,7 +139,12 @@ def _ranked(given: argparse.Namespace, outer: Terms | None, *, name: str, socket
     """Has the kernel weigh this process. What is not given is as in any `exec` that this one runs under."""
     inherited = Priority[outer.priority] if outer else Priority.MEDIUM
     is_niced = weights.niceness() > max(0, outer.niceness if outer else 0)
-    priority = Priority[given.priority.upper()] if given.priority else Priority.LOW if is_niced else inherited
+    if given.priority:
+        priority = Priority[given.priority.upper()]
+    elif is_niced:  # or in SCHED_IDLE
+        priority = Priority.LOW
+    else:
+        priority = inherited
     session = process_table.session(os.getpid())
     # A new session has left the autogroup of the outer one.
     stays_inside = outer and outer.session == session

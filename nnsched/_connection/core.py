@@ -109,7 +109,8 @@ class Core:
         try:
             with self._scope:
                 async with anyio.create_task_group() as group:
-                    self._spawner = Spawner(group, tasks := Tasks(group))
+                    tasks = Tasks(group)
+                    self._spawner = Spawner(group, tasks)
                     try:
                         await self._start(tasks)
                         self._is_open = not self.closed_by

@@ -127,13 +127,15 @@ class LocalConnection:
         return self._models[model][0].digest
 
     def close_model(self, model: int, reason: str) -> None:
-        if closing := self._models.pop(model, None):
+        closing = self._models.pop(model, None)
+        if closing:
             self._core.dispatcher.close(reason, closing[1])
             self._core.observer.remove_model(model)
             self._core.models.release(closing[0], model)
 
     def expect_timeout(self, model: int, seconds: float) -> None:
-        if entry := self._models.get(model):
+        entry = self._models.get(model)
+        if entry:
             usage = entry[0].model.usage
             usage.tightest = min(usage.tightest, seconds)
 
@@ -171,7 +173,8 @@ class LocalConnection:
         pass
 
     def count_unsent(self, model: int, request: Terms, error: Error) -> None:
-        (observer := self._core.observer).count(model, "submitted")
+        observer = self._core.observer
+        observer.count(model, "submitted")
         if isinstance(error, ResourceExhaustedError):
             observer.count(model, "queue_full")
         else:
@@ -187,18 +190,23 @@ class LocalConnection:
                     await self._core.residency.until_loaded(opened.ownership)
             prepared = opened.model.plan
             homes.add(prepared.home_of_output(name) if is_output else prepared.home_of_input(name))
-        if len(homes) > 1 or (home := homes.pop()) is None or capacity.shape is None:
+        home = homes.pop() if len(homes) == 1 else None
+        if home is None or capacity.shape is None:
             return None
-        with (core := self._core).until_closed(), contextlib.suppress(DeviceLostError):
+        core = self._core
+        with core.until_closed(), contextlib.suppress(DeviceLostError):
             lane = core.devices[home[0]].lane(home[1])
             if lane and await Resident(await lane.ready(can_wait=False), capacity).upload(None, core.dispatcher.jobs):
                 return home
         return None
 
     async def upload(self, home: Home, capacity: ValueInfo, value: Value | Inline) -> DeviceValue | None:
-        if (lane := self._own_lane(home)) and (worker := lane.worker.running):
+        lane = self._own_lane(home)
+        worker = lane.worker.running if lane else None
+        if worker:
             with contextlib.suppress(DeviceLostError):
-                if await (resident := Resident(worker, capacity)).upload(value.read(), self._core.dispatcher.jobs):
+                resident = Resident(worker, capacity)
+                if await resident.upload(value.read(), self._core.dispatcher.jobs):
                     return resident
         return None
 

@@ -82,7 +82,7 @@ class OpenModels:
         self._residency = residency
         self._compiler, self._dispatcher, self._observer, self._tasks = compiler, dispatcher, observer, tasks
         self._numbers = itertools.count()
-        self._open: dict[Opened, _Key | None] = {}
+        self._open: dict[Opened, _Key | None] = {}  # with None for one that cannot be shared
         self._compiling: dict[_Key, anyio.Event] = {}
 
     async def compile(
@@ -96,10 +96,14 @@ class OpenModels:
         deadline: float,
         variant: object = None,
     ) -> tuple[Opened, int]:
-        """Also gives its number. With a `variant`, which stands for the placement, it may be one that is open."""
+        """Gives the model, and the number that it goes by for this `user`.
+
+        With a `variant`, it may be a model that is open already. The variant stands for what `placement` will answer,
+        since a callback cannot be compared.
+        """
         key, number = None, next(self._numbers)
         if variant is not None and not (model.options.format and model.options.format.name == FUNCTION.name):
-            settings = dataclasses.replace(
+            settings = dataclasses.replace(  # without what programs that share a model may differ in
                 options, samples=list(map(outline, options.samples)), may_run_code=True, keep=Keep.WHILE_USED
             )
             source, digest = await self._compiler.identify(model)
@@ -119,9 +123,10 @@ class OpenModels:
         finally:
             if key:
                 self._compiling.pop(key).set()
-        if any(step.keeps_state for step in opened.plan.steps):
-            key = None
-        self._open[opened] = key and (opened.digest, key[1])  # the file may have changed since it was identified
+        if key is None or any(step.keeps_state for step in opened.plan.steps):
+            self._open[opened] = None
+        else:
+            self._open[opened] = opened.digest, key[1]  # the file may have changed since it was identified
         return opened, number
 
     async def _join(self, opened: Opened, number: int, user: User, source: Source) -> None:

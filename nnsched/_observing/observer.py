@@ -124,12 +124,14 @@ class Observer:
         del self._models[model]
 
     def count(self, model: int | None, what: str) -> None:
-        if requests := self._models.get(model):
+        requests = self._models.get(model)
+        if requests:
             requests.counts[what] += 1
             requests.program.all.counts[what] += 1
 
     def request_ended(self, model: int | None, request: Terms, error: _errors.Error | None, timing: Timing) -> None:
-        if (requests := self._models.get(model)) is None:
+        requests = self._models.get(model)
+        if requests is None:
             return
         if error is None:
             outcome = "completed"
@@ -145,7 +147,10 @@ class Observer:
             (requests.program.log or self.log).note("info", "deadline_missed", **fields)
             if self.on_miss and requests.program.log:
                 self.on_miss(requests.program.log.logger, describe_miss(requests.name, request, error, timing))
-        elif (outcome := _OUTCOMES.get(type(error), "failed")) == "failed":
+        elif type(error) in _OUTCOMES:
+            outcome = _OUTCOMES[type(error)]
+        else:
+            outcome = "failed"
             fields = _who(requests.name, request) | {"error": type(error).__name__, "reason": str(error)}
             (requests.program.log or self.log).note("warning", "request_failed", **fields)
         requests.counts[outcome] += 1
@@ -158,7 +163,8 @@ class Observer:
         self, requests: _Requests, request: Terms, outcome: str, *, error: _errors.Error | None, timing: Timing
     ) -> None:
         rows, start, end = requests.rows, request.submitted, request.submitted + timing.total
-        row = rows.popleft()[1] if rows and rows[0][0] <= start else len(rows)
+        has_a_free_row = rows and rows[0][0] <= start  # spans of one row must not overlap
+        row = rows.popleft()[1] if has_a_free_row else len(rows)
         rows.append((end, row))
         name = f"missed ({outcome})" if isinstance(error, _errors.DeadlineMissedError) else outcome
         fields: dict[str, str | float] = {"priority": request.priority.name.lower(), "outcome": name}
@@ -173,11 +179,15 @@ class Observer:
         self._show(Span(requests.name, f"requests {row}", name, start, end, fields), requests.program)
 
     def job_started(self, job: ScheduledJob, model: int | None, *, lane: int, is_paused: bool, now: float) -> None:
-        if (requests := self._models.get(model)) is None:
+        requests = self._models.get(model)
+        if requests is None:
             return
         members = len(job.members)
-        self._work[job.worker] = _Work(job.variant, job.step, members, requests, lane, now, now, is_paused)
-        counts = self._devices[device := job.variant.device]
+        self._work[job.worker] = _Work(
+            job.variant, job.step, members, requests=requests, lane=lane, since=now, counted=now, is_paused=is_paused
+        )
+        device = job.variant.device
+        counts = self._devices[device]
         requests.jobs[device] += 1
         requests.program.all.jobs[device] += 1
         counts["jobs"] += 1
@@ -186,7 +196,8 @@ class Observer:
             counts["batched_requests"] += members
 
     def process_paused(self, process: int, is_paused: bool, now: float) -> None:
-        if work := self._work.get(process):
+        work = self._work.get(process)
+        if work:
             self._count_time(work, now)
             self._show_work(work, now)
             work.since, work.is_paused = now, is_paused
@@ -196,13 +207,16 @@ class Observer:
                 work.is_displaced = False
 
     def job_displaced(self, worker: int) -> None:
-        if work := self._work.get(worker):
+        work = self._work.get(worker)
+        if work:
             work.is_displaced = True
             self._devices[work.variant.device]["preemptions"] += 1
 
     def job_ended(self, worker: int, now: float) -> None:
-        if work := self._work.pop(worker, None):
-            self._count_time(work, now := max(now, work.since))
+        work = self._work.pop(worker, None)
+        if work:
+            now = max(now, work.since)
+            self._count_time(work, now)
             if self._watchers:
                 self._show_work(work, now)
 
@@ -210,7 +224,8 @@ class Observer:
         """For the runtime's log, and for those programs alone: a reason may quote a worker's output, or a request."""
         self.log.note(level, event, **fields)
         for program in programs:
-            if log := self.program_logs.get(program):
+            log = self.program_logs.get(program)
+            if log:
                 log.note(level, event, **fields)
 
     def write(self, programs: Iterable[Hashable], level: _Level, event: str, /, **fields: object) -> None:
@@ -267,7 +282,8 @@ class Observer:
         return {key: counts[key] for key in _DEVICE_COUNTS} | {"busy": float(counts["busy"])}
 
     def _count_time(self, work: _Work, now: float) -> None:
-        seconds, work.counted, variant, time = now - work.counted, now, work.variant, work.requests.time
+        seconds, work.counted = now - work.counted, now
+        variant, time = work.variant, work.requests.time
         if work.is_paused:
             time.queued += seconds * work.members
             return

@@ -78,7 +78,8 @@ def _descend(known: Iterable[int], children: Mapping[int, list[int]]) -> dict[in
     waiting = collections.deque(known)
     while waiting:
         pid = waiting.popleft()
-        if pid not in members and (found := process_table.entry(pid)):
+        found = None if pid in members else process_table.entry(pid)
+        if found:
             members[pid] = found
             waiting.extend(children.get(pid, ()))
     return members

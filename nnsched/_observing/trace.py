@@ -82,7 +82,8 @@ class _Recorder:
             raise self._failure
 
     def _track(self, name: str, group: int | None) -> int:
-        if (number := self._tracks.get((name, group))) is None:
+        number = self._tracks.get((name, group))
+        if number is None:
             number = self._tracks[name, group] = len(self._tracks) + 1
             self._file.write(self._format.track(number, name, group))
         return number

@@ -24,7 +24,8 @@ _ON_THE_CPU = {"CPUExecutionProvider", "AzureExecutionProvider"}  # the second t
 def adopt(session: Any, opened: OpenedModel, setting: Setting, *, disabled_optimizers: set[str]) -> Runner:
     """Raises `UnsupportedError`, and leaves the session as it is, if a worker would not give the very same."""
     providers, own_options = session.get_providers(), session._sess.session_options
-    if (others := set(providers) - _ON_THE_CPU) and setting.is_exact:
+    others = set(providers) - _ON_THE_CPU
+    if others and setting.is_exact:  # a worker's settings and guards for a GPU are not the session's
         raise UnsupportedError(f"it runs on {min(others)}")
     if session._read_config_from_model:
         raise UnsupportedError("it takes its options from its file")
@@ -51,7 +52,7 @@ def adopt(session: Any, opened: OpenedModel, setting: Setting, *, disabled_optim
     hosted = HostedSession(
         session._sess, runner, inputs=[*inputs, *with_default], outputs=outputs, must_be_hosted=setting.must_be_hosted
     )
-    described = _described(session, hosted.echo, len(inputs), len(with_default), outputs)
+    described = _described(session, hosted.echo, inputs=len(inputs), with_default=len(with_default), outputs=outputs)
     runner.start()
     vars(session).update(described, _sess=hosted)
     return runner
@@ -71,7 +72,7 @@ def _edges(session: Any, setting: Setting) -> tuple[list[Edge], list[Edge], list
     )
 
 
-def _described(session: Any, echo: Any, inputs: int, with_default: int, outputs: Sequence[Edge]) -> dict[str, Any]:
+def _described(session: Any, echo: Any, *, inputs: int, with_default: int, outputs: Sequence[Edge]) -> dict[str, Any]:
     """Equals of the attributes that point into the native session, and would keep it and its weights alive."""
     metadata = echo.model_meta
     for name, member in vars(onnxruntime.ModelMetadata).items():

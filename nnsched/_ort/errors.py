@@ -18,9 +18,9 @@ class DeviceLostError(_errors.DeviceLostError, engine.Fail):
 
 
 def as_a_fail(error: _errors.DeadlineMissedError | _errors.DeviceLostError) -> _errors.Error:
-    both: _errors.Error = (DeadlineMissedError if isinstance(error, _errors.DeadlineMissedError) else DeviceLostError)(
-        *error.args
-    )
+    """The same error, of a class that is also the engine's `Fail`."""
+    kind = DeadlineMissedError if isinstance(error, _errors.DeadlineMissedError) else DeviceLostError
+    both: _errors.Error = kind(*error.args)
     vars(both).update(vars(error))
     return both
 
@@ -36,7 +36,7 @@ def invalid_argument(text: str) -> Exception:
 
 
 def is_of_hosting(error: Exception) -> bool:
-    """Rather than the program's own, such as a signal handler raises when its time is up."""
+    """Whether hosting has caused it. The program's own errors, as from a signal handler, must get through."""
     is_the_systems = isinstance(error, OSError) and error.errno is not None
     is_the_engines = type(error).__module__.startswith("onnxruntime") or type(error) is RuntimeError
     is_ours = isinstance(error, _errors.Error | ImportError | MemoryError | UnicodeError | Warning)

@@ -8,24 +8,35 @@ import time
 import weakref
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from nnsched._ort.errors import UnsupportedError
 from nnsched._os.pages import CopyOnWrite
 
-_copies: weakref.WeakValueDictionary[object, memoryview] = weakref.WeakValueDictionary()
+
+class _Version(NamedTuple):
+    """Which file a path leads to, and when that last `changed`. That is its ctime, which no program can set back."""
+
+    device: int
+    inode: int
+    size: int
+    changed: int
+
+
+_copies: weakref.WeakValueDictionary[_Version | None, memoryview] = weakref.WeakValueDictionary()
 
 
 class OpenedModel:
-    """Made just before the engine reads it."""
+    """Make it just before the engine reads the model, so that any later change to the files is noticed."""
 
     def __init__(self, path: str | bytes | None, content: bytes | None) -> None:
         self._bytes, self._path = content, Path(os.fsdecode(path or ""))
         with contextlib.suppress(OSError):  # the working folder is gone, which is for the engine to say
             self._path = self._path.absolute()  # links stay, since external data is looked for beside the link
         self._opened = time.time_ns()
-        self._looks = {self._path.name: _looks(self._path)}
+        self._versions = {self._path.name: _version_of(self._path)}
         self._copies: dict[str, memoryview] = {}
 
     def keep(self, external: Iterable[str]) -> None:
@@ -33,11 +44,11 @@ class OpenedModel:
         if self._bytes is not None or self._copies:
             return
         for name in external:
-            looks = self._looks[name] = _looks(self._path.parent / name)
-            if looks is None or looks[-1] > self._opened:
+            version = self._versions[name] = _version_of(self._path.parent / name)
+            if version is None or version.changed > self._opened:
                 raise UnsupportedError(f"its file {name!r} has changed since it was opened")
         self._check_unchanged()
-        copies = {name: _shared_copy(self._path.parent / name, looks) for name, looks in self._looks.items()}
+        copies = {name: _shared_copy(self._path.parent / name, version) for name, version in self._versions.items()}
         self._check_unchanged()
         self._copies = copies
 
@@ -58,7 +69,7 @@ class OpenedModel:
                 yield os.path.join(folder, self._path.name)
 
     def _is_unchanged(self) -> bool:
-        return all(_looks(self._path.parent / name) == looks for name, looks in self._looks.items())
+        return all(_version_of(self._path.parent / name) == version for name, version in self._versions.items())
 
     def _check_unchanged(self) -> None:
         if not self._is_unchanged():
@@ -69,20 +80,22 @@ class FileChangedError(UnsupportedError):
     pass
 
 
-def _looks(path: Path) -> tuple[int, ...] | None:
+def _version_of(path: Path) -> _Version | None:
     """None if it cannot be read, as after a change of user."""
     try:
         status = path.stat()
     except (OSError, ValueError):
         return None
-    is_readable = os.access(path, os.R_OK, effective_ids=True)
-    return (status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns) if is_readable else None
+    if not os.access(path, os.R_OK, effective_ids=True):
+        return None
+    return _Version(device=status.st_dev, inode=status.st_ino, size=status.st_size, changed=status.st_ctime_ns)
 
 
-def _shared_copy(path: Path, looks: object) -> memoryview:
+def _shared_copy(path: Path, version: _Version | None) -> memoryview:
     """A program may make many sessions of one file."""
-    if (copy := _copies.get(looks)) is None:
-        copy = _copies[looks] = _copy(path)
+    copy = _copies.get(version)
+    if copy is None:
+        copy = _copies[version] = _copy(path)
     return copy
 
 

@@ -37,7 +37,7 @@ class InferenceSession(onnxruntime.InferenceSession):
 
 
 def patch_for_exec() -> None:
-    """For good, on the terms that `nnsched exec` has left in the environment."""
+    """Host all this process's sessions, on the terms that `nnsched exec` has left in the environment."""
     terms = json.loads(os.environ["NNSCHED_EXEC"])
     setting = Setting(compile_options={"priority": terms["priority"]}, socket=terms["socket"], timeout=terms["timeout"])
     in_force.insert(0, setting)
@@ -55,7 +55,8 @@ def _setting_of(session: Any) -> Setting | None:
 def _create_session(
     session: Any, providers: Any, provider_options: Any, disabled_optimizers: Iterable[str] | None = None
 ) -> None:
-    if (setting := _setting_of(session)) is None:
+    setting = _setting_of(session)
+    if setting is None:
         _create(session, providers, provider_options, disabled_optimizers)
         return
     if id(session) not in _settings:

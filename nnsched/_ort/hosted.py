@@ -20,8 +20,8 @@ from nnsched._os import machine
 # What these give is taken from the first plain session, and never changes.
 _CONSTANT_METHODS = "is_webgpu_graph_capture_enabled", "get_providers", "get_provider_options", "end_profiling"
 _CONSTANT_ATTRIBUTES = "session_options", "get_profiling_start_time_ns"
-# These leave a session as it is, so a plain one can answer, and go again. Any other keeps it plain for good.
-_PASSING = "get_", "create_ortvalue_", "webgpu_context_id"
+# Methods that start so change nothing, so a plain session can answer and be freed. Any other keeps it plain for good.
+_READ_ONLY = "get_", "create_ortvalue_", "webgpu_context_id"
 
 
 class HostedSession:
@@ -45,7 +45,7 @@ class HostedSession:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(engine.InferenceSession, name):
             raise AttributeError(name)
-        if name.startswith(_PASSING) or isinstance(getattr(engine.InferenceSession, name), property):
+        if name.startswith(_READ_ONLY) or isinstance(getattr(engine.InferenceSession, name), property):
             return getattr(self._runner.plain(), name)
         return getattr(self._leave(f"the program has used its {name}"), name)
 

@@ -95,7 +95,8 @@ def terms_of(options: Any, disabled_optimizers: Iterable[str]) -> str:
             terms[f"sizes_by_{name.rpartition('_')[2]}"].append(arguments)
         elif name != "register_custom_ops_library":
             raise UnsupportedError(f"a worker cannot honour SessionOptions.{name}")
-    if disabled := sorted(disabled_optimizers):
+    disabled = sorted(disabled_optimizers)
+    if disabled:
         terms["options"][_DISABLED] = ";".join(disabled)  # in the engine too, the argument replaces the entry
     try:
         driver._check_session_options(terms["options"])

@@ -13,6 +13,7 @@ from typing import Any, Callable  # noqa: UP035
 
 _STOP = "session.force_spinning_stop"
 _CHOICES = _STOP, "session.intra_op.allow_spinning", "session.inter_op.allow_spinning"
+_NOT_LISTED = "", ""  # as a model and a reason
 
 
 def stop_spinning(session: Any) -> None:
@@ -52,7 +53,7 @@ class PlainSessions:
 
     def remove(self, owner: object) -> None:
         if id(owner) in self._reasons:
-            self._reasons[id(owner)] = "", ""  # which keeps it from getting a second finalizer
+            self._reasons[id(owner)] = _NOT_LISTED  # the key stays, or `add` would give it a second finalizer
             self._tell()
 
     def _forget(self, key: int) -> None:
@@ -60,7 +61,7 @@ class PlainSessions:
         self._tell()
 
     def _tell(self) -> None:
-        listed = sorted(set(self._reasons.values()) - {("", "")})
+        listed = sorted(set(self._reasons.values()) - {_NOT_LISTED})
         if self._sent == (os.getpid(), listed):
             return
         sessions = [{"model": model, "reason": reason} for model, reason in listed]

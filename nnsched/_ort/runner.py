@@ -24,7 +24,8 @@ from nnsched._ort.setting import Setting
 from nnsched._os import process
 
 _SECONDS_TO_KEEP_PLAIN = 30  # after its last use, in case another run needs it
-_LEAST_WAIT, _MOST_WAIT = 1.0, 600.0  # between tries at being hosted
+# Between tries at being hosted. They are far longer than a worker's, as the plain session serves meanwhile.
+_LEAST_WAIT, _MOST_WAIT = 1.0, 600.0
 _IN_THE_NEXT_RUN, _NEVER = 0.0, math.inf  # as the time of the next try
 _SEEDED = "it has random operations, and the program has called set_seed"
 _inside: set[int] = set()  # the threads that are waiting for a runtime
@@ -35,7 +36,10 @@ class NotHostedError(Exception):
 
 
 class Runner:
-    """`load` makes a plain session like the `first`, from the model's path or bytes."""
+    """`load` makes a plain session like the `first`, from the model's path or bytes.
+
+    It is hosted while it has a `_model`. Otherwise `_absence` says why not, and `_next_try` when to try again.
+    """
 
     def __init__(
         self,
@@ -77,7 +81,8 @@ class Runner:
         The exceptions are what the caller has asked for: a deadline, an early end, and shelter from a crash.
         """
         # A signal handler or a finalizer may run a session in the middle of another run, or on the runtime's thread.
-        if (thread := threading.get_ident()) in _inside or is_on_a_runtimes_thread():
+        thread = threading.get_ident()
+        if thread in _inside or is_on_a_runtimes_thread():
             raise NotHostedError("it was run from a signal handler or a finalizer")
         try:
             _inside.add(thread)
@@ -104,17 +109,20 @@ class Runner:
         except _errors.DeadlineMissedError as error:
             raise errors.as_a_fail(error) from None
         except _errors.DeviceLostError as error:
-            raise (NotHostedError(str(error)) if self._setting.is_under_exec else errors.as_a_fail(error)) from None
+            if self._setting.is_under_exec:  # the program has not asked for shelter, and knows no such error
+                raise NotHostedError(str(error)) from None
+            raise errors.as_a_fail(error) from None
         except _errors.Error as error:
             raise NotHostedError(str(error)) from None
         if self._plain and time.monotonic() > self._plain_used + _SECONDS_TO_KEEP_PLAIN:
             self.free_plain()
-        if unknown := [name for name in names if name not in result]:
+        unknown = [name for name in names if name not in result]
+        if unknown:
             raise NotHostedError(f"its output {unknown[0]!r} was not compiled")
         return [_own(result[name]) for name in names]
 
     def plain(self) -> Any:
-        """Loaded again if need be."""
+        """The engine's own session, which is loaded again if it has been freed."""
         self._plain_used = time.monotonic()
         with self._loading:
             while (session := self._plain) is None:
@@ -161,7 +169,8 @@ class Runner:
                 if wanted:
                     self._overridden, self._model = (*self._overridden, *sorted(wanted)), None
                     self._try_to_host()
-        if (model := self._model) is None:
+        model = self._model
+        if model is None:
             raise NotHostedError(self._absence)
         return model
 
@@ -190,7 +199,8 @@ class Runner:
     def _put_off(self, error: Exception) -> None:
         # Looking for a server costs little, but a compile that fails may cost much.
         self._wait = _LEAST_WAIT if isinstance(error, _errors.ClosedError) else min(2 * self._wait, _MOST_WAIT)
-        self._absence, self._next_try = _errors.describe(error), max(self._next_try, time.monotonic() + self._wait)
+        self._absence = _errors.describe(error)
+        self._next_try = max(self._next_try, time.monotonic() + self._wait)  # so that never stays never
 
     def _host(self) -> None:
         runtime, given = runtimes.runtime_for(self._setting), dict(self._setting.compile_options)
@@ -222,7 +232,8 @@ def _own_engine(runtime: BlockingRuntime) -> str:
     if not own:
         raise errors.UnsupportedError("the runtime has no device for ONNX Runtime on the CPU")
     name, info = next(iter(own.items()))
-    if (version := info.version.partition("+")[0]) != onnxruntime.__version__.partition("+")[0]:
+    version = info.version.partition("+")[0]
+    if version != onnxruntime.__version__.partition("+")[0]:
         raise errors.UnsupportedError(f"the program has ONNX Runtime {onnxruntime.__version__}, the server {version}")
     return name
 
@@ -237,7 +248,7 @@ def _own(value: Any) -> Any:
 
 
 _runners: weakref.WeakSet[Runner] = weakref.WeakSet()
-_inherited: list[object] = []
+_inherited: list[object] = []  # what a forked child must never free
 
 
 def _start_all_afresh() -> None:

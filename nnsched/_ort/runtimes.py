@@ -1,4 +1,8 @@
-"""Finds the runtime for a process's sessions: again after its server has gone, and again in a forked child."""
+"""Finds the runtime for a process's sessions: again after its server has gone, and again in a forked child.
+
+Unlike other users of `SharedRuntime`, a session can run plainly while it waits for a server. So it gets no runtime of
+its own under `exec`, or once it has had a server, and it takes a later server only from the user of the first.
+"""
 
 import os
 from pathlib import Path

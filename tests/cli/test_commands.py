@@ -138,3 +138,7 @@ def test_a_function_by_its_name(cli, tmp_path):
         assert outputs["x"].tolist() == [-2, 4]
     (line,) = cli("run", "mine:triple").stderr.splitlines()
     assert "mine:triple is no file, and cannot be imported: AttributeError" in line
+
+
+def test_an_error_goes_by_its_public_name(cli, tmp_path):
+    assert cli("status", "--socket", str(tmp_path / "none")).stderr.startswith("ClosedError: no server listens")

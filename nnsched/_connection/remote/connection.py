@@ -66,7 +66,7 @@ class RemoteConnection:
         self._logger = logger
         self._watchers: list[Callable[[Span], None]] = []
         self._reopening: set[tuple[JoinedServer, int]] = set()  # the models that requests wait for
-        self._blocked_after = math.inf  # the loop has been, if it has had no tick by then
+        self._blocked_after = math.inf  # with no tick by then, the event loop has been blocked
 
     async def open(self, listener: ClientListener) -> None:
         self._listener, self._loop, self._log = listener, Loop(), Log(self._logger)
@@ -91,7 +91,8 @@ class RemoteConnection:
             await self._stopped.wait()
 
     def devices(self) -> dict[str, DeviceInfo]:
-        if answer := self._ask("devices"):
+        answer = self._ask("devices")
+        if answer:
             return answer.devices
         known = self.joining.latest.last.devices if self.joining.latest else {}
         if self.joining.closed_by:
@@ -107,7 +108,8 @@ class RemoteConnection:
         )
 
     def close_model(self, model: int, reason: str) -> None:
-        if (theirs := self._models.close(model)) is None:
+        theirs = self._models.close(model)
+        if theirs is None:
             self._waiting.end_all(ClosedError(reason), model)
         elif self.joining.server:
             self.joining.server.link.send(to_server.CloseModel(theirs, reason))
@@ -123,9 +125,11 @@ class RemoteConnection:
         return model in self._models.on_server
 
     def submit(self, model: int, request: Request, listener: ExecutionListener) -> None:
-        if request.submitted > self._blocked_after and not request.producers:  # which must not end meanwhile
+        # Reading the server's news could end a request's producers, which this one expects to find under way.
+        if request.submitted > self._blocked_after and not request.producers:
             self._hear_of_a_restart()
-        if self.joining.server and (theirs := self._models.on_server.get(model)) is not None:
+        theirs = self._models.on_server.get(model)
+        if self.joining.server and theirs is not None:
             self.joining.server.executions.submit(theirs, request, listener)
             return
         if self.joining.closed_by:  # just now, which has ended the request
@@ -168,7 +172,8 @@ class RemoteConnection:
                 await self.joining.server.call(to_server.Ping())
 
     def count_unsent(self, model: int, request: Terms, error: Error) -> None:
-        if self.joining.server and (theirs := self._models.on_server.get(model)) is not None:
+        theirs = self._models.on_server.get(model)
+        if self.joining.server and theirs is not None:
             failure = Failure(type(error).__name__, str(error))
             request = Terms(request.submitted, request.priority, request.deadline, request.label)
             self.joining.server.link.post(to_server.Unsent(theirs, request, failure, getattr(error, "behind", {})))
@@ -207,7 +212,8 @@ class RemoteConnection:
 
     def status(self) -> dict[str, Any]:
         """Of the whole server."""
-        if (answer := self._ask("status")) is None:
+        answer = self._ask("status")
+        if answer is None:
             raise duplicate(
                 self.joining.closed_by or ClosedError(f"the server at {self.joining.path} has gone", transient=True)
             )
@@ -228,7 +234,7 @@ class RemoteConnection:
             self._watchers.remove(watcher)
 
     def _hear_of_a_restart(self) -> None:
-        """One while the loop was blocked. Or the next request would go to the old server, and fail."""
+        """The server may have gone while the loop was blocked. The next request would then be sent to it, and fail."""
         self._note_tick()
         if self.joining.server:
             self.joining.server.catch_up()
@@ -241,7 +247,8 @@ class RemoteConnection:
             self.joining.server.link.send(message)
 
     def _ask(self, about: to_server.Topic) -> to_server.Answer | None:
-        if (server := self.joining.server) is None:
+        server = self.joining.server
+        if server is None:
             return None
         self.allocator.check_process()
         return server.ask(about)
@@ -263,7 +270,8 @@ class RemoteConnection:
     def told(self, news: News) -> None:
         match news:
             case to_server.PlanChanged():
-                if (model := self._models.known_to_server_as(news.model)) is not None:
+                model = self._models.known_to_server_as(news.model)
+                if model is not None:
                     self._listener.plan_changed(model, news.plan)
             case to_server.LoadChanged():
                 self._models.load_changed(news)

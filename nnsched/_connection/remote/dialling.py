@@ -42,7 +42,8 @@ async def dial(path: Path, *, trusts_any_user: bool, user: int | None) -> socket
     """
     with contextlib.ExitStack() as on_failure:
         try:
-            _open.add(end := on_failure.enter_context(socket.socket(socket.AF_UNIX)))
+            end = on_failure.enter_context(socket.socket(socket.AF_UNIX))
+            _open.add(end)
             end.setblocking(False)
             await _connect(end, path)
             owner = sockets.peer_of(end).user
@@ -84,8 +85,8 @@ class Questions:
     """For the calls that cannot await. Any thread may ask, and is held up for the trip."""
 
     def __init__(self, fd: int) -> None:
-        _open.add(end := socket.socket(fileno=fd))
-        self._socket, self._framer = end, Framer(to_server.Answer)
+        self._socket, self._framer = socket.socket(fileno=fd), Framer(to_server.Answer)
+        _open.add(self._socket)
         self._lock, self._numbers = threading.Lock(), itertools.count()
         self._is_silent = False
 
@@ -98,7 +99,8 @@ class Questions:
                     self._socket.recv(1, socket.MSG_PEEK)
                 self._is_silent = False
                 self._socket.settimeout(_SECONDS_TO_ANSWER)
-                self._socket.sendall(frame(to_server.Question(number := next(self._numbers), about)), NO_SIGNAL)
+                number = next(self._numbers)
+                self._socket.sendall(frame(to_server.Question(number, about)), NO_SIGNAL)
                 while data := self._socket.recv(READ_SIZE):
                     answers: list[to_server.Answer] = self._framer.feed(data)
                     if answers and answers[-1].number == number:  # the others came too late

@@ -102,12 +102,14 @@ class RemoteExecutions:
 
     def stop(self, execution: int, error: Error) -> None:
         """The server decides whether it is too late for that, since other executions may wait for this one."""
-        if (sent := self._sent.get(execution)) and not sent.stopped_by:
+        sent = self._sent.get(execution)
+        if sent and not sent.stopped_by:
             sent.stopped_by = error
             self._link.send(to_server.Stop(execution, Failure(type(error).__name__, str(error)[:_LONGEST_REASON])))
 
     def started(self, execution: int) -> None:
-        if (sent := self._sent.get(execution)) and sent.listener:
+        sent = self._sent.get(execution)
+        if sent and sent.listener:
             sent.listener.started()
 
     def ended(self, message: to_server.Succeeded | to_server.Failed) -> None:
@@ -124,12 +126,15 @@ class RemoteExecutions:
     def expire(self) -> None:
         """Those that the server should have ended by now."""
         now = time.monotonic()
-        if overdue := [number for number, sent in self._sent.items() if sent.deadline < now - _SECONDS_OF_SILENCE]:
-            self._link.catch_up()
+        overdue = [number for number, sent in self._sent.items() if sent.deadline < now - _SECONDS_OF_SILENCE]
+        if overdue:
+            self._link.catch_up()  # their answers may be here, unread
         for number in overdue:
-            if (sent := self._sent.get(number)) and now - sent.submitted > _SECONDS_OF_SILENCE:
+            sent = self._sent.get(number)
+            if sent and now - sent.submitted > _SECONDS_OF_SILENCE:
                 message = "a request missed its deadline, and the server has said nothing of it"
-                self.stop(number, missed := DeadlineMissedError(message, timing=Timing(now - sent.submitted, 0.0, ())))
+                missed = DeadlineMissedError(message, timing=Timing(now - sent.submitted, 0.0, ()))
+                self.stop(number, missed)
                 if sent.stream:  # the server may have ended it well, with the news on its way
                     self.settle(sent.stream, number, is_accepted=False)
                 self._end(number, missed)
@@ -154,6 +159,7 @@ def _error_of(sent: _Sent, fault: to_server.Fault | None) -> Error:
     if fault is None:
         assert sent.stopped_by is not None
         return sent.stopped_by
-    if isinstance(error := fault.error(), DependencyError):
+    error = fault.error()
+    if isinstance(error, DependencyError):
         error.__cause__ = next((each.error for each in sent.producers if each.error), None)
     return error

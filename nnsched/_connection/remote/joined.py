@@ -78,7 +78,8 @@ class JoinedServer:
     def ask(self, about: to_server.Topic) -> to_server.Answer | None:
         """On any thread. None if the server has gone."""
         assert self._questions is not None
-        if is_on_loop := self._loop.is_current():
+        is_on_loop = self._loop.is_current()
+        if is_on_loop:
             self.link.flush()
         answer = self._questions.ask(about)
         if answer and about == "stats":

@@ -45,7 +45,8 @@ class OpenFiles:
         return [*(each if isinstance(each, Descriptor) else self._in_memory(each) for each in contents), *self.streams]
 
     def add(self, locations: Iterable[str]) -> None:
-        if len(wanted := self._external.keys() | locations) > MOST_FILES:
+        wanted = self._external.keys() | locations
+        if len(wanted) > MOST_FILES:
             raise InvalidModelError(
                 f"{self._name}: its weights are in {len(wanted)} files, and a server takes {MOST_FILES}; "
                 "save it with all_tensors_to_one_file=True"
@@ -70,7 +71,8 @@ class OpenFiles:
 
     def _in_memory(self, data: Any) -> Descriptor:
         try:
-            write_whole((file := Memfd("source")).fileno(), data)
+            file = Memfd("source")
+            write_whole(file.fileno(), data)
         except OSError as error:
             raise ResourceExhaustedError(f"cannot copy {self._name}: {error}") from None
         return file

@@ -62,7 +62,10 @@ class RemoteModels:
         return theirs is not None and theirs not in self._unloaded
 
     def load_changed(self, news: to_server.LoadChanged) -> None:
-        (self._unloaded.discard if news.is_loaded else self._unloaded.add)(news.model)
+        if news.is_loaded:
+            self._unloaded.discard(news.model)
+        else:
+            self._unloaded.add(news.model)
 
     async def compile(
         self,
@@ -105,7 +108,8 @@ class RemoteModels:
 
     async def reopen(self, server: JoinedServer, number: int) -> None:
         """Unless it is open there, or has been closed. After a failure it only raises that again, for a while."""
-        if (model := self._models.get(number)) is None:
+        model = self._models.get(number)
+        if model is None:
             return
         async with model.reopening:
             if number in self.on_server or number not in self._models:

@@ -16,8 +16,12 @@ def completed_stats(stats: Mapping[str, Any], inputs: Allocator, models: Iterabl
     memory = stats["memory"] | {key: stats["memory"][key] + own[key] for key in ("in_use", "spare", "peak")}
     memory["models"] = memory["models"] | dict.fromkeys(missing, 0)
     loading = stats["loading"] | {name: Usage(now=0.0).report(0.0, is_loaded=False) for name in missing}
-    return {**stats, "memory": memory, "loading": loading} | {
-        key: stats[key] | blank[key] for key in ("models", "time")
+    return {
+        **stats,
+        "models": stats["models"] | blank["models"],
+        "time": stats["time"] | blank["time"],
+        "memory": memory,
+        "loading": loading,
     }
 
 

@@ -51,7 +51,8 @@ class WaitingRequests:
         self._set_alarm(execution)
 
     def end(self, execution: int, error: Error) -> None:
-        if waiting := self._remove(execution):
+        waiting = self._remove(execution)
+        if waiting:
             waiting.listener.ended(error)
 
     def end_all(self, error: Error, model: int | None = None) -> None:
@@ -62,14 +63,16 @@ class WaitingRequests:
     def take(self, model: int) -> Iterator[tuple[Request, ExecutionListener]]:
         """One at a time, since what becomes of one may end another."""
         for execution in self._executions_of(model):
-            if waiting := self._remove(execution):
+            waiting = self._remove(execution)
+            if waiting:
                 yield waiting.request, waiting.listener
 
     def _executions_of(self, model: int | None) -> list[int]:
         return [execution for execution, each in self._waiting.items() if model in (None, each.model)]
 
     def _remove(self, execution: int) -> _Waiting | None:
-        if waiting := self._waiting.pop(execution, None):
+        waiting = self._waiting.pop(execution, None)
+        if waiting:
             waiting.alarm.cancel()
         return waiting
 
