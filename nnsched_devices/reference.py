@@ -22,6 +22,11 @@ class ReferenceDriver(driver.Driver):
     def discover(cls) -> Mapping[str, Mapping[str, Any]]:
         return {"reference": {}}
 
+    @classmethod
+    def preload(cls) -> None:
+        """Its 200 modules of operations take longer to import than a worker takes to start and compile a small step."""
+        importlib.import_module("onnx.reference.ops")
+
     def describe(self) -> driver.Description:
         return driver.Description(
             version=importlib.metadata.version("onnx"),
@@ -60,7 +65,7 @@ class ReferenceDriver(driver.Driver):
 
 def _whole(step: driver.StepModel) -> Any:
     """The graph with its weights inside."""
-    # Imported late, because most of this driver's workers never get a step.
+    # Imported late, because every default runtime imports this driver, and few give it a step.
     import onnx
 
     proto = onnx.ModelProto.FromString(step.graph)
