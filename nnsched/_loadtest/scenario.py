@@ -1,4 +1,61 @@
-"""The scenario file."""
+"""A scenario is a TOML file in UTF-8. Its times are seconds, and its paths start from its folder.
+
+These keys stand at the top, above the first `[[streams]]`:
+
+| Key | Meaning | Default |
+|---|---|---|
+| `duration` | Up to a day, and up to 5,000,000 generated arrivals | The longest replay, else 10 |
+| `warmup` | Requests for each stream before the clock starts | 3 |
+| `seed` | For random inputs and arrivals | 0 |
+| `max_miss_rate` | From 0 to 1, for the streams that set none | No limit |
+| `devices` | Drivers' names, `module:Class`, or tables of `driver`, `name`, `cores` and `options` | All found |
+| `model_memory` | The budget of all workers: bytes, or a size such as `"2G"`. A baseline has none. | The runtime's |
+| `version` | Of this format | 1 |
+
+Each `[[streams]]` needs a `name`, a `model` and its `arrivals`, and may have these:
+
+| Key | Meaning |
+|---|---|
+| `shapes` | The sizes of random inputs, by name. An input whose shape is fixed may be left out. |
+| `values` | Inputs by name, each a number, a text or nested lists |
+| `inputs` | A .npz file, or a .npy file for a model with one input |
+| `priority` | `low`, `medium` (the default) or `high` |
+| `timeout` | The time that each request has, from its arrival |
+| `max_miss_rate` | The part of its requests that may miss, from 0 to 1 |
+| `supersede` | With `true`, a request replaces the stream's waiting one |
+| `feed` | Inputs that come from the result that it follows: `{ input = "output" }` |
+| `state` | Inputs that come from its own last result, likewise. For a TFLite model's own variables, write `{}`. |
+| `turns`, `growing` | The runs in each request, and the inputs whose last axis gets one longer with each |
+| `devices`, `preference`, `reduced_precision`, `replicas`, `keep_loaded` | As in `compile` |
+| `max_batch`, `pad`, `max_queued`, `signature`, `outputs` | As in `compile` |
+| `placement` | Rules, each with a `device` and any of `types`, `first` and `last`. The first that matches holds. |
+
+Streams that agree on the model and on the last three rows share one compiled model, with its queues and batches.
+Where there is a choice of devices, plans are measured on the first such stream's inputs before the clock starts. A
+rule's `first` and `last` are indices of operations.
+
+Random floats are in [0, 1), and random integers are 0 or 1. In `shapes` and `state`, a `*` in a name stands for any
+text. A full name comes first, and then the first pattern that matches.
+
+A size may be a range, such as `{ min = 32, max = 128, step = 32 }`, whose sizes are equally likely. An input that is
+in `state` cannot have one. With `pad`, the stream's first request is the sample on which padding is tested. A padded
+input of integers is all 1, or all 0 where the padding is 1, so that a mask hides nothing.
+
+| `kind` of `arrivals` | Its keys |
+|---|---|
+| `periodic` | `rate` (a second), `offset` |
+| `poisson` | `rate` |
+| `bursts` | `size`, `every`, `offset` |
+| `closed` | `callers`, each of which waits for its result, and then for `think` seconds |
+| `replay` | `file`, `column` (a heading, or a number from 1), `unit` (`s`, `ms`, `us` or `days`) |
+| `after` | `stream`, which has to stand higher in the file, and `every` |
+
+A replayed file is CSV, with commas, semicolons or tabs. It holds seconds from the start, Unix times, or ISO 8601
+dates and times. For a spreadsheet's dates as numbers, such as 45658.5, give `unit = "days"`. All but seconds count
+from the earliest. A date with the day or the month first is refused, as is a file with no arrival within the
+duration. A header is optional, and blank rows and lines that start with `# ` are skipped. With several columns, give
+`column`, unless exactly one is headed like a time.
+"""
 
 import contextlib
 import difflib
@@ -156,8 +213,8 @@ def read_text(path: Path) -> str:
     except OSError as error:
         raise InvalidRequestError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
-        text = "\0"
-    if "\0" in text:
+        text = None
+    if text is None or "\0" in text:  # UTF-16 with no byte-order mark passes for UTF-8 with many zeros
         raise InvalidRequestError(f"{path} is not UTF-8 text; save it as UTF-8")
     return text
 
@@ -169,6 +226,8 @@ def read_scenario(path: Path) -> Scenario:
         raise InvalidRequestError(f"{path} is not valid TOML: {error}") from None
     except msgspec.ValidationError as error:
         raise InvalidRequestError(f"{path}: {_explain(str(error))}") from None
+    if scenario.model_memory is not None:
+        bytes_in(f"{path}: model_memory", str(scenario.model_memory))
     names = [stream.name for stream in scenario.streams]
     for name in names:
         if not name.strip() or re.search(r"[\x00-\x1f\x7f-\x9f]", name) or names.count(name) > 1:
@@ -204,6 +263,10 @@ def beside(scenario: Path, name: str) -> Path:
 
 def model_of(stream: Stream, scenario: Path) -> object:
     """Its path, or the Python object that it names."""
+    if re.search(r"\.py(:\w+)?$", stream.model):
+        module, _, name = stream.model.partition(":")
+        wanted = f"{Path(module).stem}:{name or 'NAME'}"
+        raise InvalidRequestError(f'model is {stream.model!r}; name a Function by its module, as in "{wanted}"')
     return model_named(stream.model, scenario.parent)
 
 
@@ -216,34 +279,55 @@ def blaming(stream: Stream) -> Iterator[None]:
 
 
 def _with_plain_words(document: Any, key: str = "") -> Any:
-    """The code says `Priority.HIGH`, and everyone says "Poisson"."""
+    """With the values in `_WORDS` in lower case: the code says `Priority.HIGH`, and everyone writes "Poisson"."""
     if isinstance(document, list):
         return [_with_plain_words(item) for item in document]
-    if isinstance(document, dict) and key not in ("options", "shapes", "values", "feed", "state", "pad"):
+    if isinstance(document, dict) and key not in _TABLES_OF_NAMES:
         return {name: _with_plain_words(value, name) for name, value in document.items()}
     return document.lower() if isinstance(document, str) and key in _WORDS else document
 
 
+# The keys of these are the user's own names, which may be spelt like ours.
+_TABLES_OF_NAMES = "options", "shapes", "values", "feed", "state", "pad"
 _WORDS: dict[str, list[Any]] = {
     "priority": [each.name.lower() for each in Priority],
     "preference": [each.value for each in Preference],
     "kind": [each.__struct_config__.tag for each in _Table.__subclasses__() if each.__struct_config__.tag],
-    "unit": ["s", "ms", "us"],
+    "unit": ["s", "ms", "us", "days"],
 }
 
 
 def _explain(message: str) -> str:
-    message = message.replace("`$.", "`").replace("Object contains unknown field", "unknown key")
-    message = message.replace("Object missing required field", "missing key")
-    if unknown := re.match("unknown key `(.*?)`", message):
-        keys = {key for table in _Table.__subclasses__() for key in table.__struct_fields__}
-        if likely := difflib.get_close_matches(unknown[1].lower(), keys - {unknown[1]}, 1):
-            return f"{message}; did you mean `{likely[0]}`?"
-    if re.search(r"got `(array|str)` - at `streams\[\d+\]\.shapes\[.*\]\[\d+\]`", message):
-        return f"{message}; write a size as a number, and a range as {{ min = 8, max = 128 }}"
-    if re.search(r"got `object` - at `streams\[\d+\]\.(shapes|state|feed|pad)\[", message):
-        return f'{message}; put a name that has a dot in quotes, as in "past.0" = ...'
+    """msgspec's message in the words of TOML, with advice. Its errors have nothing but their text to go by."""
+    plain = message.replace("`$.", "`").replace("Object contains unknown field", "unknown key")
+    plain = plain.replace("Object missing required field", "missing key")
+    advice = _advice_on(message)
+    return f"{plain}; {advice}" if advice else plain
+
+
+def _advice_on(message: str) -> str | None:
+    if unknown := re.fullmatch(r"Object contains unknown field `(.*?)`(?: - at `(.*)`)?", message):
+        return _advice_on_key(unknown[1], place=unknown[2])
+    if re.search(r"got `(array|str)` - at `\$\.streams\[\d+\]\.shapes\[.*\]\[\d+\]`", message):
+        return "write a size as a number, and a range as { min = 8, max = 128 }"
+    if re.search(r"got `object` - at `\$\.streams\[\d+\]\.(shapes|state|feed|pad)\[", message):
+        return 'put a name that has a dot in quotes, as in "past.0" = ...'
+    if message.endswith(".pad`"):
+        return "give each input its value, as in pad = { input_ids = 0 }"
+    if message.endswith(".model_memory`"):
+        return 'write whole bytes, or a size such as "1.5G"'
     for key, words in _WORDS.items():
-        if message.endswith(f".{key}`") or message.startswith(f"missing key `{key}`"):
-            return f"{message}; expected one of {', '.join(map(str, words))}"
-    return message
+        if message.endswith(f".{key}`") or message.startswith(f"Object missing required field `{key}`"):
+            return f"expected one of {', '.join(map(str, words))}"
+    return None
+
+
+def _advice_on_key(key: str, *, place: str | None) -> str | None:
+    # In TOML, a key that is added at the end of the file belongs to the last stream.
+    if place and key in Scenario.__struct_fields__ and key not in Stream.__struct_fields__:
+        return "it belongs at the top, above the first [[streams]]"
+    if not place and key in Stream.__struct_fields__:
+        return "it belongs to a stream, below its [[streams]]"
+    known = {each for table in _Table.__subclasses__() for each in table.__struct_fields__}
+    likely = difflib.get_close_matches(key.lower(), known - {key}, 1)
+    return f"did you mean `{likely[0]}`?" if likely else None

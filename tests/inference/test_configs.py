@@ -120,6 +120,9 @@ def test_parameters_are_compile_options_and_the_rest_is_named(tmp_path):
         ("input { name: 'x' allow_ragged_batch: true }", "input.allow_ragged_batch"),
         ("model_transaction_policy { decoupled: true }", "one response for each request"),
         ("max_batch_size: -1", "expected 0 or more"),
+        ("""parameters { key: "pad" value { string_value: "{'x': 0}" } }""", "pad is .* expected JSON such as"),
+        ("""parameters { key: "devices" value { string_value: "['a']" } }""", "devices is .* names with commas"),
+        ("""parameters { key: "replicas" value { string_value: "two" } }""", "'two'; expected a number"),
         ("dynamic_batching { priority_levels: 2 default_priority_level: 3 }", "has 2 levels"),
     ],
 )
@@ -267,3 +270,9 @@ def test_labels_end_only_at_newlines_and_integers_are_compared_exactly(tmp_path)
     assert classified(scores, 9, labels, has_rows=False).tolist() == [
         *(f"{2**63 + 1}:2:c\u2028C", f"{2**63}:0:a\fA", "0:1", "0:3")
     ]
+
+
+async def test_a_priority_among_the_parameters_is_no_number(direct):
+    """To Triton 1 is the highest, and to `Priority` it is the middle one."""
+    with pytest.raises(RefusedError, match="priority is '1'; expected one of .*'high'"):
+        await direct.load(RELU, 'parameters { key: "priority" value { string_value: "1" } }')

@@ -7,7 +7,7 @@ import pytest
 from nnsched import InvalidRequestError
 from nnsched._loadtest.arrivals import schedule
 from nnsched._loadtest.replay import read_times
-from nnsched._loadtest.scenario import Replay, read_scenario
+from nnsched._loadtest.scenario import Periodic, Replay, Stream, model_of, read_scenario
 
 STREAM = '[[streams]]\nname = "s"\nmodel = "m.onnx"\n'
 PERIODIC = 'arrivals = { kind = "periodic", rate = 4 }\n'
@@ -49,6 +49,12 @@ def test_a_scenario_from_windows(write):
         (STREAM + PERIODIC + "shapes = { x = [{ min = 9, max = 8 }] }", "'x' a `min` of 9, above its `max` of 8"),
         (STREAM + PERIODIC + "shapes = { x = [{ min = 9 }] }", "missing key `max`"),
         (STREAM + PERIODIC + "pad = { ids.0 = 0 }", "a name that has a dot in quotes"),
+        (STREAM + PERIODIC + "pad = 0", "give each input its value"),
+        (STREAM + PERIODIC + 'model_memory = "2G"', "`model_memory` .* it belongs at the top"),
+        ("keep_loaded = true\n" + STREAM + PERIODIC, "`keep_loaded`; it belongs to a stream"),
+        ("model_memory = 1.5\n" + STREAM + PERIODIC, 'a size such as "1.5G"'),
+        ('model_memory = "1,5G"\n' + STREAM + PERIODIC, "file: model_memory is '1,5G'"),
+        (STREAM + 'arrivals = { kind = "replay", file = "f", unit = "d" }', "expected one of s, ms, us, days"),
         (STREAM, "missing key `arrivals`"),
         ((STREAM + PERIODIC) * 2, "the name 's'"),
         ("version = 2\n" + STREAM + PERIODIC, "version"),
@@ -145,3 +151,9 @@ def test_times_as_people_save_them(write, text, options):
 def test_unclear_times_are_refused(write, text, message):
     with pytest.raises(InvalidRequestError, match=message):
         read_times(write(text), Replay(""))
+
+
+@pytest.mark.parametrize(("model", "wanted"), [("mine.py:check", "mine:check"), ("mine.py", "mine:NAME")])
+def test_a_function_that_is_named_by_its_file_is_told_how(tmp_path, model, wanted):
+    with pytest.raises(InvalidRequestError, match=f'as in "{wanted}"'):
+        model_of(Stream("s", model, Periodic(1)), tmp_path / "test.toml")

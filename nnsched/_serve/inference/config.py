@@ -1,6 +1,42 @@
-"""What a model's config.pbtxt asks for, with the files that it names."""
+"""A model's config.pbtxt is Triton's. Types and shapes that it leaves out are taken from the model, where a scalar
+has the shape `[1]`. These fields take effect:
 
-import contextlib
+| Field | Gives |
+|---|---|
+| `max_batch_size`, with `dynamic_batching` or `sequence_batching` | Batches, if the model allows them |
+| `priority_levels`, `default_priority_level`, `optimization.priority` | Priorities |
+| `default_queue_policy`, `priority_queue_policy` | Timeouts. The first also gives `max_queue_size`. |
+| `version_policy`, `default_model_filename` | Which files are loaded. The default is the latest version. |
+| `backend`, `platform` | The kind of file. For a whole model, its format or driver: `openvino`, `pytorch`. |
+| `input`, `output` | Shapes, `reshape` and labels. Only the outputs that are listed are computed. |
+| `sequence_batching` | `state`, `control_input`, and how long a sequence may be idle; the default is 60 s |
+| `parameters` | Any option of `compile` but `name` and `placement` |
+
+A parameter is always a `string_value`. Write `keep_loaded` and `reduced_precision` as `true` or `false`, `priority`
+as a word, `devices`, `outputs` and `overridable` as names with commas between them, `shapes` and `pad` as JSON, and
+`sample` as a file in the model's folder. `timeout` bounds the compile, and not the requests.
+
+Nothing waits for a batch to fill. A whole model is batched only if its config asks. Nothing can check such a model,
+so that is your word that its rows are independent. An input that has a default in the model's file can be given if it
+is listed, and left out if it is `optional`. A control of 32 bits gets the low bits of the sequence's id.
+
+Fields that say only where or how fast a model runs are ignored, and the log says so once. They are `instance_group`,
+`model_warmup`, `response_cache`, the metrics' settings, batching's delays, preferred sizes and strategies, other
+`parameters`, and the rest of `optimization`. So a model is computed in its file's precision and fully optimised,
+whatever `execution_accelerators` and `graph.level` say.
+
+A model is not loaded if:
+
+- It is for the Python back end, an ensemble, or any other back end that is not the engine of its file.
+- Its config contradicts its folder's name, or the model's names, types or shapes. A config may fix a free axis, but
+  not free a fixed one. `max_batch_size` needs a free first axis in every input and output.
+- It has an input or a listed output that is no tensor. For scikit-learn's ZipMap, export with `zipmap=False`, or list
+  only the label as an output.
+- It sets any other field, since that could change answers: `batch_input`, `batch_output`, `allow_ragged_batch`,
+  `is_shape_tensor`, `is_non_linear_format_io`, `iterative_sequence`, `decoupled`, `cc_model_filenames`, `runtime`,
+  `op_library_filename` or repository agents.
+"""
+
 import dataclasses
 import inspect
 import json
@@ -42,20 +78,22 @@ class Configured:
 
 
 def read(paths: list[Path], recognise: Recogniser) -> Configured:
-    """It blocks."""
+    """`paths` are the entries of the folder of models that have one name. It blocks."""
     if len(paths) > 1:
         raise InvalidModelError(f"{' and '.join(path.name for path in paths)} would have one name; rename one")
-    (path,), config = paths, model_config_pb2.ModelConfig()
+    path, config = paths[0], model_config_pb2.ModelConfig()
     try:
         if not path.is_dir():
             return Configured(config, {1: layout.version_of(path, recognise)}, _WITH_NO_CONFIG, {}, {}, [])
-        if has_config := (path / "config.pbtxt").exists():
+        has_config = (path / "config.pbtxt").exists()
+        if has_config:
             text_format.Parse(_text(path, "config.pbtxt"), config)
         ignored = _ignored(config)
         files = layout.files(path, config, recognise)
         _check_numbers(config)
         # Only a newline ends a label. `splitlines` knows of more, and would shift all that follow.
-        labels = {each.name: _text(path, name).split("\n") for each in config.output if (name := each.label_filename)}
+        labelled = (each for each in config.output if each.label_filename)
+        labels = {each.name: _text(path, each.label_filename).split("\n") for each in labelled}
         initial = {
             state.input_name: inside(path / "initial_state", each.data_file).read_bytes()
             for state in config.sequence_batching.state
@@ -96,6 +134,7 @@ def _options(folder: Path, config: Any) -> dict[str, Any]:
     options: dict[str, Any] = {}
     batching, optimization = config.dynamic_batching, config.optimization
     if config.max_batch_size > 1 and (config.HasField("dynamic_batching") or config.HasField("sequence_batching")):
+        # Padding is a claim about the model that has to be tested, so a model that then cannot batch is refused.
         options["max_batch"] = (
             config.max_batch_size if "pad" in config.parameters else BatchIfAllowed(config.max_batch_size)
         )
@@ -121,10 +160,22 @@ def _option(name: str, text: str, folder: Path) -> Any:
         if text.lower() not in ("true", "false", "1", "0"):
             raise InvalidModelError(f"the parameter {name} is {text!r}; expected true or false")
         return text.lower() in ("true", "1")
-    with contextlib.suppress(ValueError):
-        if name not in ("cache_token", "signature") and (name not in _LISTS or text.startswith("[")):
-            return json.loads(text)
-    return [each.strip() for each in text.split(",")] if name in _LISTS else text
+    # A priority stays a word: as a number it would be `Priority`'s, whose order is the opposite of Triton's.
+    if name in ("cache_token", "signature", "priority", "preference"):
+        return text
+    if name in _LISTS and not text.startswith("["):
+        return [each.strip() for each in text.split(",")]
+    try:
+        return json.loads(text)
+    except ValueError:
+        raise InvalidModelError(f"the parameter {name} is {text!r}; expected {_json_for(name)}") from None
+
+
+def _json_for(option: str) -> str:
+    if option in _LISTS:
+        return 'names with commas between them, or JSON such as ["a", "b"]'
+    examples = {"pad": 'JSON such as {"input_ids": 0, "scores": -Infinity}', "shapes": 'JSON such as {"x": [null, 3]}'}
+    return examples.get(option, "a number")
 
 
 def _ignored(config: Any) -> list[str]:
