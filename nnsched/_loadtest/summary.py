@@ -1,4 +1,24 @@
-"""The figures of a load test, as the JSON report has them, and as tables."""
+"""The figures of a load test. `--json` prints them as one object, with times in seconds and memory in bytes.
+
+| Object | Its keys |
+|---|---|
+| The whole | `version` (1), `scenario`, `duration`, `passed`, `runs`, and `found` after a search |
+| `found` | `stream`, `rate`, and `tried`, each with its `rate` and whether it `passed` |
+| A run | `name`, `streams`, `device_use` (from 0 to 1), `memory` (`peak`, `steady`), `loading` |
+| A stream | `name`, `sent`, `completed`, `throughput`, `latency` (`p50`, `p90`, `p99`, `max`), `share` of the cores |
+| A stream's misses | `missed`, `miss_rate`, `misses` (by cause), `behind` (in all, by stream), the first `error` |
+| A stream's verdict | `max_miss_rate`, `passed` |
+| `loading` | `budget`, the workers' `peak`, `fits`, `models` |
+| One of `models` | `streams`, `loads`, `unloads`, the `seconds` of its loads, and how long its requests `waited` |
+
+What a baseline or another server cannot tell is null or empty.
+
+Memory is that of all the processes, with shared pages counted once. It is sampled ten times a second while models are
+loaded, and once a second under load. `peak` includes the loading, and `steady` is the median of the run's second half.
+
+Streams that share a compiled model divide its `share` by an estimate, in which each request counts as long as the
+quickest of its stream.
+"""
 
 import collections
 import statistics

@@ -1,4 +1,7 @@
-"""HTTP's bodies as bytes, on their way in and out."""
+"""HTTP's bodies as bytes, on their way in and out.
+
+An answer is compressed only if `Accept-Encoding` names exactly one coding.
+"""
 
 import contextlib
 from collections.abc import AsyncIterator, Mapping

@@ -1,4 +1,18 @@
-"""Which models a folder has, and which file is each of their versions."""
+"""Each folder in the folder of models is a model, and so is each ONNX or TFLite file there.
+
+A version's folder has a number for its name, with no leading zero. A model's folder that has no versions is itself
+version 1. A *whole model* is a file that a driver runs as it is: OpenVINO's IR, a .pt2 or a vendor's. Unless the
+config names a file, a version's model is the first of these that it has:
+
+1. `model.onnx`, `model.ort` or `model.tflite`.
+2. A whole model named `model`, with any suffix.
+3. Its only ONNX or TFLite file.
+4. Its only whole model.
+
+Other files, such as a README or labels, do not count. Nor do copies that end in `~`, `.bak`, `.old`, `.orig`, `.part`
+or `.tmp`. A whole model that lies in the folder of models itself is served if one of the server's devices takes it,
+and no ONNX file, TFLite file or folder has its name. As the server starts, it logs why it skips each other file there.
+"""
 
 import os
 import re

@@ -1,6 +1,11 @@
 """The folder of models: which of them are served, in which versions.
 
-Each is *checked* once, by compiling it. Whether it has workers after that is up to the runtime.
+Each is *checked* once, by compiling it. Whether it has workers after that is up to the runtime. Checks go one at a
+time. Each first waits up to a second for a moment with no request, and is paused for urgent jobs. A request to a model,
+or a call for its metadata, its config or its readiness, starts its check at once.
+
+A model is unloaded after its check, unless it is about to be needed in a hurry: a request is waiting, a client has
+asked for the load, or its config has a `default_timeout_microseconds`. It then stays until its first request.
 """
 
 import asyncio

@@ -1,4 +1,9 @@
-"""Triton's sequences: requests that go on from one another, by an id that their client chooses."""
+"""Triton's sequences: requests that go on from one another, by an id that their client chooses.
+
+A sequence belongs to one version of a model, and its requests run one at a time. A request that is refused or fails
+leaves it as it was, even with `sequence_start` or `sequence_end`. The exception is an answer that cannot be delivered
+after the model has run, such as one too large for its shared memory: the state has moved on, so the sequence ends.
+"""
 
 import asyncio
 import contextlib

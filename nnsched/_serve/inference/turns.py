@@ -1,4 +1,12 @@
-"""How clients share the loop. A request that runs waits for its model anyway; all other work waits here."""
+"""How clients share the event loop. A request that runs waits for its model anyway; all other work waits here.
+
+Large messages are read, parsed, copied, compressed and written in pieces of about a millisecond, and clients take
+turns with their pieces. Refusals, and calls that run no model, are answered a few at a time. While a more urgent
+request runs and no core is free, pieces wait for it, but for one every 20 ms. An upload has not said yet how urgent it
+is, so it counts as its connection's last request did.
+
+Copying to and from clients' shared memory is not divided, so 64 MiB there hold the others up for tens of milliseconds.
+"""
 
 import asyncio
 import collections
