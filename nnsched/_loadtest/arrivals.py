@@ -27,7 +27,8 @@ def schedule(scenario: Scenario, path: Path) -> tuple[float, dict[str, list[floa
     duration = scenario.duration or max((times[-1] for times in offsets.values()), default=0) or _USUAL_DURATION
     if duration > _LONGEST:
         raise InvalidRequestError(f"{path}: the replay lasts {duration:.0f} s, over a day; give a `unit` or `duration`")
-    if (expected := sum(_expected(stream, duration) for stream in scenario.streams)) > _MOST_REQUESTS:
+    expected = sum(_expected(stream, duration) for stream in scenario.streams)
+    if expected > _MOST_REQUESTS:
         raise InvalidRequestError(f"{path} asks for {expected:,.0f} requests; the limit is {_MOST_REQUESTS:,}")
 
     for stream in scenario.streams:
@@ -63,4 +64,6 @@ def _expected(stream: Stream, duration: float) -> float:
 
 
 def _ticks(offset: float, period: float, duration: float) -> list[float]:
-    return [offset + tick * period for tick in range(math.ceil(round((duration - offset) / period, 6)))]
+    # Without the rounding, a float's error could add an arrival at the very end.
+    count = math.ceil(round((duration - offset) / period, 6))
+    return [offset + tick * period for tick in range(count)]

@@ -1,4 +1,9 @@
-"""Serves the same streams the usual way: the engine in a pool of threads, with the less urgent at nice 19 if wanted."""
+"""Serves the same streams the usual way: the engine in a pool of threads, with the less urgent at nice 19 if wanted.
+
+With `threads`, the engine has its defaults, and a request has its timeout but no priority. With `nice`, no thread of
+the engine spins either. A function is called in the pool's own threads. A whole model is loaded through its driver,
+in this process and on all the cores; that, and an instance of a class, serve one request at a time.
+"""
 
 import asyncio
 import concurrent.futures
@@ -50,20 +55,22 @@ async def play(
 
     def load(work: Workload, pool: object) -> engines.Infer:
         """In a thread of that pool, whose nice value the engine's threads inherit."""
-        stream, spins = work.stream, kind is Baseline.THREADS
-        if (key := (stream.model, stream.signature, stream.outputs, work.device, pool)) not in loaded:
-            loaded[key] = engines.load(model_of(stream, path), stream, devices, on=work.device, spins=spins)
+        stream = work.stream
+        key = stream.model, stream.signature, stream.outputs, work.device, pool
+        if key not in loaded:
+            source = model_of(stream, path)
+            loaded[key] = engines.load(source, stream, devices, on=work.device, spins=kind is Baseline.THREADS)
         return loaded[key]
 
     devices = devices_of(scenario)
-    humble = less_urgent(scenario) if kind is Baseline.NICE else set()
+    at_nice_19 = less_urgent(scenario) if kind is Baseline.NICE else set()
     loop, serves = asyncio.get_running_loop(), {}
     with (
         concurrent.futures.ThreadPoolExecutor(thread_name_prefix="thread") as usual,
         concurrent.futures.ThreadPoolExecutor(thread_name_prefix="nice thread", initializer=_be_nice) as nice,
     ):
         for name, work in workloads.items():
-            pool = nice if name in humble else usual
+            pool = nice if name in at_nice_19 else usual
             try:
                 async with progress.doing(f"loading the model of {name} for {kind.value}", note_memory):
                     infer = await loop.run_in_executor(pool, load, work, pool)

@@ -29,7 +29,10 @@ class Service(Protocol):
 
 @dataclasses.dataclass
 class LoadTest:
-    """Of a search, `runs` begins with that at the highest rate that passed, or else with the last."""
+    """`runs` has the run that is judged, and then the baselines.
+
+    After a search, the judged run is the one at the highest rate that passed, or the last if none did.
+    """
 
     scenario: Scenario
     path: Path
@@ -75,7 +78,8 @@ class LoadTest:
         while rate is not None:
             scenario = search.at_rate(self.scenario, stream, rate)
             seconds, offsets = arrivals.schedule(scenario, self.path)
-            await service.play(run := Run(f"{service.name}, with {stream} at {rate:g} a second", seconds), offsets)
+            run = Run(f"{service.name}, with {stream} at {rate:g} a second", seconds)
+            await service.play(run, offsets)
             passed[rate] = summary.summarise("", scenario, [run]).passed
             if passed[rate] or not any(passed.values()):
                 self.scenario, self.runs = scenario, [dataclasses.replace(run, name=service.name)]

@@ -28,14 +28,16 @@ _Row = tuple[int, list[str]]  # the line's number, and its cells
 
 def read_times(path: Path, replay: Replay) -> list[float]:
     """Seconds from the start of the test, in order. Dates, days and Unix times count from the earliest."""
+    # Comments and Excel's `sep=;` are blanked, not removed, so that the lines keep their numbers.
     text = re.sub(r"(?m)^[ \t]*(#( .*)?|sep=.)$", "", read_text(path))
-    delimiter = next((each for each in "\t;" if each in text.strip().rpartition("\n")[2]), ",")
+    last_line = text.strip().rpartition("\n")[2]  # the first may be a title
+    delimiter = next((each for each in "\t;" if each in last_line), ",")
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     try:
-        rows = [(reader.line_num, cells) for row in reader if any(cells := [cell.strip() for cell in row])]
+        rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
     except csv.Error as error:
         raise InvalidRequestError(f"{path}, line {reader.line_num}: {error}") from None
-    headings, rows = _take_headings(path, rows)
+    headings, rows = _take_headings(path, [(line, cells) for line, cells in rows if any(cells)])
     column = _choose_column(path, replay.column, headings, rows)
     if replay.unit is None and column < len(headings) and _OTHER_UNIT.search(headings[column]):
         raise InvalidRequestError(f"{path}: the column {headings[column]!r} may not be in seconds; give its `unit`")
@@ -77,8 +79,9 @@ def _take_headings(path: Path, rows: list[_Row]) -> tuple[list[str], list[_Row]]
 
 def _choose_column(path: Path, wanted: str | int | None, headings: list[str], rows: list[_Row]) -> int:
     used = {index for _, cells in rows for index, cell in enumerate(cells) if cell}
-    if headings and (line := next((line for line, cells in rows if any(cells[len(headings) :])), None)):
-        raise InvalidRequestError(f"{path}, line {line}: more cells than headings; write decimals with a point")
+    for line, cells in rows:
+        if headings and any(cells[len(headings) :]):
+            raise InvalidRequestError(f"{path}, line {line}: more cells than headings; write decimals with a point")
     if isinstance(wanted, int):
         return wanted - 1
     if wanted is not None:

@@ -1,4 +1,8 @@
-"""Finds the highest rate of one stream at which every miss limit holds."""
+"""Finds the highest rate of one stream at which every miss limit holds.
+
+It doubles or halves the rate until one run has passed and another has failed, and then closes in to within 6%. It
+stops after twelve runs, or after four halvings that all fail.
+"""
 
 import math
 from collections.abc import Mapping
@@ -15,7 +19,8 @@ _CLOSE_ENOUGH = 1.06
 
 def first_rate(scenario: Scenario, name: str) -> float:
     streams = {stream.name: stream for stream in scenario.streams}
-    if (stream := streams.get(name)) is None:
+    stream = streams.get(name)
+    if stream is None:
         raise InvalidRequestError(f"--find is {name!r}; expected one of the streams {list(streams)}")
     if not isinstance(stream.arrivals, Periodic | Poisson):
         raise InvalidRequestError(f"--find needs a rate to vary, so give {name!r} periodic or poisson arrivals")

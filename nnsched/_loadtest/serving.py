@@ -24,6 +24,10 @@ from nnsched._loadtest.workload import Inputs, Workload
 from nnsched._timing import Timing
 
 _SECONDS_TO_WARM = 3600
+_OPTIONS_OF_COMPILE = (
+    *("devices", "preference", "reduced_precision", "max_batch", "max_queued", "replicas", "keep_loaded"),
+    *("signature", "outputs"),
+)
 
 
 @contextlib.asynccontextmanager
@@ -134,18 +138,8 @@ class RuntimeService:
         def placement(operation: Operation) -> str | None:
             return next((rule.device for rule in stream.placement if rule.covers(operation)), None)
 
-        names = (
-            "devices",
-            "preference",
-            "reduced_precision",
-            "max_batch",
-            "max_queued",
-            "replicas",
-            "keep_loaded",
-            "signature",
-            "outputs",
-        )
-        source, options = model_of(stream, self._path), {name: getattr(stream, name) for name in names}
+        source = model_of(stream, self._path)
+        options = {name: getattr(stream, name) for name in _OPTIONS_OF_COMPILE}
         identity = source.resolve() if isinstance(source, Path) else id(source)
         key = identity, stream.placement, frozenset(stream.pad.items()), *options.values()
         if key in self._compiled:
@@ -155,7 +149,7 @@ class RuntimeService:
             model = await self._runtime.compile(source, **options)
         allowed = {name: info for name, info in self._runtime.devices.items() if name in (stream.devices or [name])}
         rivals = [name for name, info in allowed.items() if not info.capabilities.is_last_resort]
-        # Both need a sample, which can be made only once the inputs are known.
+        # Measuring plans and testing `pad` both need a sample, which can be made only once the inputs are known.
         if (len(rivals) > 1 and not self._is_whole(model)) or stream.pad:
             await model.aclose()
             sample = next(make(model.inputs).requests())
@@ -165,12 +159,13 @@ class RuntimeService:
         return model
 
     def _is_whole(self, model: CompiledModel) -> bool:
-        """Then it has no plans to be measured. Its one operation is named for its format."""
+        """A whole model has no plans to be measured. It shows by its one operation, which is named for its format."""
         steps, devices = model.plan.steps, self._runtime.devices
         return any(each.type in devices[step.device].formats for step in steps for each in step.operations)
 
     def _shared(self, array: Any) -> Any:
-        (shared := self._runtime.empty(array.shape, array.dtype))[...] = array
+        shared = self._runtime.empty(array.shape, array.dtype)
+        shared[...] = array
         return shared
 
     async def _warm(self, work: Workload) -> Values:

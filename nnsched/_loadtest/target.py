@@ -47,7 +47,8 @@ class _Request:
 
     def __init__(self, url: str, work: Workload, expected: list[_Tensor], *, is_binary: bool) -> None:
         self.url, self.stream, self._expected, self._is_binary = url, work.stream, expected, is_binary
-        self._requests, self._fixed = work.requests(), None if work.shapes else self._encode(work.inputs)
+        self._requests = work.requests()
+        self._fixed = None if work.shapes else self._encode(work.inputs)  # with no range of sizes, all are the same
 
     def _encode(self, inputs: Inputs) -> tuple[msgspec.Raw, bytes]:
         described, raw = [], []

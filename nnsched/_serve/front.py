@@ -1,6 +1,10 @@
-"""The process that speaks the Open Inference Protocol, as the server sees it.
+"""The *front*, which is the process that speaks the Open Inference Protocol, as the server sees it.
 
 It connects like any program. So no body that it parses, and no fault in a network library, holds up the scheduler.
+
+It opens only the models in its owner's folder, so it alone may run code without `--allow-code`. The server knows it by
+the pid that the kernel gives for its connection. Whether a model runs code is decided by what the server's own drivers
+say of its format, never by what a program says, and another program is refused even if that model is open already.
 """
 
 import contextlib

@@ -26,10 +26,10 @@ from nnsched._protocol import to_server
 from nnsched._protocol.channel import NO_SIGNAL, frame
 from nnsched._protocol.link import Packet, read_greeting
 from nnsched._serve.allowance import Allowance
+from nnsched._serve.connection_counts import ConnectionCounts
 from nnsched._serve.front import Front
 from nnsched._serve.limits import Limits
 from nnsched._serve.overview import Overview
-from nnsched._serve.places import Places
 from nnsched._serve.program import Program
 
 _LINES_AT_ONCE, _LINES_A_SECOND = 1000, 10  # of the log, for each kind of event
@@ -56,7 +56,7 @@ class Server:
         self._core = Core(settings, logger=self)
         self._overview = Overview(path, self._core)
         self._programs: dict[Program, None] = {}
-        self._numbers, self._places = itertools.count(1), Places()
+        self._numbers, self._connections = itertools.count(1), ConnectionCounts()
         self._lines: dict[str, Allowance] = collections.defaultdict(
             lambda: Allowance(_LINES_AT_ONCE, per_second=_LINES_A_SECOND)
         )
@@ -116,7 +116,7 @@ class Server:
             if reason := self._objection(peer):
                 self._refuse(end, peer, reason)
                 return
-            with self._places.taken_by(peer):
+            with self._connections.counting(peer):
                 if not await self._greet(end, peer):
                     return
                 await self._serve_program(end, peer)
@@ -164,7 +164,7 @@ class Server:
     def _objection(self, peer: sockets.Peer) -> str | None:
         if not self._may_connect(peer):
             return f"user {peer.user} is not its owner, nor in a group that it was started for"
-        return self._places.objection(peer)
+        return self._connections.objection(peer)
 
     def _write(self, level: Literal["info", "warning"], event: str, /, **fields: object) -> None:
         """For events that a program can bring about as often as it likes."""

@@ -21,7 +21,7 @@ from nnsched._compiling.source import sha256
 from nnsched._loop import in_thread
 from nnsched._os.sockets import Peer
 from nnsched._protocol import to_server
-from nnsched._serve import allowance, executions, places, reading
+from nnsched._serve import allowance, connection_counts, executions, reading
 from nnsched._serve.program import Program
 from tests.graphs import NEG, RELU, RELU_OF_X, X, parse
 from tests.logs import Log
@@ -40,7 +40,7 @@ def connect(server):
 
 
 async def test_connections_that_say_nothing_count_against_their_process(monkeypatch):
-    monkeypatch.setattr(places, "MOST_FOR_A_PROCESS", 2)
+    monkeypatch.setattr(connection_counts, "MOST_FOR_A_PROCESS", 2)
     monkeypatch.setattr("nnsched._serve.server._SECONDS_TO_GREET", 3600)
     with ThreadedServer() as server, socket.socket(socket.AF_UNIX) as one, socket.socket(socket.AF_UNIX) as other:
         for end in one, other:
@@ -54,12 +54,12 @@ async def test_connections_that_say_nothing_count_against_their_process(monkeypa
 
 
 def test_no_process_or_user_takes_anothers_places():
-    taken, groups = places.Places(), frozenset()
+    taken, groups = connection_counts.ConnectionCounts(), frozenset()
     with contextlib.ExitStack() as connected:
-        for number in range(places.MOST_FOR_A_USER):
-            peer = Peer(1 + number // places.MOST_FOR_A_PROCESS, 1000, groups)
+        for number in range(connection_counts.MOST_FOR_A_USER):
+            peer = Peer(1 + number // connection_counts.MOST_FOR_A_PROCESS, 1000, groups)
             assert taken.objection(peer) is None
-            connected.enter_context(taken.taken_by(peer))
+            connected.enter_context(taken.counting(peer))
         assert "user 1000 has" in taken.objection(Peer(99, 1000, groups))
         assert taken.objection(Peer(99, 1001, groups)) is None
     assert taken.objection(peer) is None

@@ -9,8 +9,8 @@ from nnsched._os.sockets import Peer
 MOST_FOR_A_PROCESS, MOST_FOR_A_USER = 32, 256
 
 
-class Places:
-    """A connection has one from the moment at which it is accepted, so one that never says anything counts too."""
+class ConnectionCounts:
+    """A connection counts from the moment at which it is accepted, so one that never says anything counts too."""
 
     def __init__(self) -> None:
         self._by_process: collections.Counter[int] = collections.Counter()
@@ -25,7 +25,7 @@ class Places:
         return None
 
     @contextlib.contextmanager
-    def taken_by(self, peer: Peer) -> Iterator[None]:
+    def counting(self, peer: Peer) -> Iterator[None]:
         counts = (self._by_process, peer.pid), (self._by_user, peer.user)
         for counter, key in counts:
             counter[key] += 1
