@@ -28,11 +28,14 @@ def load(source: object, stream: Stream, devices: Sequence[Device] | None, *, on
         head = file.read(8)
     if head.endswith(b"TFL3"):
         return _on_litert(source, stream.signature)
+    # An ONNX file starts with its first field's tag, and ONNX Runtime's own format has an identifier as TFLite does.
     if head.startswith(b"\x08") or head.endswith(b"ORTM") or source.suffix == ".onnx":
         return _on_onnx_runtime(source, stream.outputs, spins=spins)
     for device in _default_devices() if devices is None else devices:
-        if on in (None, device.name) and (found := _recognised(source, device)):
-            return _on_its_driver(source.absolute(), found[1], found[0](**device.options), stream)
+        found = _recognised(source, device) if on in (None, device.name) else None
+        if found:
+            driver, format = found
+            return _on_its_driver(source.absolute(), format, driver(**device.options), stream)
     raise UnsupportedError(f"its device has no driver that can read {source.name} by itself")
 
 
@@ -62,7 +65,8 @@ def _recognised(path: Path, device: Device) -> tuple[type[Driver], WholeFormat] 
     # A driver may lack its engine, or stumble over a file that is none of its business.
     with contextlib.suppress(Exception), path.open("rb") as file:
         kind = find_driver(device.driver) if isinstance(device.driver, str) else device.driver
-        if format := kind.recognise(file):
+        format = kind.recognise(file)
+        if format:
             return kind, format
     return None
 

@@ -128,7 +128,8 @@ class RuntimeService:
             return {}
         source = self.workloads[stream.arrivals.stream]
         result = await self._warm(source)
-        if unknown := [output for output in stream.feed.values() if output not in result]:
+        unknown = [output for output in stream.feed.values() if output not in result]
+        if unknown:
             raise InvalidRequestError(f"feed has {unknown[0]!r}, but {source.stream.name!r} gives {list(result)}")
         return {name: result[output] for name, output in stream.feed.items()}
 
@@ -226,8 +227,9 @@ def devices_of(scenario: Scenario) -> list[Device] | None:
     for entry in scenario.devices or ():
         if isinstance(entry, str):
             devices.append(Device(entry))
-        elif misplaced := entry.options.keys() & {"driver", "name", "cores"}:
+            continue
+        misplaced = entry.options.keys() & {"driver", "name", "cores"}
+        if misplaced:
             raise InvalidRequestError(f"`{min(misplaced)}` belongs beside a device's `options`, not among them")
-        else:
-            devices.append(Device(entry.driver, name=entry.name, cores=entry.cores, **entry.options))
+        devices.append(Device(entry.driver, name=entry.name, cores=entry.cores, **entry.options))
     return None if scenario.devices is None else devices

@@ -122,16 +122,15 @@ def _stream(scenario: Scenario, stream: Stream, run: Run) -> StreamSummary:
 
 def tables(summary: Summary) -> list[list[list[str]]]:
     """Those that have more than their headings."""
-    return [rows for table in (_streams, _delays, _devices, _memories, _loads) if len(rows := table(summary)) > 1]
+    all_tables = [table(summary) for table in (_streams, _delays, _devices, _memories, _loads)]
+    return [rows for rows in all_tables if len(rows) > 1]
 
 
 def _streams(summary: Summary) -> list[list[str]]:
     rows = [["stream", "served by", "sent", "done/s", "of cores", "p50 ms", "p99 ms", "max ms", "missed", "causes"]]
     for streams in zip(*(run.streams for run in summary.runs), strict=True):
         for run, stream in zip(summary.runs, streams, strict=True):
-            times = [
-                "-" if (each := stream.latency[key]) is None else f"{each * 1000:.1f}" for key in ("p50", "p99", "max")
-            ]
+            times = [_milliseconds(stream.latency[key]) for key in ("p50", "p99", "max")]
             causes = ", ".join(f"{count} {cause}" for cause, count in stream.misses.items())
             counts = (
                 str(stream.sent),
@@ -140,6 +139,10 @@ def _streams(summary: Summary) -> list[list[str]]:
             )
             rows.append([stream.name, run.name, *counts, *times, f"{stream.miss_rate:.1%}", causes])
     return rows
+
+
+def _milliseconds(seconds: float | None) -> str:
+    return "-" if seconds is None else f"{seconds * 1000:.1f}"
 
 
 def _delays(summary: Summary) -> list[list[str]]:
@@ -158,7 +161,9 @@ def _memories(summary: Summary) -> list[list[str]]:
 
 def _loads(summary: Summary) -> list[list[str]]:
     rows, loading = [["model of", "loads", "unloads", "loading s", "requests waited s"]], summary.runs[0].loading
-    for each in loading.models if loading and not loading.fits else ():
+    if loading is None or loading.fits:
+        return rows
+    for each in loading.models:
         times = f"{each.seconds:.2f}", f"{each.waited:.2f}"
         rows.append([", ".join(each.streams), str(each.loads), str(each.unloads), *times])
     return rows

@@ -108,7 +108,8 @@ def _carry(stream: Stream, inputs: Inputs, ranged: Collection[str]) -> dict[str,
     for name in stream.growing:
         if name in carry or not getattr(inputs.get(name), "ndim", 0):
             raise InvalidRequestError(f"growing has {name!r}; expected an input that has an axis, and is not carried")
-    if both := carry.keys() & ranged:
+    both = carry.keys() & ranged
+    if both:
         raise InvalidRequestError(f"{min(both)!r} is carried in `state`, so it cannot have a range of sizes")
     return carry
 
@@ -116,6 +117,7 @@ def _carry(stream: Stream, inputs: Inputs, ranged: Collection[str]) -> dict[str,
 def _matches(pattern: str, inputs: Collection[str]) -> dict[str, tuple[str, ...]]:
     """Each with the parts of its name that the stars stand for."""
     expression = re.compile("(.*)".join(map(re.escape, pattern.split("*"))))
-    if not (found := {name: match.groups() for name in inputs if (match := expression.fullmatch(name))}):
+    found = {name: match.groups() for name in inputs if (match := expression.fullmatch(name))}
+    if not found:
         raise InvalidRequestError(f"{pattern!r} matches none of the model's inputs {list(inputs)}")
     return found

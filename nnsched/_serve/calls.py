@@ -59,7 +59,8 @@ class ProgramCalls:
             return
         # What came with the message is taken now, before any later one.
         brought: Any = None
-        if isinstance(what := call.what, to_server.Compile):
+        what = call.what
+        if isinstance(what, to_server.Compile):
             require(len(what.external or ()) <= to_server.MOST_FILES, "a model has too many files")
             require(what.streams in (0, 2), "a function has two streams")
             brought = self._link.take_files(2 + len(what.external or ()) + what.streams)
@@ -84,7 +85,8 @@ class ProgramCalls:
         self._tasks.start(run)
 
     def abandon(self, number: int) -> None:
-        if scope := self._scopes.get(number):
+        scope = self._scopes.get(number)
+        if scope:
             scope.cancel()
 
     def abandon_all(self) -> None:
@@ -183,7 +185,8 @@ class ProgramCalls:
         capacity = ValueInfo("", numeric_dtype(dtype_of(value)), message.capacity)
         require(math.prod(value.shape) <= math.prod(message.capacity), "a value is larger than its buffer")
         claim = self._executions.device_memory.claim(capacity)
-        if claim and (uploaded := await self._connection.upload(message.home, capacity, value)):
+        uploaded = await self._connection.upload(message.home, capacity, value) if claim else None
+        if claim and uploaded:
             claim.keep_with(uploaded)
             return to_server.Moved(self._link.loans.lend(uploaded))
         return to_server.Moved(None)

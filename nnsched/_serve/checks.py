@@ -67,7 +67,9 @@ class ModelChecks:
             if isinstance(value, DeviceValue):
                 check_not_lost(value, f"input {name!r} of {self.info.name}, a device buffer,")
                 conform.check_shape(value.shape, self.inputs[name], f"input {name!r} of {self.info.name}")
-            elif (form := (dtype_of(value), value.shape)) != self._checked.get(name):
+                continue
+            form = dtype_of(value), value.shape
+            if form != self._checked.get(name):
                 self._check_input(self.inputs[name], *form)
                 self._checked[name] = form
 

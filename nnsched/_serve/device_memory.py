@@ -10,6 +10,7 @@ class Claim:
     """So many bytes are a program's for as long as this lives."""
 
     def keep_with(self, value: object) -> None:
+        # A finaliser holds its arguments until its object goes, and so keeps this claim alive.
         weakref.finalize(value, lambda claim: None, self).atexit = False
 
 
@@ -24,7 +25,8 @@ class DeviceMemory:
         if not 0 <= size <= self._left:
             return None
         self._left -= size
-        weakref.finalize(claim := Claim(), self._give_back, size).atexit = False
+        claim = Claim()
+        weakref.finalize(claim, self._give_back, size).atexit = False
         return claim
 
     def _give_back(self, size: int) -> None:

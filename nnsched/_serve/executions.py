@@ -18,12 +18,12 @@ from nnsched._serve.checks import ModelChecks, check_times, require
 from nnsched._serve.device_memory import Claim, DeviceMemory
 from nnsched._serve.limits import Limits
 
-_BITS = 48  # of a program's own numbers. Its number in the server goes above them.
+_BITS = 48  # of a program's numbers for its executions. The server puts the program's own number in the bits above.
 LARGEST_MESSAGE = 1 << 21  # bytes; with more for each input of its models, as a small one travels in the message
 _ROOM_FOR_AN_INPUT = 2 * INLINE_BYTES
 # A result or a state costs the server about so many bytes, however small its value is.
 _BYTES_A_LOAN, _FEWEST_LOANS, _MOST_LOANS = 1024, 1 << 16, 1 << 20
-_LOANS_ON_THEIR_WAY = 1 << 17  # receipts, even those of refusals
+_LOANS_ON_THEIR_WAY = 1 << 17  # beyond that limit, since even a refusal lends a receipt
 _ENDED_IN_A_TURN = 64  # which take about a millisecond
 
 
@@ -121,12 +121,14 @@ class ProgramExecutions:
 
     def settle(self, message: to_server.Settle) -> None:
         # The state may have been dropped since. Then no request waits for it.
-        if isinstance(stream := self._loans.lent.get(message.stream), _Stream):
+        stream = self._loans.lent.get(message.stream)
+        if isinstance(stream, _Stream):
             self._connection.settle(stream.handle, self._base + message.execution, is_accepted=message.is_accepted)
 
     def signal(self, message: to_server.Signal) -> None:
         inputs = self._loans.borrow_all(message.inputs)
-        if live := self._live.get(message.execution):
+        live = self._live.get(message.execution)
+        if live:
             require(live.fences > 0 and inputs.keys() <= live.lacking, "a fence was signalled twice")
             live.fences, live.lacking = live.fences - 1, live.lacking - inputs.keys()
             require(live.fences or not live.lacking, "a request lacks inputs")
@@ -138,13 +140,15 @@ class ProgramExecutions:
                 self._connection.fence_signalled(self._base + message.execution, inputs)
 
     def stop(self, message: to_server.Stop) -> None:
-        if live := self._live.get(message.execution):
+        live = self._live.get(message.execution)
+        if live:
             live.stopped_by = message.failure.error()
             self._connection.stop(self._base + message.execution, live.stopped_by)
 
     def count_unsent(self, message: to_server.Unsent) -> None:
         check_times(message.request)
-        if isinstance(error := message.failure.error(), DeadlineMissedError):
+        error = message.failure.error()
+        if isinstance(error, DeadlineMissedError):
             error.phase, error.behind = "queued", message.behind
         if message.model in self.models:
             self._connection.count_unsent(message.model, message.request, error)
@@ -158,14 +162,16 @@ class ProgramExecutions:
             await anyio.lowlevel.cancel_shielded_checkpoint()
 
     def report_end(self, live: _Live, outcome: Success | Error) -> None:
-        del self._live[number := live.number]
+        number = live.number
+        del self._live[number]
         end = self._loans.lent[to_server.RECEIPTS + number] = _End(self, outcome)
         if isinstance(outcome, Success):
             self.link.send(to_server.Succeeded(number, self._loans.lend_all(outcome.outputs), outcome.timing))
             end.size = sum([len(each.data) for each in outcome.outputs.values() if type(each) is Inline])
             self.bytes_unheard += end.size
             for name, claim in live.claims.items() if live.claims else ():
-                if isinstance(value := outcome.outputs.get(name), DeviceValue):
+                value = outcome.outputs.get(name)
+                if isinstance(value, DeviceValue):
                     claim.keep_with(value)
         else:
             if isinstance(outcome, ClosedError) and live.model.info.number in self.models:
@@ -210,7 +216,8 @@ class ProgramExecutions:
             live.model.check_target(name, target)
             if target.home is None:
                 continue
-            if claim := self.device_memory.claim(ValueInfo("", live.model.info.outputs[name].dtype, target.shape)):
+            claim = self.device_memory.claim(ValueInfo("", live.model.info.outputs[name].dtype, target.shape))
+            if claim:
                 live.claims[name] = claim
             else:
                 checked[name] = Target(shape=target.shape, is_flat=target.is_flat)
@@ -221,7 +228,8 @@ class ProgramExecutions:
         ended: dict[int, Success] = {}
         require(message.execution not in message.producers, "a request waits for itself")
         for number in (each for each in message.producers if each not in self._live):
-            if isinstance(outcome := self._loans.lent[to_server.RECEIPTS + number].outcome, Error):
+            outcome = self._loans.lent[to_server.RECEIPTS + number].outcome
+            if isinstance(outcome, Error):
                 raise dependency_error(model.info.name, outcome)
             ended[number] = outcome
         pending = {}

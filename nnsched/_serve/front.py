@@ -39,7 +39,8 @@ class Address(msgspec.Struct, frozen=True):
         """A port with no host is on loopback."""
         if text.startswith("unix:"):
             # gRPC's clients also write unix:///PATH.
-            if not (path := re.sub("^unix:(//(?=/))?", "", text)):
+            path = re.sub("^unix:(//(?=/))?", "", text)
+            if not path:
                 raise InvalidRequestError(f"{flag} is {text!r}; expected a path after it")
             return cls(path=os.fsencode(os.path.abspath(os.path.expanduser(path))))
         host, _, port = text.strip().rpartition(":")

@@ -96,14 +96,16 @@ class Notices:
         data = b""
         while len(data) <= _notice.LARGEST:
             await anyio.wait_readable(end)
-            if not (more := end.recv(_notice.LARGEST)):
+            more = end.recv(_notice.LARGEST)
+            if not more:
                 self._note(peer.pid, peer.user, _fields(data))
                 return
             data += more
 
     def _note(self, pid: int, user: int, fields: dict[str, Any]) -> None:
         # A process in a namespace that is hidden from here has the pid 0, and so no entry.
-        if not fields or not (found := process_table.entry(pid)):
+        found = process_table.entry(pid) if fields else None
+        if not found:
             return
         with self._lock, contextlib.suppress(msgspec.ValidationError):
             process = self._by_pid.get(pid)
@@ -125,9 +127,10 @@ class Notices:
             self._changed.clear()
             self._forget_the_dead()
             self._save()
+            now = time.monotonic()
             if not self._by_pid:
                 self._trees.clear()
-            elif (now := time.monotonic()) >= due:
+            elif now >= due:
                 self._trees.survey([(each.pid, each.started) for each in self], now)
                 due = now + _SECONDS_BETWEEN_SURVEYS
             self._stopping.wait(_SECONDS_BETWEEN_SAVES)
@@ -135,12 +138,14 @@ class Notices:
         self._save()
 
     def _forget_the_dead(self) -> None:
-        if dead := {(each.pid, each.started) for each in self if not each.is_alive()}:
+        dead = {(each.pid, each.started) for each in self if not each.is_alive()}
+        if dead:
             with self._lock:
                 self._by_pid = {each.pid: each for each in self if (each.pid, each.started) not in dead}
 
     def _save(self) -> None:
-        if (processes := self._by_pid) is not self._saved:
+        processes = self._by_pid
+        if processes is not self._saved:
             self._saved = processes
             with contextlib.suppress(OSError):
                 if processes:

@@ -13,13 +13,13 @@ from nnsched._protocol.async_end import AsyncEnd
 from nnsched._protocol.link import Link, Packet
 from nnsched._serve.allowance import Allowance
 
-# In bytes. With the first unsent, a program gets no more of its log and its trace. With the second, it is not read.
-BEHIND, _TOO_FAR_BEHIND = 1 << 22, 5 << 20
+BEHIND = 4 << 20  # bytes. With so many unsent to it, a program gets no more of its log and its trace.
+_TOO_FAR_BEHIND = 5 << 20  # With so many, nothing is read from it, since each message could add an answer.
 READ_SIZE, _READ_SIZE_IN_A_FLOOD = 4096, 512
 _MOST_TURNS_TO_CATCH_UP = 1024  # which empty a socket
 _SECONDS_BETWEEN_LOOKS = 0.02
-# In seconds of the loop. What a turn takes beyond the first comes out of an allowance, which holds the second.
-_FAIR_TURN, _BURST = 0.001, 0.1
+_FAIR_TURN = 0.001  # seconds of the loop. What a turn takes beyond this comes out of the program's allowance.
+_BURST = 0.1  # the seconds that an allowance holds
 _SHARE_FOR_DECODING, _SHARE_FOR_ANSWERS = 0.005, 0.05
 _LONGEST_REST, _LONGEST_REST_FROM_ANSWERS = 10.0, 1.0  # a program waits 2 s for an answer
 

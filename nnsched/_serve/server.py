@@ -113,7 +113,8 @@ class Server:
         with end:
             end.setblocking(False)
             peer = sockets.peer_of(end)
-            if reason := self._objection(peer):
+            reason = self._objection(peer)
+            if reason:
                 self._refuse(end, peer, reason)
                 return
             with self._connections.counting(peer):

@@ -17,7 +17,8 @@ async def unpacked(chunks: AsyncIterator[bytes], coding: str) -> AsyncIterator[b
             is_full = True
             while chunk or is_full:
                 await turns.for_long_work()
-                yield (piece := unpacker.decompress(chunk, _BYTES_UNPACKED))
+                piece = unpacker.decompress(chunk, _BYTES_UNPACKED)
+                yield piece
                 if unpacker.unused_data:
                     raise zlib.error("more follows its end")
                 chunk, is_full = unpacker.unconsumed_tail, len(piece) == _BYTES_UNPACKED

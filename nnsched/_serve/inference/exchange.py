@@ -32,7 +32,7 @@ class Inference:
     outputs: Mapping[str, Parameters]
     received: float
     deadline: float = math.inf
-    swelling: int = 1  # how many bytes its answer takes in memory, for each byte of its tensors
+    answer_expansion: int = 1  # how many bytes its answer takes in memory, for each byte of its tensors
 
 
 @dataclasses.dataclass(frozen=True, slots=True)

@@ -52,7 +52,8 @@ class Stream:
         """Its client may send so much more, or at least half of that."""
         if self._is_open and not self.has_ended:
             h2 = self._session.h2
-            if (allowed := h2.remote_flow_control_window(self._number)) < size / 2:
+            allowed = h2.remote_flow_control_window(self._number)
+            if allowed < size / 2:
                 h2.increment_flow_control_window(size - allowed, self._number)
 
     def take(self, size: int) -> bytes:
@@ -81,13 +82,16 @@ class Stream:
             if not session.has_room:
                 self.flush()
                 await session.room()
-            elif (window := h2.local_flow_control_window(self._number)) <= 0:
+                continue
+            window = h2.local_flow_control_window(self._number)
+            if window <= 0:
                 self.flush()
                 await self._change()
             else:
                 size = min(len(rest), window, h2.max_outbound_frame_size)
                 h2.send_data(self._number, rest[:size])
-                self.connection.moved, rest = self.connection.moved + size, rest[size:]
+                self.connection.moved += size
+                rest = rest[size:]
 
     def flush(self) -> None:
         self._session.flush()
@@ -110,9 +114,11 @@ class Stream:
 
     def _count_held(self) -> None:
         """The limits on calls bound what fits a narrow window. There is no waiting for the rest, which has come."""
-        if (size := max(0, len(self.arrived) - _NARROW_WINDOW)) != self._held.amount:
+        size = max(0, len(self.arrived) - _NARROW_WINDOW)
+        if size != self._held.amount:
             self._held.resize(size)
-            if (unplaced := self._session.unplaced).total > unplaced.capacity:
+            unplaced = self._session.unplaced
+            if unplaced.total > unplaced.capacity:
                 unplaced.greediest().close()
 
     async def _change(self) -> None:
@@ -203,8 +209,12 @@ class Session(asyncio.Protocol):
 
     def _pace(self) -> None:
         """Many frames call for an answer, so a client that does not read is not read either."""
-        if not self._transport.is_closing():
-            (self._transport.pause_reading if self._is_clogged or self._backlog else self._transport.resume_reading)()
+        if self._transport.is_closing():
+            return
+        if self._is_clogged or self._backlog:
+            self._transport.pause_reading()
+        else:
+            self._transport.resume_reading()
 
     async def _take_backlog(self) -> None:
         turns.client.set(self.connection.client)
@@ -268,15 +278,18 @@ class Session(asyncio.Protocol):
 
     def _keep_wide_open(self) -> None:
         """The streams' windows bound what we hold. With a narrow one for all, those that wait would stop the rest."""
-        if (window := self.h2.inbound_flow_control_window) < _WIDEST_WINDOW // 2:
+        window = self.h2.inbound_flow_control_window
+        if window < _WIDEST_WINDOW // 2:
             self.h2.increment_flow_control_window(_WIDEST_WINDOW - window)
 
     def _open(self, number: int, headers: dict[bytes, bytes]) -> None:
         if self._is_going or len(self.streams) >= MOST_STREAMS:
             self.h2.reset_stream(number, ErrorCodes.REFUSED_STREAM)
             return
-        self._last_stream, self.streams[number] = number, (stream := Stream(self, number, headers))
+        self._last_stream = number
+        stream = self.streams[number] = Stream(self, number, headers)
         stream.task = asyncio.get_running_loop().create_task(self._run(number, stream))
+        # The window narrows once there are too many calls, and widens again only when a call is alone.
         if len(self.streams) in (1, _MOST_WIDE + 1):
             self._first_window = WIDE_WINDOW if len(self.streams) == 1 else _NARROW_WINDOW
             self._tell_first_window()
@@ -292,7 +305,8 @@ class Session(asyncio.Protocol):
             self._forget(number).task.cancel()
 
     def _forget(self, number: int) -> Stream:
-        (stream := self.streams.pop(number)).drop()
+        stream = self.streams.pop(number)
+        stream.drop()
         return stream
 
     async def _run(self, number: int, stream: Stream) -> None:

@@ -37,7 +37,8 @@ async def send(
 ) -> web.StreamResponse:
     """A large one has left when this returns, so it holds its room for as long as it holds its memory."""
     # Many clients offer several codings unasked, and on a local network packing takes longer than it saves.
-    if (coding := request.headers.get("Accept-Encoding", "").strip().lower()) in compression.CODINGS:
+    coding = request.headers.get("Accept-Encoding", "").strip().lower()
+    if coding in compression.CODINGS:
         parts = await compression.packed(cut(parts, compression.BYTES_TO_PACK), coding)
         headers = {**headers, "Content-Encoding": coding}
     size = sum(map(len, parts))
@@ -47,7 +48,8 @@ async def send(
     response: web.StreamResponse
     with answers.waiting_for_client(claim), contextlib.suppress(ConnectionError):
         if size < PIECE:  # which then leaves in one write with its headers
-            await (response := web.Response(body=b"".join(parts), headers=headers)).prepare(request)
+            response = web.Response(body=b"".join(parts), headers=headers)
+            await response.prepare(request)
             claim.connection.moved += size
         else:
             response = web.StreamResponse(headers={**headers, "Content-Length": str(size)})

@@ -84,10 +84,9 @@ async def read_inference(request: web.Request, body: memoryview, service: Servic
         raise InvalidRequestError(f"{len(binary)} bytes of the body belong to no input")
     outputs = {each.name: each.parameters or {} for each in given.outputs or ()}
     inference = Inference(model, version, given.id or "", given.parameters or {}, inputs, outputs, now)
-    if not all(
-        _is_binary(inference, name) or "shared_memory_region" in its for name, its in (outputs or {"": {}}).items()
-    ):
-        inference.swelling = _TEXT_FOR_A_BYTE
+    wanted = outputs or {"": {}}  # with none named, the request's own parameter decides for all
+    if not all(_is_binary(inference, name) or "shared_memory_region" in its for name, its in wanted.items()):
+        inference.answer_expansion = _TEXT_FOR_A_BYTE
     return inference
 
 
@@ -112,8 +111,8 @@ def _is_binary(request: Inference, output: str) -> bool:
 
 def _only_input(body: memoryview, served: Served) -> dict[str, Any]:
     """A body with no JSON is one row of a model's one input."""
-    (name, port), *others = served.inputs.items() or [("", None)]
-    if others or port is None or port.shape is None:
+    name, port = next(iter(served.inputs.items()), ("", None))
+    if len(served.inputs) > 1 or port is None or port.shape is None:
         raise InvalidRequestError(f"{served.name} does not have one input of known rank, so a request needs its JSON")
     shape = [1, *port.shape[1:]] if served.config.max_batch_size > 0 else list(port.shape)
     if port.datatype == "BYTES":
@@ -139,7 +138,7 @@ async def written(request: Inference, answer: Answer) -> tuple[list[bytes | memo
             entry["parameters"] = {"binary_data_size": len(binary[-1])}
         else:
             data = [b',"data":', *await json_tensors.write(output.array)]
-        head += [b"," * bool(number), msgspec.json.encode(entry)[:-1], *data, b"}"]
+        head += [b"," if number else b"", msgspec.json.encode(entry)[:-1], *data, b"}"]
     head.append(b"]}")
     headers = {
         "Content-Type": "application/octet-stream" if binary else "application/json",

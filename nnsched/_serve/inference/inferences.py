@@ -58,7 +58,7 @@ class Admitted:
 
 
 class Inferences:
-    """The errors of both its calls have their status."""
+    """A request is first admitted, which gives it room for its answer, and then run. Both raise `RefusedError`."""
 
     def __init__(self, repository: Repository, shared_memory: SharedMemory, answers: Transfers) -> None:
         self._repository, self._shared_memory, self._answers = repository, shared_memory, answers
@@ -81,7 +81,7 @@ class Inferences:
             terms, use = served.terms(request), self._use(served)
             request.deadline, room.connection.urgency = terms.deadline, terms.urgency
             turns.urgency.set(terms.urgency)
-            size = max(use.sizes, default=use.declared) * request.swelling
+            size = max(use.sizes, default=use.declared) * request.answer_expansion
             if size > SMALL:
                 async with WaitLimit(served.name, use.queued, terms):
                     await self._answers.make_room(room, size)
@@ -108,8 +108,10 @@ class Inferences:
             raise RefusedError(status, f"{request.model} is still loading, and the request's time is up") from None
 
     async def _run(self, admitted: Admitted, limit: WaitLimit, sequence: Sequence | None) -> Answer:
-        request, terms, served = admitted.request, admitted.terms, sequence.served if sequence else admitted.served
-        wanted, (inputs, rows) = served.wanted(request), served.inputs_for(request)
+        request, terms = admitted.request, admitted.terms
+        served = sequence.served if sequence else admitted.served  # a sequence keeps to the version that it began on
+        wanted = served.wanted(request)
+        inputs, rows = served.inputs_for(request)
         self._check_shared_outputs(request, served, wanted)
         use = self._use(served)
         places, connection = use.places[terms.urgency], admitted.room.connection
@@ -135,9 +137,10 @@ class Inferences:
         del inputs
         if sequence:
             sequence.is_lost = sequence.memory.state is not None  # until the request has succeeded
-        use.sizes.append(size := sum(_bytes_in(result[name]) for name in served.outputs))
+        size = sum(_bytes_in(result[name]) for name in served.outputs)
+        use.sizes.append(size)
         try:
-            self._hold_answer(admitted.room, size * request.swelling)
+            self._hold_answer(admitted.room, size * request.answer_expansion)
             outputs = await self._outputs(request, served, result, wanted)
         except Error as error:
             if sequence and sequence.is_lost:
@@ -175,7 +178,8 @@ class Inferences:
                     output = await in_thread(served.output, name, result[name], classes)
             else:
                 output = served.output(name, result[name], classes)
-            if "shared_memory_region" in (parameters := request.outputs.get(name, {})):
+            parameters = request.outputs.get(name, {})
+            if "shared_memory_region" in parameters:
                 self._shared_memory.write(parameters, datatypes.to_raw(output.array))
                 output.is_in_shared_memory = True
             outputs.append(output)

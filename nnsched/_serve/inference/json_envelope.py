@@ -30,6 +30,10 @@ async def split(text: memoryview) -> tuple[bytes, list[msgspec.Raw]]:
 
 
 async def _end_of_array(text: memoryview, at: int) -> int:
+    """Where the array that starts `at` there ends. It counts brackets with numpy, a piece at a time.
+
+    Escapes are blanked first. A byte is then within a string if an odd number of quotes has come up to it.
+    """
     depth = quotes = items = 0
     size = 256  # since a request may have a thousand short ones
     while at < len(text):

@@ -44,7 +44,8 @@ async def _numbers(text: memoryview, dtype: np.dtype[Any], count: int) -> NDArra
         piece = (rest + bytes(text[start : start + _BYTES_A_PIECE]).translate(_BLANKS_FOR_BRACKETS)).lstrip()
         if start + _BYTES_A_PIECE < len(text):
             piece, _, rest = piece.rpartition(b",")
-            if len(rest := re.sub(rb"\s+", b" ", rest)) > _BYTES_A_PIECE:
+            rest = re.sub(rb"\s+", b" ", rest)
+            if len(rest) > _BYTES_A_PIECE:
                 raise ValueError("a number is too long")
             await turns.for_long_work()
         numbers = msgspec.json.decode(b"[%s]" % (piece if count else piece.replace(b",", b" ")), type=list[kind])
@@ -65,5 +66,5 @@ async def write(array: NDArray[Any]) -> list[bytes]:
         piece = flat[start : start + _ELEMENTS_A_PIECE]
         is_plain = piece.dtype.kind in "biuO" or np.isfinite(piece).all()
         text = msgspec.json.encode(piece.tolist()) if is_plain else json.dumps(piece.tolist()).encode()
-        parts.append(b"," * bool(start) + text[1:-1])
+        parts.append((b"," if start else b"") + text[1:-1])
     return [*parts, b"]"]

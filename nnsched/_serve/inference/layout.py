@@ -69,7 +69,9 @@ def scan(folder: Path, recognise: Recogniser) -> Contents:
     for path in others:
         if path.stem in taken:  # an export leaves such files beside the ONNX model
             skipped[path] = f"{path}: {models[path.stem][0].name} has its name"
-        elif isinstance(found := recognise(path), str):
+            continue
+        found = recognise(path)
+        if isinstance(found, str):
             skipped[path] = found
         else:
             companions |= {path.with_name(path.stem + suffix) for suffix in found.format.companions}
@@ -97,7 +99,8 @@ def inside(folder: Path, name: str) -> Path:
 
 def version_of(path: Path, recognise: Recogniser) -> Version:
     """A file that is no model passes for ONNX, as its compile will say what is wrong with it."""
-    if path.suffix.lower() not in _PLATFORMS and isinstance(found := recognise(path), Whole):
+    found = None if path.suffix.lower() in _PLATFORMS else recognise(path)
+    if isinstance(found, Whole):
         return Version(path, found.format.name, is_whole=True)
     return Version(path, _PLATFORMS.get(path.suffix.lower(), ONNX), is_whole=False)
 
@@ -117,10 +120,13 @@ def files(folder: Path, config: Any, recognise: Recogniser) -> dict[int, Version
         )
     versions = versions or {1: folder}
     if policy.HasField("specific"):
-        if not (wanted := list(policy.specific.versions)) or not versions.keys() >= set(wanted):
+        wanted = list(policy.specific.versions)
+        if not wanted or not versions.keys() >= set(wanted):
             raise InvalidModelError(f"config.pbtxt asks for the versions {wanted}, and there are {sorted(versions)}")
+    elif policy.HasField("all"):
+        wanted = list(versions)
     else:
-        wanted = sorted(versions, reverse=True)[: None if policy.HasField("all") else policy.latest.num_versions or 1]
+        wanted = sorted(versions, reverse=True)[: policy.latest.num_versions or 1]
     return {number: _version_in(versions[number], config, platform, recognise) for number in sorted(wanted)}
 
 
@@ -157,7 +163,8 @@ def _what_is_in(folder: Path, recognise: Recogniser) -> str:
     """For an error. Of a folder's files, the one that was meant for its model is named so, or else is the largest."""
     paths = (each for each in _other_files(folder) if each.exists() and each.suffix != ".bin")
     likely = max(paths, key=lambda path: (path.stem == "model", path.stat().st_size), default=None)
-    return f"; {found}" if likely and isinstance(found := recognise(likely), str) else ""
+    found = recognise(likely) if likely else None
+    return f"; {found}" if isinstance(found, str) else ""
 
 
 def _is_for(engine: str, found: Whole | str) -> bool:
@@ -208,13 +215,15 @@ def _of_any_format(folder: Path, recognise: Recogniser) -> list[Path]:
     if graphs and graphs[0].stem == "model":
         return graphs
     _check_for_wrapper(folder)
-    if usual := _whole_in(folder, recognise, only_usual=True):
+    usual = _whole_in(folder, recognise, only_usual=True)
+    if usual:
         return usual
     for name, backend in _OTHERS_FILES.items():
         if (folder / name).exists():  # any other file here is only a part of that model
             raise _foreign(
                 f"the folder {folder.name} has {name}, for the backend {backend!r}; {recognise(folder / name)}"
             )
-    if not (found := graphs or _whole_in(folder, recognise)):
+    found = graphs or _whole_in(folder, recognise)
+    if not found:
         raise InvalidModelError(f"the folder {folder.name} has no model{_what_is_in(folder, recognise)}")
     return found

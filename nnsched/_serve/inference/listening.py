@@ -122,7 +122,8 @@ class Listener:
             if len(self._open) >= MOST_CONNECTIONS and not self._make_room(client):
                 end.close()
                 continue
-            self._open.add(watched := Watched(client, self._speaker, self._open.discard))
+            watched = Watched(client, self._speaker, self._open.discard)
+            self._open.add(watched)
             watched.open(end, self._context)
 
     def _make_room(self, newcomer: Client | None) -> bool:

@@ -34,7 +34,8 @@ class Port:
         return math.prod(self.shape) * datatypes.dtype_for(self.datatype, self.subject).itemsize
 
     def for_model(self, array: NDArray[Any]) -> NDArray[Any]:
-        if (datatype := datatypes.datatype_of(array.dtype)) != self.datatype:
+        datatype = datatypes.datatype_of(array.dtype)
+        if datatype != self.datatype:
             raise InvalidRequestError(f"{self.subject} is {datatype}; expected {self.datatype}")
         if self.shape is None or self.own_shape is None:
             return array
@@ -65,7 +66,8 @@ def type_number(datatype: str) -> int:
 
 def checked_datatype(info: ValueInfo, data_type: int, subject: str) -> str:
     """The model's. `data_type` is the config's, or 0."""
-    if info.kind != "tensor" or (datatype := datatypes.datatype_of(info.dtype)) is None:
+    datatype = datatypes.datatype_of(info.dtype) if info.kind == "tensor" else None
+    if datatype is None:
         what = f"a tensor of {info.dtype}" if info.kind == "tensor" else f"no tensor but of the kind {info.kind!r}"
         raise UnsupportedError(f"{subject} is {what}, which the protocol cannot carry")
     if data_type not in (0, type_number(datatype)):
@@ -76,7 +78,8 @@ def checked_datatype(info: ValueInfo, data_type: int, subject: str) -> str:
 
 def check_dims(info: ValueInfo, shape: Shape, subject: str) -> None:
     """`shape` is the config's, with any batch axis. It may fix a free axis, and not free a fixed one."""
-    if (own := _shape_of(info)) is not None and not _fits(shape, own):
+    own = _shape_of(info)
+    if own is not None and not _fits(shape, own):
         raise InvalidModelError(f"config.pbtxt gives {subject} the shape {list(shape)}, but it has {list(own)}")
 
 

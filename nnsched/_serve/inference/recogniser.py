@@ -41,6 +41,7 @@ class Recogniser:
             summary = recognise_model(ModelData(path.name, str(path), LoadOptions()), self._configs)
         except (InvalidModelError, UnsupportedError) as error:
             return str(error)
-        if not isinstance(format := summary.format, WholeFormat):
+        format = summary.format
+        if not isinstance(format, WholeFormat):
             return f"{path}: it is served only if its name ends in .{format}"
         return Whole(format, summary.driver or "", format.name in self._formats)

@@ -83,7 +83,8 @@ class Repository:
 
     def served(self, name: str, version: str = "") -> Served:
         """With no version, the latest."""
-        if (entry := self.entries.get(name)) is None:
+        entry = self.entries.get(name)
+        if entry is None:
             raise RefusedError(Status.NOT_FOUND, f"there is no model {name!r}")
         if not entry.versions:
             if entry.is_loading:
@@ -94,8 +95,9 @@ class Repository:
         return entry.versions[version or next(reversed(entry.versions))]
 
     def hurry(self, name: str, *, to_run: bool = False) -> bool:
-        """Whether it is `LOADING`. If so, its check has begun."""
-        if (entry := self.entries.get(name)) is None or not entry.is_loading or self.phase == "stopping":
+        """Begins the check of a model that is still `LOADING`, ahead of its turn. Gives whether it is such a one."""
+        entry = self.entries.get(name)
+        if entry is None or not entry.is_loading or self.phase == "stopping":
             return False
         entry.is_awaited |= to_run
         if entry.check is None and name in self._unchecked:
@@ -107,7 +109,8 @@ class Repository:
     async def checked(self, name: str, version: str = "", *, to_run: bool = False) -> Served:
         """As `served`, but it waits for one that is `LOADING`. The check goes on if this is cancelled."""
         while self.hurry(name, to_run=to_run):
-            if (entry := self.entries[name]).check and not entry.check.done():
+            entry = self.entries[name]
+            if entry.check and not entry.check.done():
                 await asyncio.wait([entry.check])
             async with entry.lock:  # which a client's `load` may hold
                 pass
@@ -131,13 +134,16 @@ class Repository:
 
     async def load(self, name: str) -> None:
         """The versions that it replaces close once their requests and sequences have ended."""
-        if (paths := (await in_thread(self.names)).get(name)) is None:
+        paths = (await in_thread(self.names)).get(name)
+        if paths is None:
             raise RefusedError(Status.NOT_FOUND, f"the folder of models has none named {name!r}")
-        async with (entry := self.entries.setdefault(name, Entry())).lock:
+        entry = self.entries.setdefault(name, Entry())
+        async with entry.lock:
             await self._open(name, entry, paths, is_asked_for=True)
 
     async def unload(self, name: str) -> None:
-        if (entry := self.entries.get(name)) is None:
+        entry = self.entries.get(name)
+        if entry is None:
             raise RefusedError(Status.NOT_FOUND, f"there is no model {name!r}")
         async with entry.lock:
             self._unchecked.pop(name, None)
@@ -148,7 +154,8 @@ class Repository:
 
     async def _check(self, name: str, entry: Entry) -> None:
         async with entry.lock:
-            if paths := self._unchecked.get(name):
+            paths = self._unchecked.get(name)
+            if paths:
                 with contextlib.suppress(RefusedError):  # the entry has the reason
                     await self._open(name, entry, paths, is_asked_for=False)
 
@@ -176,8 +183,12 @@ class Repository:
 
     async def _compile(self, name: str, version: int, configured: config.Configured, *, is_wanted: bool) -> Served:
         """One that `is_wanted` stays loaded for its first request."""
-        own, (path, _, is_whole), ignored = f"{name}/{version}", configured.files[version], list(configured.ignored)
-        options: dict[str, Any] = {"name": f"{own} #{count}" if (count := next(self._loads[own])) else own}
+        path, _, is_whole = configured.files[version]
+        ignored = list(configured.ignored)
+        # An earlier load of this version may still be serving its requests, and names have to differ.
+        own = f"{name}/{version}"
+        earlier = next(self._loads[own])
+        options: dict[str, Any] = {"name": f"{own} #{earlier}" if earlier else own}
         options |= configured.options | {"max_queued": sys.maxsize}  # the front bounds the queue
         if not (options.get("keep_loaded") or is_wanted):
             options["keep_loaded"] = Keep.ON_DEMAND
@@ -185,14 +196,16 @@ class Repository:
             options["max_batch"] = int(options["max_batch"])  # nothing can check that its rows are independent
         model = await self.runtime.compile(path, **options)
         listed = [each.name for each in configured.config.input]
-        if defaulted := [each for each in listed if each in submitter_of(model).info.overridable]:
+        defaulted = [each for each in listed if each in submitter_of(model).info.overridable]
+        if defaulted:
             await model.aclose()  # only the file could tell which of them have defaults
             options["overridable"] = [*options.get("overridable", ()), *defaulted]
             model = await self.runtime.compile(path, **options)
         served = Served(name, version, model, configured)
         if configured.config.max_batch_size and options.get("max_batch", 1) > served.most_in_a_batch:
             ignored.append("batching, which the model does not allow; the parameter max_batch would say why")
-        if news := [each for each in ignored if (name, each) not in self._said]:
+        news = [each for each in ignored if (name, each) not in self._said]
+        if news:
             self._said.update((name, each) for each in news)
             self._log.write("warning", "config_ignored", model=name, ignored="; ".join(news))
         return served

@@ -46,7 +46,8 @@ async def serving(service: Service, address: Address) -> AsyncIterator[Address]:
     finally:
         for session in sessions:
             session.go_away()
-        if tasks := [stream.task for session in sessions for stream in session.streams.values()]:
+        tasks = [stream.task for session in sessions for stream in session.streams.values()]
+        if tasks:
             await asyncio.wait(tasks, timeout=_SECONDS_TO_FINISH)
         await listener.flush()
 
@@ -137,8 +138,10 @@ class _Routes:
         told = None
         while True:
             is_last = self._service.repository.phase == "stopping"
-            if (health := await self._answers.health(None, call.connection)) != told:
-                await call.write([(told := health).SerializeToString()])
+            health = await self._answers.health(None, call.connection)
+            if health != told:
+                await call.write([health.SerializeToString()])
+                told = health
             if is_last:
                 call.end()
                 return

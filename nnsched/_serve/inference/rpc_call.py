@@ -63,12 +63,14 @@ class Call:
         if len(self._stream.arrived) < _HEAD:
             with bodies.waiting_for_client(claim):
                 await self.has_message()
-        if len(head := self._stream.take(_HEAD)) < _HEAD:
+        head = self._stream.take(_HEAD)
+        if len(head) < _HEAD:
             raise InvalidRequestError("the call has no message")
         is_compressed, size = head[0], int.from_bytes(head[1:])
         transfers.check_size(size, limit)
         if is_compressed:
-            if (coding := self.header(b"grpc-encoding")) not in compression.CODINGS:
+            coding = self.header(b"grpc-encoding")
+            if coding not in compression.CODINGS:
                 raise RefusedError(Status.UNIMPLEMENTED, f"grpc-encoding is {coding!r:.100}; expected gzip or deflate")
             return await bodies.gather(compression.unpacked(self._chunks(size, claim), coding), claim, most=limit)
         if size <= min(SMALL, len(self._stream.arrived)):

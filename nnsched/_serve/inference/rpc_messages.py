@@ -31,7 +31,8 @@ _INPUTS, _RAW_CONTENTS = (
     pb.ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER,
 )
 _TYPED_CONTENTS = pb.ModelInferRequest.InferInputTensor.CONTENTS_FIELD_NUMBER
-_HAS_LENGTH = 2  # the wire type of strings and of messages
+# Protobuf's wire types. Strings and messages have a length.
+_VARINT, _HAS_LENGTH, _GROUPS, _FIXED_SIZES = 0, 2, (3, 4), {1: 8, 5: 4}
 _Path = tuple[int, ...]
 _MOST_TYPED = 1 << 24  # bytes, which may take eight times as many once they are parsed
 _MOST_FIELDS, _ELEMENTS_A_PIECE = 1 << 13, 1 << 13
@@ -73,7 +74,8 @@ def _split(data: memoryview) -> tuple[bytes, list[memoryview]]:
             rest.append(data[taken:start])
             raw.append(data[content])
             taken = content.stop
-        typed += content.stop - content.start if path == (_INPUTS, _TYPED_CONTENTS) else 0
+        elif path == (_INPUTS, _TYPED_CONTENTS):
+            typed += content.stop - content.start
         if count > _MOST_FIELDS:
             raise exchange.envelope_too_large()
     if len(data) - sum(map(len, raw)) - typed > MOST_ENVELOPE:
@@ -90,13 +92,16 @@ def _fields(data: memoryview, at: int, end: int, parent: _Path) -> Iterator[tupl
     A field that has no length is given the number 0, as the parser would not take it for one that we look for.
     """
     while at < end:
-        start, (tag, at) = at, _varint(data, at)
-        path, size = (*parent, tag >> 3 if tag & 7 == _HAS_LENGTH else 0), {1: 8, 5: 4}.get(tag & 7, 0)
-        if tag & 7 == 0:
+        start = at
+        tag, at = _varint(data, at)
+        number, wire_type = tag >> 3, tag & 7
+        path = (*parent, number if wire_type == _HAS_LENGTH else 0)
+        size = _FIXED_SIZES.get(wire_type, 0)
+        if wire_type == _VARINT:
             _, at = _varint(data, at)
-        elif tag & 7 == _HAS_LENGTH:
+        elif wire_type == _HAS_LENGTH:
             size, at = _varint(data, at)
-        if tag & 7 in (3, 4) or at + size > end:  # the protocol has no groups
+        if wire_type in _GROUPS or at + size > end:  # the protocol has no groups
             raise DecodeError
         yield path, start, slice(at, at + size)
         if path == (_INPUTS,):
@@ -122,7 +127,9 @@ async def inference_of(request: Any, contents: Parts, service: Service, body: Cl
         subject, shape = f"input {each.name!r}", list(each.shape)
         if "shared_memory_region" in each.parameters:
             inputs[each.name] = service.shared_input(_parameters(each), each.datatype, shape, subject)
-        elif not each.HasField("contents") and (data := next(raw, None)) is not None:
+            continue
+        data = None if each.HasField("contents") else next(raw, None)
+        if data is not None:
             inputs[each.name] = datatypes.from_raw(data, each.datatype, shape, subject)
         else:
             inputs[each.name] = await _from_contents(each, shape, subject)

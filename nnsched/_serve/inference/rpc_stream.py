@@ -31,7 +31,8 @@ class Stream:
         try:
             async with asyncio.TaskGroup() as tasks:
                 # Set once the latest request is answered. Tasks that awaited each other would be cancelled recursively.
-                (answered := asyncio.Event()).set()
+                answered = asyncio.Event()
+                answered.set()
                 while await self._call.has_message():
                     stocks = self._places, service.bodies.stock, service.answers.stock
                     place, body, room = claims = [stock.claim(connection) for stock in stocks]

@@ -29,7 +29,8 @@ class SequenceInputs:
         self._model, batching = model, configured.config.sequence_batching
         self._batch = (1,) if configured.config.max_batch_size else ()  # a sequence's requests have one row
         self.names = [each.input_name for each in batching.state] + [each.name for each in batching.control_input]
-        if unknown := [name for name in self.names if name not in model.inputs]:
+        unknown = [name for name in self.names if name not in model.inputs]
+        if unknown:
             raise InvalidModelError(
                 f"config.pbtxt has the state or control {unknown[0]!r}; the model's inputs are {list(model.inputs)}"
             )
@@ -81,7 +82,8 @@ class SequenceInputs:
         if info.shape == () and set(shape) <= {1}:
             shape = ()
         conform.check_shape(shape, info, f"{subject}, as config.pbtxt has it,")
-        if (data := configured.initial_data.get(info.name)) is None:
+        data = configured.initial_data.get(info.name)
+        if data is None:
             return np.full(shape, "" if info.dtype.kind == "O" else 0, info.dtype)
         return datatypes.from_raw(data, datatype, shape, f"the initial value of {subject}")
 

@@ -99,7 +99,8 @@ class Sequences:
     def _find(self, key: _Key, request: Inference, served: Served, connection: Connection) -> Sequence:
         known = self._open.get(key, {}).get(served.version)
         if not parameter(request.parameters, "sequence_start", False):
-            if sequence := self.continued_by(request) or known:
+            sequence = self.continued_by(request) or known
+            if sequence:
                 return sequence
             raise InvalidRequestError(
                 f"version {served.version} of {served.name} has no sequence {key[1]!r}: "
@@ -122,7 +123,8 @@ class Sequences:
 
     def _close(self, key: _Key, sequence: Sequence) -> None:
         sequence.claim.release()
-        if (versions := self._open.get(key, {})).get(sequence.served.version) is sequence:
+        versions = self._open.get(key, {})
+        if versions.get(sequence.served.version) is sequence:
             del versions[sequence.served.version]
             if not versions:
                 del self._open[key]

@@ -62,9 +62,11 @@ class Served:
 
     def inputs_for(self, request: Inference) -> tuple[dict[str, NDArray[Any] | None], int]:
         """As the model takes them, and how many rows they count as."""
-        if unknown := [name for name in request.inputs if name not in self.inputs]:
+        unknown = [name for name in request.inputs if name not in self.inputs]
+        if unknown:
             raise InvalidRequestError(f"{self.name} has no input {unknown[0]!r}; it has {list(self.inputs)}")
-        if lacking := self.inputs.keys() - request.inputs.keys() - self._optional:
+        lacking = self.inputs.keys() - request.inputs.keys() - self._optional
+        if lacking:
             raise InvalidRequestError(f"the request lacks the input {min(lacking)!r} of {self.name}")
         inputs = {name: self.inputs[name].for_model(array) for name, array in request.inputs.items()}
         rows = {len(array) if self._most_rows and array.ndim else 1 for array in inputs.values()}
@@ -117,7 +119,8 @@ class Served:
         return outputs
 
     def _completed(self, given: Any, platform: str) -> Any:
-        (config := model_config_pb2.ModelConfig()).CopyFrom(given)
+        config = model_config_pb2.ModelConfig()
+        config.CopyFrom(given)
         config.name, config.platform = self.name, platform
         batch_axes = 1 if self._most_rows else 0  # a config's shapes leave it out
         for entries, its_ports in (config.input, self.inputs), (config.output, self.outputs):

@@ -40,7 +40,8 @@ class Service:
         self.answers.close_stalled(now)
 
     def check_token(self, authorization: str) -> None:
-        if (token := self.options.token) is not None:
+        token = self.options.token
+        if token is not None:
             scheme, _, given = authorization.partition(" ")
             is_right = hmac.compare_digest(given.strip().encode(errors="replace"), token.encode())
             if scheme.lower() != "bearer" or not is_right:
@@ -74,7 +75,8 @@ class Service:
     async def index(self, *, only_ready: bool) -> Any:
         models = [{"name": name, "version": version, "state": "READY"} for name, version in self._loaded()]
         for name in () if only_ready else await in_thread(self.repository.names):
-            if (entry := self.repository.entries.get(name)) is None:
+            entry = self.repository.entries.get(name)
+            if entry is None:
                 models.append({"name": name, "state": "UNAVAILABLE", "reason": "not loaded"})
             elif not entry.versions:
                 models.append({"name": name, "state": entry.state, "reason": entry.reason})
@@ -93,7 +95,8 @@ class Service:
 
     async def make_room_for_shared(self, inputs: Iterable[Parameters], body: Claim) -> None:
         """For the copies of a request's inputs that lie in shared memory."""
-        if size := self.shared_memory.bytes_in(inputs):
+        size = self.shared_memory.bytes_in(inputs)
+        if size:
             await self.bodies.make_room(body, body.amount + size)
 
     def shared_input(self, parameters: Parameters, datatype: str, shape: Sequence[int], subject: str) -> NDArray[Any]:

@@ -61,7 +61,8 @@ LACKING = {
 def ignored_in(config: Any) -> list[str]:
     """It raises for a field that we lack, and for one that a newer Triton has added, which may change answers."""
     ignored = list(dict.fromkeys(_not_honoured(config, "")))
-    if lacking := [path for path in ignored if path not in IGNORED]:
+    lacking = [path for path in ignored if path not in IGNORED]
+    if lacking:
         reason = LACKING.get(lacking[0], "nnsched does not know what that means")
         raise UnsupportedError(f"config.pbtxt sets {lacking[0]}, but {reason}")
     return ignored

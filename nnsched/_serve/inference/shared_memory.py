@@ -36,7 +36,8 @@ class SharedMemory:
         if not self._stock.has_room(connection, 1):
             raise ResourceExhaustedError("this client has too many regions registered; unregister some")
         try:
-            if "/" in (plain := key.lstrip("/")):
+            plain = key.lstrip("/")
+            if "/" in plain:
                 raise ValueError("it has a slash after its start")
             file = Descriptor(os.open(f"/dev/shm/{plain}", os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK))
         except (OSError, ValueError) as error:
@@ -87,7 +88,8 @@ class SharedMemory:
         return self._regions[name]
 
     def _span(self, parameters: Parameters) -> tuple[int, int, int]:
-        region = self._region(name := parameter(parameters, "shared_memory_region", ""))
+        name = parameter(parameters, "shared_memory_region", "")
+        region = self._region(name)
         offset, size = (parameter(parameters, f"shared_memory_{each}", 0) for each in ("offset", "byte_size"))
         if offset + size > region.byte_size:
             raise InvalidRequestError(f"{size} bytes at {offset} are not within the {region.byte_size} of {name!r}")

@@ -13,11 +13,13 @@ from nnsched._serve.inference.clients import Client, Connection
 
 
 class Claim:
+    """The amount that one request, or one thing such as a sequence, holds of a stock."""
+
     def __init__(self, stock: "Stock", connection: Connection) -> None:
         self.connection, self.amount, self._stock = connection, 0, stock
 
     def resize(self, amount: int) -> None:
-        """Whether there is room or not, for what exists already."""
+        """It takes the amount even if there is no room. That is for what exists already, and so cannot wait."""
         change, self.amount = amount - self.amount, amount
         if change:
             self._stock.count(self.connection, change)
@@ -47,7 +49,8 @@ class Stock:
         self._lines: dict[Client, dict[Connection, _Waiters]] = {}
 
     def claim(self, connection: Connection, amount: int = 0) -> Claim:
-        (claim := Claim(self, connection)).resize(amount)
+        claim = Claim(self, connection)
+        claim.resize(amount)
         return claim
 
     def has_room(self, connection: Connection, amount: int) -> bool:
@@ -73,7 +76,8 @@ class Stock:
     def count(self, connection: Connection, change: int) -> None:
         self.total += change
         for holder in connection, connection.client:
-            if amount := self._held.pop(holder, 0) + change:
+            amount = self._held.pop(holder, 0) + change
+            if amount:
                 self._held[holder] = amount
         if change < 0 and self.waiting:
             self._let_in()
@@ -108,7 +112,9 @@ class Stock:
 
     def _first_with_room(self) -> tuple[Claim, tuple[int, asyncio.Future[None]]] | None:
         for client, lines in self._lines.items():
-            for connection, waiters in lines.items() if self._room_for(client) > 0 else ():
+            if self._room_for(client) <= 0:
+                continue
+            for connection, waiters in lines.items():
                 claim, (amount, turn) = next(iter(waiters.items()))
                 if self.has_room(connection, amount):
                     return claim, (amount, turn)

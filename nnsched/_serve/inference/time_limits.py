@@ -21,7 +21,8 @@ class WaitLimit:
         self._timeout: asyncio.Timeout | None = None
 
     async def __aenter__(self) -> "WaitLimit":
-        if (moment := min(self._terms.start_by, self._terms.deadline)) < math.inf:
+        moment = min(self._terms.start_by, self._terms.deadline)
+        if moment < math.inf:
             self._timeout = await asyncio.timeout(None).__aenter__()
             self._set(moment)
         return self

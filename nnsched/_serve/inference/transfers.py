@@ -49,7 +49,8 @@ class Transfers:
             waiting.enter_context(self.waiting_for_client(claim))
             async for chunk in chunks:
                 claim.connection.moved += len(chunk)
-                check_size(end := size + len(chunk), most)
+                end = size + len(chunk)
+                check_size(end, most)
                 if end > len(body):
                     waiting.close()  # this wait is not of its making
                     await claim.grow_to(most)
@@ -66,7 +67,8 @@ class Transfers:
     @contextlib.contextmanager
     def waiting_for_client(self, claim: Claim) -> Iterator[None]:
         now = time.monotonic()
-        self._moving.add(transfer := _Transfer(claim, now, now, claim.connection.moved))
+        transfer = _Transfer(claim, now, now, claim.connection.moved)
+        self._moving.add(transfer)
         claim.connection.awaited += 1
         try:
             yield
@@ -96,7 +98,8 @@ async def pieces(parts: Parts) -> AsyncIterator[bytes]:
         await turns.after_urgent_requests()
     for piece in cut(parts, PIECE):
         yield piece
-        if left := left - len(piece):
+        left -= len(piece)
+        if left:
             await asyncio.sleep(0)
             await turns.after_urgent_requests()
 

@@ -46,7 +46,8 @@ async def after_urgent_requests() -> None:
     The scheduler pauses other jobs for an urgent one, but the kernel would let this process take a core from it, and
     then the client that we write to.
     """
-    if (own := urgency.get()) is not None and _is_in_the_way(own):
+    own = urgency.get()
+    if own is not None and _is_in_the_way(own):
         async with _giving_way[own]:
             for _ in range(_LOOKS_A_PIECE):
                 if not _is_in_the_way(own):
