@@ -4,6 +4,8 @@ import os
 import sys
 
 os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1")
+# Or numpy's threads would spin for 0.1 s in each of the hundreds of programs that the tests start.
+os.environ["OPENBLAS_THREAD_TIMEOUT"] = "4"
 
 import hypothesis
 import pytest
