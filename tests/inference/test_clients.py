@@ -1,8 +1,11 @@
 """Triton's unmodified clients against one server."""
 
 import asyncio
+import contextlib
+import os
 import queue
 import re
+import signal
 
 import grpc
 import httpx
@@ -10,6 +13,7 @@ import numpy as np
 import pytest
 import tritonclient.grpc
 
+import nnsched
 from tests.graphs import RELU_OF_X, X
 from tests.inference.clients import MODULES, VALUES, Client, inputs_for
 
@@ -169,21 +173,44 @@ async def metric(server, pattern):
     return float(found[1]) if found else 0
 
 
+@contextlib.contextmanager
+def held_up(server, device):
+    """For a moment: the server kills a worker that stays stopped for seconds."""
+    with nnsched.BlockingRuntime.connect(server.path) as runtime:
+        workers = runtime.devices[device].pids
+
+    def tell_them(number):
+        for pid in workers:
+            with contextlib.suppress(ProcessLookupError):  # a spare one may go at any time
+                os.kill(pid, number)
+
+    tell_them(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        tell_them(signal.SIGCONT)
+
+
 @pytest.mark.parametrize("kind", ["http asyncio", "grpc asyncio"])
 async def test_a_full_queue_is_for_elsewhere_and_priorities_pass_it(server, kind):
-    client, order = Client(kind, server), []
+    client, calls, order = Client(kind, server), [], []
 
     async def infer(name, **options):
         await client.infer("slow", X, **options)
         order.append(name)
 
-    calls = []
-    for count, name in enumerate(["running", "queued"], start=1):
-        calls.append(asyncio.create_task(infer(name)))
-        while await metric(server, 'nv_inference_pending_request_count{model="slow",version="1"}') < count:
+    async def send(name, **options):
+        calls.append(asyncio.create_task(infer(name, **options)))
+        while await metric(server, 'nv_inference_pending_request_count{model="slow",version="1"}') < len(calls):
             pass
-    assert (await client.refusal(infer("refused")))[0] == 503
-    await asyncio.gather(*calls, infer("low", priority=3), infer("high", priority=1))
+
+    with held_up(server, "slow"):  # or the first might end before the last has come
+        await send("running")
+        await send("queued")
+        assert (await client.refusal(infer("refused")))[0] == 503
+        await send("low", priority=3)
+        await send("high", priority=1)
+    await asyncio.gather(*calls)
     assert order == ["running", "high", "queued", "low"]
     await client("close")
 
