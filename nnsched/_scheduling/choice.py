@@ -11,7 +11,7 @@ from nnsched._scheduling.books import Books
 from nnsched._scheduling.budget import Rank
 from nnsched._scheduling.flows import Claim, ReadyStep
 from nnsched._scheduling.plan import Variant
-from nnsched._scheduling.tuning import LATELY, OFTEN, ROOM
+from nnsched._scheduling.tuning import LATELY, OFTEN, ROOM, SMALL_PART
 
 
 class Late(msgspec.Struct, frozen=True):
@@ -90,6 +90,11 @@ class Chooser:
         variants, times = claim.widths, head.times
         place = unhurried = widths.wanted(claim, head, now)
         if place and given < math.inf:
+            # It has only the time that is left by the requests that will pause it. But when they cannot all be served,
+            # more threads would only serve fewer.
+            load, priority = claim.budgets[0].load, claim.flow.priority
+            if load.latest[priority] <= 1:
+                given *= max(SMALL_PART, 1 - load.ahead_of(priority, given, now))
             place = min(place, widths.narrowest_in_time(times, variants, given))
         while place > times.widest.get(variants[0], 0) and times[variants[place]].safe > spare:
             place -= 1

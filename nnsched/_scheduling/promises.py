@@ -97,6 +97,14 @@ class Load:
         self.latest[priority] = total
         return total, tighter
 
+    def ahead_of(self, priority: int, timeout: float, now: float) -> float:
+        """The load that would pause such a request: of higher priorities, and with clearly shorter timeouts."""
+        power, ahead = math.frexp(timeout)[1], 0.0
+        for (its_priority, its_power), (part, since, window) in self._parts.items():
+            if its_priority > priority or (its_priority == priority and its_power < power - 1):
+                ahead += part * math.exp((since - now) / window)
+        return ahead
+
     def is_overloaded(self, priority: int, timeout: float, now: float) -> bool:
         """It takes a refusal to show that, since any average can be passed by a burst that still fits."""
         return self.latest[priority] > 1 and now - self.refused_at < max(LATELY, timeout)
