@@ -9,12 +9,12 @@ from nnsched._scheduling.tuning import ENDS_IN_A_TURN
 
 
 class Alarms:
-    """Each tenant has its own, so that thousands which go off at once hold up no other's."""
+    """Each tenant has its own heap of alarms, so that thousands which go off at once hold up no other tenant."""
 
     def __init__(self) -> None:
         self.next = math.inf  # none goes off sooner
-        self._tenants: Heap[Tenant] = Heap()  # each by a moment that is no later than its first
-        self._in_use = 0  # how many of them had any, when that was last counted
+        self._tenants: Heap[Tenant] = Heap()  # each by a moment that is no later than its first alarm
+        self._in_use = 0  # how many of them had alarms, when that was last counted
 
     def set(self, execution: ScheduledExecution) -> None:
         tenant, due = execution.route.tenant, execution.deadline
@@ -27,7 +27,8 @@ class Alarms:
         if tenant not in self._tenants.items or due < self._tenants.items[tenant][0]:
             self._tenants.put(tenant, due)
             self.next = min(self.next, due)
-            if len(self._tenants.items) > 2 * self._in_use:  # or closed models would stay until their timeouts
+            if len(self._tenants.items) > 2 * self._in_use:
+                # Or a closed model's tenant would stay here until its last timeout.
                 for idle in [each for each in self._tenants.items if not each.alarms.items]:
                     self._tenants.discard(idle)
                 self._in_use = len(self._tenants.items)
@@ -43,7 +44,7 @@ class Alarms:
             self.set(execution)
 
     def gone_off(self, now: float) -> Iterator[ScheduledExecution]:
-        """A few of each tenant's. Each is to be discarded before the next is taken."""
+        """A few of each tenant's executions that are out of time. Discard each before taking the next."""
         tenants = []
         while self._tenants.lowest(math.inf) <= now:
             tenants.append(self._tenants.first())

@@ -1,7 +1,8 @@
 """Which steps start, and which jobs are paused to make way for them.
 
-After an event, the first of what waits for a budget gets its threads if they are free or held by less urgent jobs. That
-repeats until nothing more fits. Nothing else is looked at, so the cost does not grow with what runs or waits.
+After an event, the best-ranked claim or paused job gets its threads, if they are free or held by worse-ranked jobs.
+That repeats until nothing more fits. Only the first of each line is looked at, so the cost does not grow with the
+amount of work.
 """
 
 import math
@@ -23,23 +24,28 @@ class Assigner:
     def __init__(self, books: Books, commands: list[events.Command]) -> None:
         self.next_look = math.inf  # when what waits is to be looked at again, if nothing else happens
         self._books, self._workers, self._commands = books, books.workers, commands
-        self._chooser, self._last_look = Chooser(books), -math.inf
+        self._chooser = Chooser(books)
+        self._last_look = -math.inf
 
     def look_again(self, now: float) -> None:
-        """Brings the accounts up to date.
+        """Do what falls due with time alone: end and begin slices, and put deferred claims back in line.
 
-        It is the only work that grows with their number, and is done once a slice.
+        Bringing every account up to date is the only work that grows with their number, so that is done once a slice.
         """
-        books, is_due = self._books, now - self._last_look >= SLICE * (1 - SMALL_PART)
-        self.next_look, self._last_look = math.inf, now if is_due else self._last_look
+        books = self._books
+        is_new_slice = now - self._last_look >= SLICE * (1 - SMALL_PART)
+        self.next_look = math.inf
+        if is_new_slice:
+            self._last_look = now
         for guard in books.guards.values():
             if guard.slice_ends <= now:
                 guard.end_slice(now)
-            for account in guard.accounts if is_due else ():
-                account.change(now)
-                if account.waiting and (asked := spreading.note_waiting(account, now)):
-                    self._commands.append(asked)
-            if is_due:
+            if is_new_slice:
+                for account in guard.accounts:
+                    account.change(now)
+                    need = spreading.note_waiting(account, now) if account.waiting else None
+                    if need:
+                        self._commands.append(need)
                 guard.begin_slice(now)
             self.next_look = min(self.next_look, guard.slice_ends)
             books.changed |= guard.budgets
@@ -50,7 +56,10 @@ class Assigner:
         self.next_look = min(self.next_look, due if due > now else now + SLICE)
 
     def serve_at_once(self, execution: ScheduledExecution, now: float) -> bool:
-        """For one of a single step, that has just come. If it would be the first to be served, it need not queue."""
+        """Start a new execution of one step without queueing it, if it would be first anyway. Says whether it did.
+
+        This is the usual case, and saves the cost of a promise and of a place in a line.
+        """
         first = execution.route.plan.steps[0].first
         assert first is not None
         flow = self._books.flow_for(execution, 0, first.device, now)
@@ -59,9 +68,9 @@ class Assigner:
         if account.waiting or len(flow.claims) > 1 or first.holders.failure:
             return False
         head = ReadyStep(execution, flow, now, solo=False)
-        if head.group is not None and flow.groups_like(head):  # some that have no deadline could join it
+        if head.group is not None and flow.groups_like(head):  # waiting steps with no deadline could join it
             return False
-        # Its turn among those with no deadline is settled only as it joins them.
+        # Ranks may be out of date; and an account's turn among those with no deadline is settled only as it joins them.
         if budget.to_rerank or (account.level.accounts and not flow.is_timed):
             return False
         rank = account.precedence, execution.urgency[1], account.turn, execution.arrival, 0
@@ -74,36 +83,42 @@ class Assigner:
         return bool(execution.jobs)
 
     def assign(self, now: float) -> Late | None:
-        """If it gives a late step, deal with that, and call it again."""
+        """Give out the cores of every budget where something has changed.
+
+        It stops at a step that is too late to start. The caller is to end or move that one, and call again.
+        """
         books = self._books
         while books.changed:
             budget = next(iter(books.changed))
-            blocked: list[Line] = []
+            blocked: list[Line] = []  # those whose first cannot start now
             while True:
                 if budget.to_rerank:
                     self._take_turns(budget)
                     blocked.clear()
-                first: Line | None = None
+                best: Line | None = None
                 for (_, its_threads), line in budget.lines.items():
-                    if line.items and (first is None or line.entries[0] < first.entries[0]) and line not in blocked:
-                        first, threads = line, its_threads
-                if first is None:
+                    if line.items and (best is None or line.entries[0] < best.entries[0]) and line not in blocked:
+                        best, threads = line, its_threads
+                if best is None:
                     break
-                rank, _, claimant = first.entries[0]
-                budgets = claimant.budgets
-                room = budgets[0].size if budgets[-1].free == budgets[-1].size else room_for(budgets, rank)
+                rank, _, waiter = best.entries[0]
+                budgets = waiter.budgets
+                is_idle = budgets[-1].free == budgets[-1].size
+                room = budgets[0].size if is_idle else room_for(budgets, rank)
                 if room < threads:
-                    blocked.append(first)
-                elif isinstance(claimant, ScheduledJob):
-                    if claimant.variant.threads > budgets[0].free or len(budgets) > 1:
-                        self._pause(in_the_way(budgets, claimant.variant.threads), now)
-                    books.change(claimant, RUNNING, now)
+                    blocked.append(best)
+                elif isinstance(waiter, ScheduledJob):
+                    # With nested budgets, free cores in the inner one say nothing of the outer.
+                    if waiter.variant.threads > budgets[0].free or len(budgets) > 1:
+                        self._pause(in_the_way(budgets, waiter.variant.threads), now)
+                    books.change(waiter, RUNNING, now)
                 else:
-                    outcome = self._serve(claimant, claimant.flow.queue.entries[0][2], rank, room, now)
+                    _, _, head = waiter.flow.queue.entries[0]
+                    outcome = self._serve(waiter, head, rank, room, now)
                     if isinstance(outcome, Late):
                         return outcome
                     if outcome is Wait.IN_LINE:
-                        blocked.append(first)
+                        blocked.append(best)
             del books.changed[budget]
             if blocked or books.deferred:
                 self.look_within_a_slice(now)
@@ -119,14 +134,14 @@ class Assigner:
                 self._books.rerank(job)
 
     def _serve(self, claim: Claim, head: ReadyStep, rank: Rank, room: int, now: float) -> Late | Wait | None:
-        """It could have so many threads. Gives None if it has started."""
+        """Start a step whose turn has come, on at most `room` threads. Gives None if it has, and otherwise why not."""
         choice = self._chooser.choose(claim, head, rank, room, now)
         if not isinstance(choice, tuple):
             return choice
         variant, worker = choice
         if variant.threads > variant.budgets[0].free or len(variant.budgets) > 1:
             jobs = in_the_way(variant.budgets, variant.threads)
-            until = _patience(head, variant, rank, jobs, now)
+            until = _waits_until(head, variant, rank=rank, jobs=jobs, now=now)
             if until > now:
                 self.next_look = min(self.next_look, until)
                 return Wait.IN_LINE
@@ -142,8 +157,13 @@ class Assigner:
             self._books.change(job, PAUSED, now)
 
     def _prepare_narrower(self, job: ScheduledJob, now: float) -> None:
-        """An equal has paused it. It cannot shrink, but the next of its kind is not to find itself in the same way."""
-        for claim in job.flow.claims if job.members else ():
+        """Ask for a narrower worker for the next job like this one, which work of the same urgency has just paused.
+
+        A job cannot shrink once it has started, but the next could run beside that work rather than take turns with it.
+        """
+        if not job.members:  # it has been recalled
+            return
+        for claim in job.flow.claims:
             if claim.widths is job.widths and claim.account is job.account:
                 holders = claim.widths[width_choice.wanted(claim, job.members[0], now)].holders
                 if holders.can_grow and not holders.workers and job.estimate.typical + job.spent >= SLICE:
@@ -155,13 +175,14 @@ class Assigner:
         if claim.flow.needs.loops:
             self._books.looping.append(job)
         self._commands.append(events.StartJob(job))
-        if claim.account.precedence == STARVED and not variant.pausable:
+        if claim.account.precedence == STARVED and not variant.pausable:  # its slice is this one whole job
             claim.account.guard.end_slice(now, still_to_run=job.estimate.typical or SLICE)
 
     def move_elsewhere(self, late: Late, now: float) -> bool:
-        """Whether another device could still have it in time."""
-        head, execution = late.head, late.head.execution
-        if len(late.claim.flow.claims) == 1 or late.claim.flow.bound is None or head.since == now:
+        """Move a late step to another device, if one could still have it in time. Says whether it did."""
+        head, execution, flow = late.head, late.head.execution, late.claim.flow
+        has_just_moved = head.since == now  # moving it again could go on for ever
+        if len(flow.claims) == 1 or flow.bound is None or has_just_moved:
             return False
         offer = admission.best_offer(execution, head.step, now, freed=execution.promises[head.step])
         if offer.widths is late.claim.widths or offer.needed >= execution.deadline - now:
@@ -171,25 +192,32 @@ class Assigner:
         return True
 
 
-def _patience(head: ReadyStep, variant: Variant, rank: Rank, jobs: list[ScheduledJob], now: float) -> float:
-    """Until when the head waits for the jobs of its own priority that are in its way, rather than pausing them.
+def _waits_until(head: ReadyStep, variant: Variant, *, rank: Rank, jobs: list[ScheduledJob], now: float) -> float:
+    """Until when the head waits for the `jobs` that are in its way, rather than pausing them. It may be in the past.
 
-    A pause costs two signals and cold caches. But any wait spends slack that a request yet to come may need, so only a
-    small part of it is spent: on a job that should end by then, or whose deadline is no further from its own than that.
+    A pause costs two signals and cold caches. But any wait spends slack that a request yet to come may need. So only a
+    small part of the slack is spent, and only on jobs of the same priority that should end within that time, or whose
+    deadlines are no further than that from the head's.
     """
-    (negated, deadline), slack = head.execution.urgency, LEAD
+    negated_priority, deadline = head.execution.urgency
+    slack = LEAD
     if deadline < math.inf:
-        slack = deadline - head.since - head.times[variant].safe - admission.after(head.execution, head.step)[1]
-    last_end, last_deadline = -math.inf, -math.inf
+        _, safe_after = admission.after(head.execution, head.step)
+        slack = deadline - head.since - head.times[variant].safe - safe_after
+    last_end = last_deadline = -math.inf
     for job in jobs:
         if job.rank[0] != rank[0]:
             return -math.inf
-        if not job.urgency[1] - deadline <= slack * SMALL_PART:
+        # If neither has a deadline, the difference is NaN, and so they are not close.
+        has_close_deadline = job.urgency[1] - deadline <= slack * SMALL_PART
+        if not has_close_deadline:
             is_known = job.estimate.safe and head.times.safe
-            last_end = max(last_end, now + job.estimate.safe - job.elapsed(now) if is_known else math.inf)
+            end = now + job.estimate.safe - job.elapsed(now) if is_known else math.inf
+            last_end = max(last_end, end)
         last_deadline = max(last_deadline, job.urgency[1])
     until = head.since + slack * SMALL_PART
     if deadline < last_deadline and max(now, last_end) < until:
-        of_all = admission.least_slack(variant.budgets[0], (negated, last_deadline), now, enough=slack)
-        until = min(until, head.since + (of_all + now - head.since) * SMALL_PART)
-    return until if last_end <= until and last_deadline > -math.inf else -math.inf
+        # All that is queued behind the head would wait too, so the tightest of those sets the limit.
+        least_slack = admission.least_slack(variant.budgets[0], (negated_priority, last_deadline), now, enough=slack)
+        until = min(until, head.since + (least_slack + now - head.since) * SMALL_PART)
+    return until if jobs and last_end <= until else -math.inf

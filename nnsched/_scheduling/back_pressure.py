@@ -7,7 +7,10 @@ from nnsched._scheduling.state import ScheduledExecution
 
 
 def holds_back(execution: ScheduledExecution) -> bool:
-    """Only those that go before it count, so that it never waits for one that waits for it."""
+    """Whether an execution that has not started is to wait, as enough others are under way.
+
+    Only those that go before it count, so that it never waits for one that waits for it.
+    """
     ahead = bisect.bisect_left(execution.route.under_way, (execution.urgency, execution.arrival))
     return execution.place is None and ahead > 1 and ahead >= _capacity(execution.route.plan)
 
@@ -25,12 +28,14 @@ def leave(execution: ScheduledExecution) -> None:
 
 
 def _capacity(plan: ScheduledPlan) -> int:
-    """How many executions keep all its workers busy, with one job's worth ready for the slowest step."""
+    """How many executions keep all the plan's workers busy, with one job's worth ready for the slowest step."""
     total = most = 0
     for needs in plan.steps:
         jobs = 0
         for widths in needs.devices:
             size = widths[0].budgets[0].size
-            jobs += max([1, *[min(len(each.holders.workers), size // each.threads) for each in widths]])
-        total, most = total + jobs * needs.max_rows, max(most, jobs * needs.max_rows)
+            at_once = [min(len(variant.holders.workers), size // variant.threads) for variant in widths]
+            jobs += max(1, *at_once)
+        total += jobs * needs.max_rows
+        most = max(most, jobs * needs.max_rows)
     return total + most

@@ -16,34 +16,37 @@ _ACCOUNTS_LOOKED_AT = 32
 
 
 def so_far(execution: ScheduledExecution, now: float) -> dict[str, float]:
-    """Its wait for those producers that have not ended is theirs in equal parts."""
+    """The seconds for which each model has held the execution up. Producers that have not ended share their part."""
     behind = collections.defaultdict(float, execution.waits_for_producers or {})
     unexplained = now - execution.submitted - sum(behind.values())
     for producer in execution.producers:
         behind[producer.name] += unexplained / len(execution.producers)
     waits = list(execution.waits_for_cores or ())
-    waits += [
-        (ready.since, now, execution.promises[step].widths[0].budgets) for step, ready in execution.queued.items()
-    ]
+    for step, ready in execution.queued.items():
+        waits.append((ready.since, now, execution.promises[step].widths[0].budgets))
     waits += [(job.changed, now, job.variant.budgets) for job in execution.jobs if job.state is not RUNNING]
     loaded_at = execution.route.plan.loaded_at  # until then, free cores would have been of no use to it
-    for start, end, budgets in (each for each in waits if each[1] > loaded_at):
-        for model, seconds in _during(max(start, loaded_at), end, budgets, now).items():
-            behind[model] += seconds
+    for start, end, budgets in waits:
+        if end > loaded_at:
+            for model, seconds in _during(max(start, loaded_at), end, budgets, now).items():
+                behind[model] += seconds
     return behind
 
 
 def _during(start: float, end: float, budgets: tuple[Budget, ...], now: float) -> dict[str, float]:
-    """Jobs that ran side by side divide the time by their threads."""
+    """Which models had these cores from `start` to `end`. Jobs that ran side by side share by their threads."""
     history = budgets[-1].history
     running = ((job.name, job.variant, job.changed, now) for *_, job in budgets[-1].running)
-    work, covered = dict[str, float](), 0.0
+    work: dict[str, float] = {}  # core-seconds
+    covered = 0.0
     for model, variant, its_start, its_end in itertools.chain(running, reversed(history)):
         if its_end <= start:
             break
         seconds = min(end, its_end) - max(start, its_start)
-        if seconds > 0 and (variant.budgets[0] in budgets or budgets[0] in variant.budgets):
-            work[model], covered = work.get(model, 0.0) + seconds * variant.threads, covered + seconds
+        shares_cores = variant.budgets[0] in budgets or budgets[0] in variant.budgets
+        if seconds > 0 and shares_cores:
+            work[model] = work.get(model, 0.0) + seconds * variant.threads
+            covered += seconds
     else:
         if len(history) == history.maxlen:  # what has been forgotten is taken to be like the rest
             covered = math.inf
@@ -51,7 +54,7 @@ def _during(start: float, end: float, budgets: tuple[Budget, ...], now: float) -
 
 
 def ahead_of(execution: ScheduledExecution, offer: admission.Offer, now: float) -> dict[str, float]:
-    """For a refusal: the models that its wait would have been for."""
+    """For a refusal: the seconds for which each model would have held the execution up."""
     work: dict[str, float] = collections.defaultdict(float)
     for rest, threads, model in admission.running_before(offer.variant, execution.urgency, now):
         work[model] += min(rest, offer.wait) * threads

@@ -1,6 +1,6 @@
-"""Keeps the books as work waits, runs, is paused and ends: budgets, lines, accounts and promises.
+"""Keeps budgets, lines, accounts and promises in step as work waits, runs, is paused and ends.
 
-It decides nothing.
+It decides nothing. It notes what has changed, and `Scheduler._settle` then has the deciding parts look at that.
 """
 
 import bisect
@@ -12,35 +12,50 @@ from nnsched._scheduling import admission, back_pressure, events
 from nnsched._scheduling.accounts import LEAD, Account, Level
 from nnsched._scheduling.budget import Budget
 from nnsched._scheduling.flows import UNTIED, Claim, Flow, Kind, ReadyStep, Tie
-from nnsched._scheduling.job import ENDED, HELD, PAUSED, READY, RUNNING, TRANSITIONS, Fate, ScheduledJob, State
+from nnsched._scheduling.job import (
+    ENDED,
+    HELD,
+    KILLED,
+    PAUSED,
+    READY,
+    RUNNING,
+    TRANSITIONS,
+    WANTED,
+    Fate,
+    ScheduledJob,
+    State,
+)
 from nnsched._scheduling.plan import Variant
 from nnsched._scheduling.promises import MICROSECONDS
 from nnsched._scheduling.starvation import StarvationGuard
 from nnsched._scheduling.state import Promise, ScheduledExecution, Tenant
-from nnsched._scheduling.tuning import GRACE, OFTEN
+from nnsched._scheduling.tuning import BUSY, GRACE
 from nnsched._scheduling.workers import Workers
 
 
 class Books:
     def __init__(self, commands: list[events.Command], *, min_share: float, job_type: type[ScheduledJob]) -> None:
         self.workers = Workers(commands)
-        self.aborted: Heap[ScheduledJob] = Heap()  # those that are running, by the end of their grace
-        self.guards: dict[Budget | None, StarvationGuard] = {
-            None: StarvationGuard(min_share)
-        }  # all the cores have one together
-        self.deferred: dict[Claim, None] = {}  # those that are to be looked at again within a slice
-        self.busy_cores = self.urgent_jobs = 0
-        # For the next dealing: where something has changed, and the workers whose jobs have been paused or resumed.
-        self.changed: dict[Budget, None] = {}
-        self.workers_to_signal: dict[int, None] = {}
-        self.flows_to_look_ahead: list[Flow] = []  # that have gained a step, or lost a job
-        self.offline: list[tuple[ScheduledExecution, int]] = []  # steps that are ready, and whose device has failed
-        self.looping: list[ScheduledJob] = []  # that have started, and whose loops are to be timed
+        self.aborted: Heap[ScheduledJob] = Heap()  # aborted jobs that are running, by when they are to be killed
+        # The CPU's budgets have one guard together, under None. Each other budget has its own.
+        self.guards: dict[Budget | None, StarvationGuard] = {None: StarvationGuard(min_share)}
+        self.deferred: dict[Claim, None] = {}  # claims that are to be lined up again within a slice
+        self.busy_cores = 0
+        self.urgent_jobs = 0  # that are running
         self._job_type, self._numbers = job_type, itertools.count()
+
+        # What has changed during this event.
+        self.changed: dict[Budget, None] = {}  # whose cores are to be assigned again
+        self.workers_to_signal: dict[int, None] = {}  # whose jobs have been paused or resumed
+        self.flows_to_look_ahead: list[Flow] = []  # that have gained a step, or lost a job
+        self.offline: list[tuple[ScheduledExecution, int]] = []  # ready steps whose device has failed
+        self.looping: list[ScheduledJob] = []  # jobs that have started, and whose loops are to be timed
 
     def guard_of(self, budget: Budget) -> StarvationGuard:
         key = None if budget.is_cpu else budget
-        return self.guards.get(key) or self.guards.setdefault(key, StarvationGuard(self.guards[None].share))
+        if key not in self.guards:
+            self.guards[key] = StarvationGuard(self.guards[None].share)
+        return self.guards[key]
 
     def account_of(self, tenant: Tenant, budget: Budget, priority: int, is_timed: bool) -> Account:
         level = budget.levels.setdefault((priority, is_timed), Level(budget, priority, is_timed=is_timed))
@@ -53,22 +68,31 @@ class Books:
     # Steps that wait.
 
     def flow_for(self, execution: ScheduledExecution, step: int, device: str | None, now: float) -> Flow:
-        """`device` is the one that has promised it the time."""
-        route, (negated, deadline) = execution.route, execution.urgency
-        needs, tie = route.plan.steps[step], Tie.FIRST_VARIANT if execution.has_failed else UNTIED
+        """The flow in which this step is to wait. `device` is the one that has promised it the time."""
+        route = execution.route
+        needs = route.plan.steps[step]
+        negated_priority, deadline = execution.urgency
+        is_timed = deadline < math.inf
+        tie = UNTIED
         if execution.has_buffers and needs.devices[0][0].home is not None:
             tie = Tie.HOME_WORKER
-        kind = step, -negated, deadline < math.inf, tie, device if deadline < math.inf and tie is UNTIED else None
-        flow = route.flows.get(kind) or route.flows.setdefault(kind, Flow(route, Kind(*kind)))
-        if flow.devices is not needs.devices:
+        elif execution.has_failed:
+            tie = Tie.FIRST_VARIANT
+        bound = device if is_timed and tie is UNTIED else None
+        kind = step, -negated_priority, is_timed, tie, bound  # a plain tuple is equal to a `Kind`, and quicker to make
+        flow = route.flows.get(kind)
+        if flow is None:
+            flow = route.flows[kind] = Flow(route, Kind(*kind))
+        if flow.devices is not needs.devices:  # it is new, or a replica has come or gone
             self.renew_claims(flow, now)
         return flow
 
     def enqueue(self, execution: ScheduledExecution, step: int, now: float, *, solo: bool = False) -> None:
         needs, promise = execution.route.plan.steps[step], execution.promises.get(step)
-        # A device that was chosen some time ago may no longer be the best.
-        is_astray = promise and execution.has_failed and promise.widths is not needs.devices[0]
-        if promise is None or not promise.is_ready or is_astray or not needs.can_promise(promise.widths):
+        # An execution that has failed may run only on its first device. And a promise that was made before the step
+        # was ready may no longer be on the best one.
+        is_misplaced = promise and execution.has_failed and promise.widths is not needs.devices[0]
+        if promise is None or not promise.is_ready or is_misplaced or not needs.can_promise(promise.widths):
             promise = admission.renew_promise(execution, step, now)
         flow = self.flow_for(execution, step, promise.widths[0].device, now)
         ready = execution.queued[step] = ReadyStep(execution, flow, now, solo=solo)
@@ -79,7 +103,7 @@ class Books:
             self.offline.append((execution, step))
 
     def dequeue(self, ready: ReadyStep, now: float) -> None:
-        """It keeps its promise. Its flow's claims are still to be lined up again."""
+        """The step keeps its promise. The caller has to line its flow up again, as the head may have changed."""
         execution = ready.execution
         del execution.queued[ready.step]
         ready.flow.remove(ready, now)
@@ -87,7 +111,7 @@ class Books:
             execution.note_wait(ready.since, now, execution.promises[ready.step].widths[0].budgets)
 
     def requeue(self, ready: ReadyStep, now: float) -> None:
-        """Its urgency or its promise has changed."""
+        """Move a step whose urgency or promise has changed to the flow where it belongs."""
         self.dequeue(ready, now)
         self.enqueue(ready.execution, ready.step, now, solo=ready.solo)
         self._line_up_flow(ready.flow)
@@ -102,34 +126,37 @@ class Books:
             self._line_up_flow(flow)
 
     def _line_up_flow(self, flow: Flow) -> None:
-        """Its head may have changed."""
         for claim in flow.claims:
             self.line_up(claim)
 
     def line_up(self, claim: Claim, threads: int = 0) -> None:
-        """With the rank of its flow's head, if any: for so many threads, or by default the fewest that it can use."""
+        """Put a claim in line for so many threads, by default the fewest that it can use, with its head's rank."""
         if claim.line or claim.boosted_job:
             self.step_aside(claim)
         flow, account, budget = claim.flow, claim.account, claim.budgets[-1]
         if flow.jobs and claim.widths:
             (deadline, arrival), _, _ = flow.queue.entries[0]
-            order = (math.inf, math.inf) if claim.is_standby else (deadline, account.turn)
+            turn = account.turn
+            if claim.is_standby:  # it comes after all the device's own work of that priority
+                deadline = turn = math.inf
             claim.line = budget.lines[claim.budgets[0], threads or claim.widths[-1].threads]
-            claim.line.put(claim, (account.precedence, *order, arrival, flow.step))
+            claim.line.put(claim, (account.precedence, deadline, turn, arrival, flow.step))
         self.changed[budget] = None
 
     def step_aside(self, claim: Claim) -> None:
+        """Take a claim out of its line, and take back the rank that it has lent to a job."""
         if claim.line:
             claim.line.discard(claim)
             claim.line = None
-        if job := claim.boosted_job:
+        job = claim.boosted_job
+        if job:
             assert job.borrowed_ranks is not None
             claim.boosted_job = None
             del job.borrowed_ranks[claim]
             self.rerank(job)
 
     def defer(self, claim: Claim, threads: int = 0) -> None:
-        """Out of its line, or into that for more threads, until something changes for it or a slice has passed."""
+        """Set a claim aside, for a slice at most. With `threads`, it waits in the line for that many meanwhile."""
         if threads:
             self.line_up(claim, threads)
         else:
@@ -145,11 +172,14 @@ class Books:
     def add_job(
         self, members: list[ReadyStep], claim: Claim, variant: Variant, worker: int, state: State, now: float
     ) -> ScheduledJob:
-        job, flow = self._job_type(next(self._numbers), members, claim, variant, worker, now), claim.flow
-        claim.account.jobs[job], self.workers.last_user[worker] = None, claim.account
-        variant.runs, variant.last_run, flow.last_start = variant.runs + 1, now, now
+        flow = claim.flow
+        job = self._job_type(next(self._numbers), members, claim, variant, worker, now)
+        claim.account.jobs[job] = None
+        self.workers.last_user[worker] = claim.account
+        variant.runs += 1
+        variant.last_run = flow.last_start = now
         self.change(job, state, now)
-        was_queued = flow.jobs
+        was_queued = flow.jobs > 0  # not if it came by `serve_at_once`
         for member in members:
             execution = member.execution
             if was_queued:
@@ -161,8 +191,10 @@ class Books:
                 back_pressure.enter(execution)
             if execution.devices is not None:
                 execution.devices[job.step] = variant.device
-        for each in {flow, members[-1].flow} if was_queued else ():
-            self._line_up_flow(each)
+        if was_queued:
+            self._line_up_flow(flow)
+            if members[-1].flow is not flow:  # a batch with deadlines has taken along steps that have none
+                self._line_up_flow(members[-1].flow)
         return job
 
     def change(self, job: ScheduledJob, state: State, now: float) -> None:
@@ -170,7 +202,9 @@ class Books:
         was, since, variant, budgets = job.state, job.changed, job.variant, job.budgets
         assert state in TRANSITIONS[was]
         job.state, job.changed = state, now
-        running, waiting = (state is RUNNING) - (was is RUNNING), (state is PAUSED) - (was is PAUSED)
+        # By how much that changes the counts of running and of paused jobs: 1, 0 or -1.
+        running = (state is RUNNING) - (was is RUNNING)
+        waiting = (state is PAUSED) - (was is PAUSED)
         job.account.change(now, waiting, running, variant.threads)
         if was is RUNNING:
             job.spent += now - since
@@ -179,32 +213,37 @@ class Books:
         elif job.promise:
             self._stop_waiting(job, since, now)
         if running:
-            self.busy_cores += running * variant.threads * budgets[0].is_cpu
-            self.urgent_jobs += running * job.is_urgent
+            if budgets[0].is_cpu:
+                self.busy_cores += running * variant.threads
+            if job.is_urgent:
+                self.urgent_jobs += running
             for budget in budgets:
                 budget.free -= running * variant.threads
         if state is not ENDED and state is not READY:
             self._enter(job)
         if waiting:
             self.workers_to_signal[job.worker] = None
-        if job.kill_after < math.inf:
+        if job.fate is not WANTED:
             self._watch(job, now)
         # With no other job on its cores or waiting for them, there is nobody to give them to.
         if state is not RUNNING and (job.account.guard.accounts or budgets[-1].to_rerank):
             self.changed[budgets[-1]] = None
 
     def _enter(self, job: ScheduledJob) -> None:
-        (negated, job.due), variant, budget = job.urgency, job.variant, job.budgets[0]
+        """Give a job its place in its new state: a rank unless it is held, and a promise unless it is running."""
+        variant, budget = job.variant, job.budgets[0]
+        negated_priority, job.due = job.urgency
         rest = max(0.0, job.estimate.typical - job.spent)
-        if variant.threads < budget.size and budget.load.latest[-negated] > 1 - OFTEN:
-            # On busy cores, earlier deadlines hardly let up. A job cannot make up for that on more cores, so by its
-            # deadline it would be resumed too late, and all its time would be lost.
+        if variant.threads < budget.size and budget.load.latest[-negated_priority] > BUSY:
+            # On busy cores, earlier deadlines hardly let up, and a job that has started cannot catch up on more
+            # threads. Ranked by its deadline, it would be resumed too late. So it is due when it has to go on.
             job.due -= rest
         if job.state is not HELD:
             self.workers.jobs[job.worker] = job
             self._take_rank(job)
         if job.state is not RUNNING:
-            job.promise = Promise(job.widths, (negated, job.due), round(rest * variant.threads * MICROSECONDS))
+            work = round(rest * variant.threads * MICROSECONDS)
+            job.promise = Promise(job.widths, (negated_priority, job.due), work)
             job.promise.book(1)
 
     def rerank(self, job: ScheduledJob) -> None:
@@ -216,13 +255,15 @@ class Books:
 
     def _take_rank(self, job: ScheduledJob) -> None:
         account, variant, is_running = job.account, job.variant, job.state is RUNNING
-        turn = account.turn - LEAD if is_running else account.turn
-        job.rank = account.precedence, job.due, turn, job.arrival, job.step
-        for precedence, deadline, turn, arrival, step in job.borrowed_ranks.values() if job.borrowed_ranks else ():
-            job.rank = min(job.rank, (precedence, deadline, turn - LEAD if is_running else turn, arrival, step))
+        lead = LEAD if is_running else 0.0  # or two equals would pause each other at every look
+        job.rank = account.precedence, job.due, account.turn - lead, job.arrival, job.step
+        if job.borrowed_ranks:
+            for precedence, deadline, turn, arrival, step in job.borrowed_ranks.values():
+                job.rank = min(job.rank, (precedence, deadline, turn - lead, arrival, step))
         if is_running:
+            pausable_threads = variant.threads if variant.pausable else 0
             for budget in variant.budgets:
-                bisect.insort(budget.running, (job.rank, job.number, variant.threads * variant.pausable, job))
+                bisect.insort(budget.running, (job.rank, job.number, pausable_threads, job))
         else:
             variant.budgets[-1].lines[variant.budgets[0], variant.threads].put(job, job.rank)
 
@@ -233,7 +274,8 @@ class Books:
     def _stop_waiting(self, job: ScheduledJob, since: float, now: float) -> None:
         assert job.promise is not None
         job.promise.book(-1)
-        job.promise, budgets = None, job.variant.budgets
+        job.promise = None
+        budgets = job.variant.budgets
         budgets[-1].lines[budgets[0], job.variant.threads].discard(job)
         for member in job.members:
             member.execution.note_wait(since, now, budgets)
@@ -250,18 +292,22 @@ class Books:
         if was_held:
             return
         del self.workers.jobs[job.worker]
-        is_killed = job.kill_after < math.inf and job.fate is Fate.KILLED
-        for holders in self.workers.remove(job.worker) if is_killed else self.workers.holding.get(job.worker, ()):
+        # A worker that is being killed may still have answered. It is not to get another job.
+        is_killed = job.fate is KILLED
+        affected = self.workers.remove(job.worker) if is_killed else self.workers.holding.get(job.worker, ())
+        for holders in affected:
             if holders.waiting:
                 self.wake(holders.waiting)
 
     def abort(self, job: ScheduledJob, now: float) -> None:
-        """Also for one that has been spared: it gets its grace again."""
+        """Give a job `GRACE` more seconds of running before its worker is killed. A spared job gets them again."""
         job.aborted_after = min(job.aborted_after, job.elapsed(now))
-        job.fate, job.kill_after = Fate.ABORTED, job.elapsed(now) + GRACE
+        job.fate = Fate.ABORTED
+        job.kill_after = job.elapsed(now) + GRACE
         self._watch(job, now)
 
     def _watch(self, job: ScheduledJob, now: float) -> None:
+        """An aborted job's time runs out only while it runs, since a paused one cannot stop."""
         if job.state is RUNNING and job.fate is Fate.ABORTED:
             self.aborted.put(job, now + job.kill_after - job.elapsed(now))
         else:
@@ -281,9 +327,11 @@ class Books:
             self._follow_members(job, now)
 
     def _follow_members(self, job: ScheduledJob, now: float) -> None:
-        """It runs for all who wait for it. With nobody left, it stops with the urgency that it had."""
+        """Give a job the urgency of the most urgent execution that still wants it."""
         urgency = min([member.execution.urgency for member in job.members if member.is_wanted])
-        if urgency != job.urgency and (state := job.state) is not HELD:
+        state = job.state
+        if urgency != job.urgency and state is not HELD:
+            # By way of `READY`, so that it leaves one account's counts before it enters the other's.
             self.change(job, READY, now)
             account = self.account_of(job.flow.route.tenant, job.budgets[-1], -urgency[0], urgency[1] < math.inf)
             job.take_urgency(urgency, account)
@@ -294,18 +342,21 @@ class Books:
         self.wake(execution.route.held_back)
 
     def withdraw(self, execution: ScheduledExecution, now: float) -> list[ScheduledJob]:
-        """It is to run no more. Gives the jobs that ran only for it, and are to be aborted."""
+        """Take an execution out of every queue and job. Gives the jobs that ran only for it, to be aborted."""
         if execution.place:
             self.leave_route(execution)
         for ready in list(execution.queued.values()):
             self.dequeue(ready, now)
             self._line_up_flow(ready.flow)
         while execution.promises:
-            execution.promises.popitem()[1].book(-1)
-        unwanted, jobs, execution.jobs = [], execution.jobs, []
+            _, promise = execution.promises.popitem()
+            promise.book(-1)
+        jobs, execution.jobs = execution.jobs, []
+        unwanted = []
         for job in jobs:
             for member in job.members:
-                member.is_wanted &= member.execution is not execution
+                if member.execution is execution:
+                    member.is_wanted = False
             if job.is_wanted():
                 self._follow_members(job, now)
             else:

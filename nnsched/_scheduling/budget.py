@@ -16,32 +16,36 @@ if TYPE_CHECKING:
     from nnsched._scheduling.job import ScheduledJob
     from nnsched._scheduling.plan import Variant
 
-# The one order. The lowest goes first: the negated priority, the deadline, the account's turn, the arrival, the step.
+# The order of all work that wants cores. The lowest goes first. Its parts are the account's precedence (the negated
+# priority, or `STARVED`), the deadline, the account's turn, the execution's arrival, and the step.
 Rank = tuple[int, float, float, int, int]
 Line: TypeAlias = Heap[Union["Claim", "ScheduledJob"]]
 _SPANS_KEPT = 256
 _pausable_threads = operator.itemgetter(2)
+_threads_of = operator.attrgetter("variant.threads")
 
 
 class Budget:
-    """Hardware of its own has a budget of one.
+    """`size` cores, of which `free` have no running job. A device that is not a CPU has a budget of one.
 
-    A CPU device's may lie within a larger one, which then orders them all.
+    The budget of a device that is confined to some cores lies within that of all the cores. A variant lists its budgets
+    from the innermost to the outermost, and work waits in the outermost one's lines.
     """
 
     def __init__(self, size: int, *, is_cpu: bool = False) -> None:
         self.size = self.free = size
         self.is_cpu = is_cpu
-        # In order, each with its number to break ties, and the threads that pausing it would free.
+        # Jobs in order of rank, each with its number to break ties, and the threads that pausing it would free.
         self.running: list[tuple[Rank, int, int, ScheduledJob]] = []
         self.promised = [Promises() for _ in Priority]
         self.load = Load()
 
         # The rest is used only on an outermost budget.
-        # What waits, by where and for how many threads. If the first in a line cannot have them, none behind it can.
+        # What waits, by its innermost budget and its threads. If the first in a line does not fit, none behind it does.
         self.lines: dict[tuple[Budget, int], Line] = collections.defaultdict(Heap)
-        self.levels: dict[tuple[int, bool], Level] = {}
+        self.levels: dict[tuple[int, bool], Level] = {}  # by priority, and whether they have deadlines
         self.to_rerank: dict[Account, None] = {}  # the accounts whose work is to be ranked again
+        # For `blame`: the model, the variant, the start and the end of each recent stretch for which a job ran.
         self.history: collections.deque[tuple[str, Variant, float, float]] = collections.deque(maxlen=_SPANS_KEPT)
 
 
@@ -64,8 +68,6 @@ def in_the_way(budgets: tuple[Budget, ...], threads: int) -> list["ScheduledJob"
             if lacking <= 0:
                 break
             if pausable and job not in jobs:
-                jobs[job], lacking = None, lacking - pausable
+                jobs[job] = None
+                lacking -= pausable
     return list(jobs)
-
-
-_threads_of = operator.attrgetter("variant.threads")

@@ -11,11 +11,11 @@ from nnsched._scheduling.books import Books
 from nnsched._scheduling.budget import Rank
 from nnsched._scheduling.flows import Claim, ReadyStep
 from nnsched._scheduling.plan import Variant
-from nnsched._scheduling.tuning import LATELY, OFTEN, ROOM, SMALL_PART
+from nnsched._scheduling.tuning import BUSY, LATELY, ROOM, SMALL_PART
 
 
 class Late(msgspec.Struct, frozen=True):
-    """Its execution would need so many seconds."""
+    """The head cannot end in time: its execution would take `needed` more seconds."""
 
     head: ReadyStep
     claim: Claim
@@ -23,8 +23,8 @@ class Late(msgspec.Struct, frozen=True):
 
 
 class Wait(enum.Enum):
-    IN_LINE = enum.auto()  # and so holds up those behind it
-    ELSEWHERE = enum.auto()
+    IN_LINE = enum.auto()  # for a job that is about to end, and so it holds up those behind it
+    DEFERRED = enum.auto()  # for something else, and so it has left its line
 
 
 class Chooser:
@@ -34,27 +34,30 @@ class Chooser:
     def choose(
         self, claim: Claim, head: ReadyStep, rank: Rank, room: int, now: float
     ) -> tuple[Variant, int] | Late | Wait:
-        """It could have `room` threads. One that is to wait elsewhere has been put there."""
+        """The variant and the worker on which the head is to start, with at most `room` threads; or why it is not."""
         flow, execution = claim.flow, head.execution
         if execution.deadline <= now:
             return Late(head, claim, math.inf)
         if execution.route.under_way and back_pressure.holds_back(execution):
             execution.route.held_back[claim] = None
             self._books.defer(claim)
-            return Wait.ELSEWHERE
+            return Wait.DEFERRED
 
         # The step has to end within `spare`. Its width goes by all the time that it was given, since to widen each job
         # that has had to queue would only lengthen the queue.
         least_after, safe_after = admission.after(execution, head.step) if flow.needs.successors else (0.0, 0.0)
-        since = head.since if flow.needs.waits or flow.needs.nested else execution.released or 0.0
+        is_entry = not flow.needs.waits and not flow.needs.nested
+        since = (execution.released or 0.0) if is_entry else head.since
         spare = execution.deadline - now - safe_after
         given = min(execution.urgency[1], execution.deadline) - since - safe_after
 
+        # Where this device has not promised the step, another may do better for it.
         if len(flow.claims) > 1 and (claim.is_standby or flow.bound is None):
             limit = spreading.time_to_beat(claim, head, now)
-            if not spreading.is_worth_starting(claim, head, min(limit, spare / ROOM if claim.is_standby else spare)):
+            safely_within = spare / ROOM if claim.is_standby else spare
+            if not spreading.is_worth_starting(claim, head, min(limit, safely_within)):
                 self._books.defer(claim)
-                return Wait.ELSEWHERE
+                return Wait.DEFERRED
             given = min(given, limit * ROOM)
             if flow.bound is None and flow.jobs > 1:
                 spreading.note_worth(claim, head, now)
@@ -70,23 +73,25 @@ class Chooser:
         if needed > execution.deadline - now and not (execution.is_let_through or claim.is_standby):
             return Late(head, claim, needed)
 
-        if variant.threads > room:
+        if variant.threads > room:  # either wait for those threads, or make do with fewer
             narrower = next(each for each in claim.widths if each.threads <= room)
             if not _is_sooner(narrower, variant, head, rank, now) or head.times[narrower].safe > spare:
                 self._books.defer(claim, variant.threads)
-                return Wait.ELSEWHERE
+                return Wait.DEFERRED
             variant = narrower
 
         worker = self._workers.free_for(claim, variant)
         if worker is not None:
             return variant, worker
-        if stand_in := self._stand_in(claim, head, variant, room, spare):
+        stand_in = self._stand_in(claim, head, variant, room=room, spare=spare)
+        if stand_in:
             self._workers.note_missed(claim, head, variant, now)
             return stand_in
         self._wait_for_a_worker(claim, head, variant, rank=rank, room=room, now=now)
-        return Wait.ELSEWHERE
+        return Wait.DEFERRED
 
     def _width(self, claim: Claim, head: ReadyStep, *, given: float, spare: float, room: int, now: float) -> Variant:
+        """The width that the head would like, widened for its deadline; or now and then another, to measure that."""
         variants, times = claim.widths, head.times
         place = unhurried = widths.wanted(claim, head, now)
         if place and given < math.inf:
@@ -98,7 +103,7 @@ class Chooser:
             place = min(place, widths.narrowest_in_time(times, variants, given))
         while place > times.widest.get(variants[0], 0) and times[variants[place]].safe > spare:
             place -= 1
-        if times.core_seconds < LATELY:
+        if times.core_seconds < LATELY:  # it is too soon to try another
             return variants[place]
         other = widths.to_try(times, variants, place, min(given, spare), is_forced=place < unhurried)
         if other is None or other.threads > room:
@@ -106,12 +111,12 @@ class Chooser:
         if self._workers.free_for(claim, other) is not None:
             return other
         if not other.holders.workers:
-            has_gaps = claim.budgets[0].load.latest[claim.flow.priority] < 1 - OFTEN
+            has_gaps = claim.budgets[0].load.latest[claim.flow.priority] < BUSY
             self._workers.ask(claim, other.holders, can_wait=has_gaps)
         return variants[place]
 
     def _stand_in(
-        self, claim: Claim, head: ReadyStep, wanted: Variant, room: int, spare: float
+        self, claim: Claim, head: ReadyStep, wanted: Variant, *, room: int, spare: float
     ) -> tuple[Variant, int] | None:
         """The nearest width that has a free worker, and would be in time. Of two as near, the narrower."""
         variants, place = claim.widths, claim.widths.index(wanted)
@@ -127,8 +132,9 @@ class Chooser:
     def _wait_for_a_worker(
         self, claim: Claim, head: ReadyStep, wanted: Variant, *, rank: Rank, room: int, now: float
     ) -> None:
-        """Or for the cores of a wider variant that has one free, whichever comes first."""
-        job, threads = self._workers.make_way(claim, head, wanted, room, now), 0
+        """Defer the claim until a worker is free, or until a wider variant that has a free one gets its cores."""
+        job = self._workers.make_way(claim, head, wanted, room, now)
+        threads = 0
         for variant in claim.widths:
             variant.holders.waiting[claim] = None
             if variant.threads > room and self._workers.free_for(claim, variant) is not None:
@@ -136,13 +142,16 @@ class Chooser:
         self._books.defer(claim, threads)
         # A paused job runs on behalf of those that wait for its worker, or it might never end.
         if job and job.rank > rank:
-            claim.boosted_job, job.borrowed_ranks = job, (job.borrowed_ranks or {}) | {claim: rank}
+            claim.boosted_job = job
+            job.borrowed_ranks = (job.borrowed_ranks or {}) | {claim: rank}
             self._books.rerank(job)
 
 
 def _is_sooner(narrower: Variant, wanted: Variant, head: ReadyStep, rank: Rank, now: float) -> bool:
     """Whether to take the threads that there are, rather than wait for the next job that is in the way."""
     budget = next(each for each in wanted.budgets if each.running)
-    job = budget.running[max(0, bisect.bisect_left(budget.running, (rank, math.inf)) - 1)][3]
+    going_first = bisect.bisect_left(budget.running, (rank, math.inf))
+    _, _, _, job = budget.running[max(0, going_first - 1)]
+    # A job that is overdue is expected to run on for as long again. The wait so far counts too, so that it has an end.
     wait = abs(job.estimate.typical - job.elapsed(now)) + now - head.since
     return head.times[narrower].typical <= wait + head.times[wanted].typical

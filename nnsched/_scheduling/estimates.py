@@ -1,4 +1,9 @@
-"""How long each step of one plan takes: by the size of the request, the device and the width."""
+"""How long each step of one plan takes: by the size of the request, the device and the width.
+
+A route's `Estimates` give the `Size` of each set of input shapes. Sizes that agree to within an eighth in every
+dimension share a `Profile`, which has the `Times` of each step, which have an `Estimate` for each variant. Each level
+is a dict that fills itself on first use, so that a look-up costs no Python call.
+"""
 
 import collections
 import math
@@ -12,7 +17,8 @@ Shapes = tuple[tuple[int, ...], ...]
 
 _SIZES_KEPT = 1024
 _PADDED = -1  # in place of a size
-_PRICE_OF_THREADS = math.log2(1 + SMALL_PART)  # twice as many have to gain more than would be missed
+# A width costs its time, times its threads to this power. So twice the threads have to be an eighth faster to pay.
+_PRICE_OF_THREADS = math.log2(1 + SMALL_PART)
 
 
 class Estimate:
@@ -28,7 +34,7 @@ class Estimate:
 
     def forget(self) -> None:
         self._finished: collections.deque[float] = collections.deque(maxlen=SAMPLES)
-        self._recent: collections.deque[float] = collections.deque(maxlen=SAMPLES)
+        self._recent: collections.deque[float] = collections.deque(maxlen=SAMPLES)  # with runs that were aborted
         self.least = self.typical = self.safe = 0.0
         self.runs, self.is_measured = 0, False
 
@@ -44,25 +50,30 @@ class Estimate:
         self.runs += 1
         if self.runs > 1:
             finished, recent = sorted(self._finished), sorted(self._recent)
-            self.least, self.typical = (finished[0], finished[(len(finished) - 1) // 2]) if finished[1:] else (0.0, 0.0)
-            self.safe = min(recent[-2], ROOM * recent[(len(recent) - 1) // 2])
+            if len(finished) > 1:
+                self.least, self.typical = finished[0], finished[(len(finished) - 1) // 2]
+            else:
+                self.least = self.typical = 0.0  # in place of any guess
+            second_slowest, median = recent[-2], recent[(len(recent) - 1) // 2]
+            self.safe = min(second_slowest, ROOM * median)
             self.is_measured = self.safe > 0
 
     def guess(self, like: "Estimate", factor: float, *, at_worst: float = 0.0) -> None:
-        """It probably takes `factor` times as long. A job that has room for `safe` is in time even `at_worst`."""
+        """Take it to be `factor` times as long as `like`. A job with `ROOM` is in time even at a factor `at_worst`."""
         self.least, self.typical = like.least * factor, like.typical * factor
         self.safe = like.safe * max(factor, at_worst / ROOM)
 
 
 class Times(dict[Variant, Estimate]):
-    """Of one step, at about one size. A variant that has not run has a guess, from those that have."""
+    """The estimates of one step at about one size. A variant that has not run has a guess, from those that have."""
 
     def __init__(self, needs: StepNeeds, paces: dict[Variant, float]) -> None:
         """`paces` has each device's time against the first's, at whatever size they were last both measured."""
         self._needs, self._paces = needs, paces
         self.least = self.safe = 0.0  # of the fastest variant
-        self.widest: dict[Variant, int] = {}  # by a device's first variant: the place of the widest one that pays
-        self._measured: dict[Variant, Estimate] = {}  # likewise: that one's estimate, if any has been measured there
+        # A device goes by its widest variant in these two.
+        self.widest: dict[Variant, int] = {}  # the place among its widths of the widest that pays
+        self._measured: dict[Variant, Estimate] = {}  # that width's estimate, if any width has been measured there
         # Since another width was last tried.
         self.runs, self.core_seconds = 0, 0.0
 
@@ -73,7 +84,9 @@ class Times(dict[Variant, Estimate]):
     def add(self, variant: Variant, seconds: float, *, is_finished: bool) -> None:
         estimate = self[variant]
         estimate.add(seconds, is_finished=is_finished)
-        self.runs, self.core_seconds = self.runs + 1, self.core_seconds + seconds * variant.threads
+        self.runs += 1
+        self.core_seconds += seconds * variant.threads
+        # Guessing the other variants is dear, so it is done only while this estimate is young, or has news.
         if len(self) == 1 and estimate.runs > 2:
             self.least, self.safe = estimate.least, estimate.safe
         elif estimate.runs < SAMPLES or not estimate.runs % SAMPLES or seconds < self.least:
@@ -89,7 +102,8 @@ class Times(dict[Variant, Estimate]):
 
     def doubt(self, widths: Widths, now: float) -> None:
         """A device that is being avoided may have been measured at a bad moment. So it is tried again now and then."""
-        runs, unused = sum([each.runs for each in widths]), now - max([each.last_run for each in widths])
+        runs = sum([each.runs for each in widths])
+        unused = now - max([each.last_run for each in widths])
         if unused > LATELY and self.is_measured(widths):
             # After so few runs, even a request that has little time is risked on it, though ever more seldom.
             if runs < SAMPLES and unused > LATELY * 2**runs:
@@ -99,49 +113,50 @@ class Times(dict[Variant, Estimate]):
                 self.forget(widths)
 
     def _complete(self) -> None:
+        """Guess each variant that has not been measured: from its device's other widths, or from another device."""
         known = {variant: self.get(variant) or Estimate() for widths in self._needs.devices for variant in widths}
-        self.clear()  # of replicas that have gone
+        self.clear()  # which drops the variants of replicas that have gone
         self.update(known)
         devices, measured = self._needs.devices, {}
         for widths in devices:
-            if anchors := [variant for variant in widths if known[variant].is_measured]:
+            anchors = [variant for variant in widths if known[variant].is_measured]
+            if anchors:
                 self._interpolate(widths, anchors)
                 measured[widths[0]] = known[widths[self.widest[widths[0]]]]
         self._measured = measured
         if not measured:
             self.least = self.safe = 0.0
             return
-        reference, its = next(iter(measured.items()))
+        reference, its_estimate = next(iter(measured.items()))
         pace = self._pace(reference)
         for widths in devices:
             if widths[0] in measured:
-                self._paces[widths[0]] = pace * measured[widths[0]].safe / its.safe
+                self._paces[widths[0]] = pace * measured[widths[0]].safe / its_estimate.safe
             else:
-                known[widths[0]].guess(its, self._pace(widths[0]) / pace)
+                known[widths[0]].guess(its_estimate, self._pace(widths[0]) / pace)
                 self._interpolate(widths, [widths[0]])
-        self.least, self.safe = (
-            min([each.least for each in known.values()]),
-            min([each.safe for each in known.values()]),
-        )
+        self.least = min([each.least for each in known.values()])
+        self.safe = min([each.safe for each in known.values()])
 
     def _pace(self, variant: Variant) -> float:
         return self._paces.get(variant, variant.declared_time)
 
     def _interpolate(self, widths: Widths, anchors: list[Variant]) -> None:
-        """Past the last anchor, a wider one is hoped to gain in full, so that it is tried."""
-        wider, narrower, least_cost = None, list(reversed(anchors)), math.inf
+        """Guess one device's widths from the `anchors`, whose times are known, and find the widest that pays."""
+        wider: Variant | None = None  # the nearest anchor that is at least as wide as the variant
+        narrower = list(reversed(anchors))  # the anchors still to come, with the nearest last
+        least_cost = math.inf
         for place, variant in enumerate(widths):
             if narrower and variant is narrower[-1]:
                 wider = narrower.pop()
-            elif wider and narrower:
+            elif wider and narrower:  # between two anchors: on a straight line, in logarithms
                 way = math.log(wider.threads / variant.threads, wider.threads / narrower[-1].threads)
                 self[variant].guess(self[wider], (self[narrower[-1]].safe / self[wider].safe) ** way)
-            elif wider:
+            elif wider:  # narrower than any anchor: at worst, it slows down in proportion
                 likely = _usual_time_on(variant.threads) / _usual_time_on(wider.threads)
-                self[variant].guess(
-                    self[wider], likely, at_worst=wider.threads / variant.threads * self[wider].is_measured
-                )
-            else:
+                at_worst = wider.threads / variant.threads if self[wider].is_measured else 0.0
+                self[variant].guess(self[wider], likely, at_worst=at_worst)
+            else:  # wider than any anchor: it is hoped to gain in full, so that it is tried
                 self[variant].guess(self[narrower[-1]], narrower[-1].threads / variant.threads)
             # By the fastest run, which a busy moment does not spoil. Threads are given up only on a measurement.
             cost = (self[variant].least or self[variant].safe) * variant.threads**_PRICE_OF_THREADS
@@ -150,7 +165,7 @@ class Times(dict[Variant, Estimate]):
 
 
 class Profile(dict[int, Times]):
-    """By step, for requests or batches of about one size."""
+    """The times of each step, for requests or batches of about one size."""
 
     def __init__(self, estimates: "Estimates") -> None:
         self._steps, self._paces = estimates.plan.steps, estimates.paces
@@ -161,9 +176,9 @@ class Profile(dict[int, Times]):
 
 
 class Bucket(dict[int, Profile]):
-    """Requests and batches that are alike but for their cells, by those.
+    """The profiles of requests and batches that differ only in their number of cells, by that number.
 
-    `per_cell` has the core-seconds of one while there is a queue.
+    `per_cell` has the core-seconds of one cell, from the jobs that ran while there was a queue to batch from.
     """
 
     def __init__(self) -> None:
@@ -172,7 +187,10 @@ class Bucket(dict[int, Profile]):
     def safe_for(self, cells: int, step: int, variant: Variant) -> float:
         """A size that has not been timed takes no longer for each cell than a smaller one, if there is any."""
         for smaller in sorted(self, reverse=True):
-            if smaller <= cells and step in self[smaller] and (safe := self[smaller][step][variant].safe):
+            if smaller > cells or step not in self[smaller]:
+                continue
+            safe = self[smaller][step][variant].safe
+            if safe:
                 return safe if smaller == _rounded(cells) else safe * cells / smaller
         return math.inf
 
@@ -189,34 +207,45 @@ class Size:
 
     def __init__(self, estimates: "Estimates", shapes: Shapes, rows: int | None, lengths: Lengths = ()) -> None:
         """With no `rows` it cannot be joined, and `shapes` are whole. Otherwise they are its `row_shapes`."""
-        self.rows, self.row_shapes, self.lengths = rows or 1, shapes if rows else None, lengths
-        self.cells, self.grade = self.rows * math.prod(lengths), tuple(map(_rounded, lengths))
+        self.rows = rows or 1
+        self.row_shapes = shapes if rows else None
+        self.lengths = lengths
+        self.cells = self.rows * math.prod(lengths)
+        self.grade = tuple(map(_rounded, lengths))
         octaves = tuple(map(int.bit_length, lengths))
         self.band = shapes, octaves
-        self.bucket = estimates.bucket((not rows, tuple([tuple(map(_rounded, shape)) for shape in shapes]), octaves))
+        rounded_shapes = tuple([tuple(map(_rounded, shape)) for shape in shapes])
+        self.bucket = estimates.bucket((self.row_shapes is None, rounded_shapes, octaves))
         self.profile = estimates.profile(self.bucket, self.cells)
 
 
 class Estimates(dict[Shapes, Size]):
+    """All that one route has learnt, by the shapes of a request's inputs."""
+
     def __init__(self, plan: ScheduledPlan) -> None:
-        self.plan, self.paces = plan, dict[Variant, float]()
+        self.plan = plan
+        self.paces: dict[Variant, float] = {}  # see `Times`
         self.overheads: dict[Variant, JobOverhead] = collections.defaultdict(JobOverhead)  # if the plan pads
         self._by_rows = any(needs.max_rows > 1 for needs in plan.steps)  # the first axis of every input is a batch
         self._buckets: dict[Hashable, Bucket] = {}
 
     def __missing__(self, shapes: Shapes) -> Size:
         if len(self) >= _SIZES_KEPT:
-            self.clear()
-        if self._by_rows and len(firsts := {shape[:1] for shape in shapes}) == 1 and firsts.isdisjoint([(), (0,)]):
-            row_shapes, lengths = self._without_lengths(shapes)
-            return self.setdefault(shapes, Size(self, row_shapes, shapes[0][0], lengths))
+            self.clear()  # no run is forgotten, as those are in the buckets
+        if self._by_rows:
+            # A request can be joined if all its inputs have the same number of rows, and that is not 0.
+            first_axes = {shape[:1] for shape in shapes}
+            if len(first_axes) == 1 and first_axes.isdisjoint([(), (0,)]):
+                row_shapes, lengths = self._without_lengths(shapes)
+                return self.setdefault(shapes, Size(self, row_shapes, shapes[0][0], lengths))
         return self.setdefault(shapes, Size(self, shapes, None))
 
     def _without_lengths(self, shapes: Shapes) -> tuple[Shapes, Lengths]:
+        """The shapes of one row with its padded axes blanked out, and the lengths along those axes."""
         others, lengths = [list(shape) for shape in shapes], []
         for places in self.plan.padded:
             length, *differing = {shapes[index][position] for index, position in places}
-            # Padding would hide such a fault of the request's, so it joins only its own like.
+            # Lengths that disagree, or are 0, are the request's own fault, which padding would hide.
             if differing or not length:
                 return tuple([shape[1:] for shape in shapes]), ()
             lengths.append(length)
@@ -225,10 +254,12 @@ class Estimates(dict[Shapes, Size]):
         return tuple([tuple(shape[1:]) for shape in others]), tuple(lengths)
 
     def joined(self, sizes: Sequence[Size]) -> Size:
-        """That of a batch."""
-        row_shapes, rows = sizes[0].row_shapes, sum([size.rows for size in sizes])
+        """The size of a batch of these."""
+        row_shapes = sizes[0].row_shapes
         assert row_shapes is not None
-        return Size(self, row_shapes, rows, tuple(map(max, zip(*[size.lengths for size in sizes], strict=True))))
+        rows = sum([size.rows for size in sizes])
+        by_axis = zip(*[size.lengths for size in sizes], strict=True)
+        return Size(self, row_shapes, rows, tuple(map(max, by_axis)))
 
     def bucket(self, key: Hashable) -> Bucket:
         if key not in self._buckets:
@@ -245,7 +276,7 @@ class Estimates(dict[Shapes, Size]):
 
 
 def _usual_time_on(threads: int) -> float:
-    """In most models a small part of the work cannot be divided."""
+    """Against the time on one thread, by Amdahl's law: in most models a small part of the work cannot be divided."""
     return SMALL_PART + (1 - SMALL_PART) / threads
 
 

@@ -1,4 +1,7 @@
-"""What the scheduler is told, and what it answers. Processes are numbers here."""
+"""The scheduler's interface: the events that it is told, and then the commands that it answers with.
+
+Processes are numbers here.
+"""
 
 import enum
 import math
@@ -20,13 +23,16 @@ Execution = TypeVar("Execution", bound=ScheduledExecution)
 Job = TypeVar("Job", bound="ScheduledJob")
 
 
+# Events.
+
+
 class Submitted(msgspec.Struct):
-    """`producers` had not ended when it was sent."""
+    """A new execution. It waits for its `producers`, none of which had ended when this was sent."""
 
     execution: ScheduledExecution
     producers: Sequence[ScheduledExecution] = ()
-    follows: ScheduledExecution | None = None  # it is ahead in a stream, and borrows the urgency, but may well fail
-    replaces: ScheduledExecution | None = None  # unless that has started
+    follows: ScheduledExecution | None = None  # the one ahead of it in a stream, which has to end, but may fail
+    replaces: ScheduledExecution | None = None  # the one that it supersedes, unless that has started
 
 
 class Rerouted(msgspec.Struct, frozen=True):
@@ -45,6 +51,8 @@ class Steered(msgspec.Struct, frozen=True):
 
 
 class FenceSignalled(msgspec.Struct, frozen=True):
+    """One of the execution's `fences` is done."""
+
     execution: ScheduledExecution
 
 
@@ -78,7 +86,7 @@ class Spared(msgspec.Struct, frozen=True):
 
 
 class WorkersChanged(msgspec.Struct, frozen=True):
-    """The `workers` that hold a step set now, best first. `home` is the one that has its device buffers.
+    """The `workers` that one worker group has now, best first. `home` is the one that has its device buffers.
 
     If it `can_grow`, `NeedWorker` would bring another. With a `failure`, nothing is to wait for one.
     """
@@ -109,8 +117,8 @@ class WorkerLost(msgspec.Struct, frozen=True):
 class ErrandStarted(msgspec.Struct, frozen=True):
     """A process has work that is no job: it is starting, compiling, or copying a buffer.
 
-    It is not paused for its job's sake meanwhile. If the errand `can_wait`, it is paused for urgent jobs.
-    This is told again of one that can wait no longer.
+    Meanwhile the process runs even if its job is paused. But if the errand `can_wait`, it is paused for urgent jobs.
+    The event comes again for an errand that can wait no longer.
     """
 
     errand: int
@@ -126,10 +134,13 @@ class TimePassed(msgspec.Struct, frozen=True):
     """Every answer that the workers have given has been passed on, so one that is missing is really overdue."""
 
 
-class StartJob(msgspec.Struct, Generic[Job], frozen=True):
-    """One that `is_held` waits in its worker for the job before it.
+# Commands.
 
-    It comes again, with the time `since` when it has run, unless it is recalled first.
+
+class StartJob(msgspec.Struct, Generic[Job], frozen=True):
+    """Send a job to its worker. One that `is_held` waits there, behind the job that is running.
+
+    Unless it is recalled first, the command comes again once a held job has begun, with that moment as `since`.
     """
 
     job: Job
@@ -159,11 +170,10 @@ class RecallJob(msgspec.Struct, Generic[Job], frozen=True):
 
 
 class NeedWorker(msgspec.Struct, frozen=True):
-    """A step of this priority has its cores, and no worker; `count` more would be used.
+    """A step of this priority has its cores, but no worker. It could use `count` more.
 
-    It is not repeated before `WorkersChanged`.
-
-    If it `can_wait`, the new worker is to keep out of the way of urgent jobs while it loads.
+    `step_set` is that of its `Holders`. If it `can_wait`, the new worker is to keep out of the way of urgent jobs while
+    it loads. The command is not repeated before `WorkersChanged` has answered it.
     """
 
     step_set: int

@@ -29,16 +29,18 @@ from nnsched._scheduling.tuning import ENDS_IN_A_TURN
 
 
 class Executions:
-    """`now` and `ends_left` are set for each event."""
-
     def __init__(self, books: Books, assigner: Assigner, commands: list[events.Command]) -> None:
         self.live: dict[ScheduledExecution, None] = {}
         self.alarms = Alarms()
         # Those that have ended, each with its error, while some of their consumers have yet to hear of it.
         self.unannounced: collections.deque[tuple[ScheduledExecution, Error | None]] = collections.deque()
-        self.now, self.ends_left, self.last_urgent = 0.0, 0, -math.inf
+        self.last_urgent = -math.inf  # when an urgent job last ended
+        # The scheduler sets these two for each event. See `ENDS_IN_A_TURN`.
+        self.now = 0.0
+        self.ends_left = 0
         self._books, self._assigner, self._commands = books, assigner, commands
-        self._refusals, self._arrivals = Refusals(books, self.alarms, commands), itertools.count()
+        self._refusals = Refusals(books, self.alarms, commands)
+        self._arrivals = itertools.count()
 
     def submit(self, event: events.Submitted) -> None:
         execution, replaced = event.execution, event.replaces
@@ -56,7 +58,7 @@ class Executions:
         if replaced and (replaced.has_started or not replaced.live):
             replaced = None
         if replaced:
-            execution.arrival = replaced.arrival
+            execution.arrival = replaced.arrival  # or a stream of frames would never reach the head of its queue
         error = self._link(event) if event.producers or event.follows else None
         offers: list[admission.Offer] = []
         if not error and (request.deadline < math.inf or request.after_fence < math.inf):
@@ -78,7 +80,8 @@ class Executions:
 
     def signal_fence(self, execution: ScheduledExecution) -> None:
         execution.fences -= 1
-        if refusal := self._release_if_free(execution):
+        refusal = self._release_if_free(execution)
+        if refusal:
             self.end(execution, refusal)
 
     def reroute(self, execution: ScheduledExecution, plan: ScheduledPlan) -> None:
@@ -93,6 +96,7 @@ class Executions:
             self._books.update_urgency(execution, self.now)
 
     def _link(self, event: events.Submitted) -> Error | None:
+        """Have a new execution wait for its producers. Gives its error if one of them has failed already."""
         execution = event.execution
         for producer in event.producers:
             if not producer.live:
@@ -105,11 +109,13 @@ class Executions:
         return None
 
     def _release_if_free(self, execution: ScheduledExecution) -> Error | None:
+        """Queue its first steps, if it waits for nothing more. Gives an error if it is refused instead."""
         if execution.fences or execution.producers:
             return None
         execution.take_size()
         offers: list[admission.Offer] = []
-        if refusal := self._refusals.check(execution, offers, self.now):
+        refusal = self._refusals.check(execution, offers, self.now)
+        if refusal:
             return refusal
         self._release(execution, offers)
         return None
@@ -139,6 +145,7 @@ class Executions:
         if body is None:
             self._finish_step(execution, step)
             return
+        # The step that has the bodies waits for every step of the chosen one, and is then steered again.
         execution.waits[step] = len(plan.steps[step].bodies[body])
         for inner in plan.steps[step].bodies[body]:
             execution.waits[inner] = plan.waits[inner]
@@ -153,6 +160,10 @@ class Executions:
     def take_outcome(
         self, job: ScheduledJob, error: Error | None, *, again: bool = False, is_lost: bool = False
     ) -> None:
+        """Move on each execution that still wants this job's result.
+
+        With `again`, the job never began, and so may run again whatever its step. It `is_lost` if its worker has died.
+        """
         if job.is_urgent:
             self.last_urgent = self.now
         variant = job.variant
@@ -174,6 +185,7 @@ class Executions:
             elif not variant.may_repeat:
                 self.end(execution, error)
             elif variant is not job.flow.needs.first and (is_fault or is_rejection):
+                # A replica or another width has failed it. The first variant is at hand, and needs no new plan.
                 if is_fault:
                     self._commands.append(events.VariantFailed(execution, job.step, variant, error))
                 execution.has_failed = True
@@ -190,7 +202,8 @@ class Executions:
         plan = execution.route.plan
         if execution.loops and execution.loops.pop(step, None) is not None:
             self.alarms.set(execution)
-        if (owner := plan.owners.get(step)) is not None:
+        owner = plan.owners.get(step)
+        if owner is not None:
             execution.waits[owner] -= 1
             if not execution.waits[owner]:
                 self._commands.append(events.Steer(execution, owner))
@@ -229,7 +242,7 @@ class Executions:
 
     def refuse_at_its_turn(self, late: Late) -> None:
         execution, now = late.head.execution, self.now
-        if self.ends_left <= 0:
+        if self.ends_left <= 0:  # it is left for the next event, which is asked for at once
             self._books.defer(late.claim)
             self._assigner.next_look = now
         elif execution.deadline <= now:
@@ -237,15 +250,13 @@ class Executions:
         elif not self._assigner.move_elsewhere(late, now) and admission.turns_away(execution, now):
             self.ends_left -= 1
             self._refusals.note_crowding(execution, late.head.step, late.claim.budgets, self.now)
-            self.end(
-                execution,
-                misses.too_slow(execution, late.needed, execution.deadline - now, blame.so_far(execution, now)),
-            )
+            behind = blame.so_far(execution, now)
+            self.end(execution, misses.too_slow(execution, late.needed, execution.deadline - now, behind))
 
     def expire(self) -> None:
         for execution in self.alarms.gone_off(self.now):
             self._miss(execution)
-        # Before the event, which may be about one of their consumers.
+        # Their consumers hear of it before the event is applied, since the event may be about one of those.
         self.ends_left = ENDS_IN_A_TURN
         self.announce_ends()
 
@@ -277,7 +288,7 @@ class Executions:
             self.unannounced.appendleft((execution, error))
 
     def announce_ends(self) -> None:
-        """Release or fail what waits for those that have ended: for the latest first, and the most urgent first."""
+        """Release or fail the consumers of executions that have ended: the latest producer's first, by urgency."""
         while self.unannounced and self.ends_left > 0:
             producer, error = self.unannounced[0]
             if not (producer.consumers and producer.consumers.items):
@@ -291,5 +302,7 @@ class Executions:
                 self._update_urgencies(lending.lend(consumer))
             if error and must_succeed:
                 self.end(consumer, dependency_error(consumer.name, error))
-            elif refusal := self._release_if_free(consumer):
+                continue
+            refusal = self._release_if_free(consumer)
+            if refusal:
                 self.end(consumer, refusal)

@@ -24,14 +24,14 @@ AccountOf = Callable[[Tenant, Budget, int, bool], Account]
 
 
 class Tie(enum.IntEnum):
-    """What a step is confined to."""
+    """What a step is confined to, if it may not run on just any variant."""
 
     NONE = 0
     FIRST_VARIANT = enum.auto()  # since a device or a worker has failed its execution
     HOME_WORKER = enum.auto()  # which has its device buffers
 
 
-UNTIED = Tie.NONE
+UNTIED = Tie.NONE  # a plain name is quicker to look up than a member
 
 
 class Kind(NamedTuple):
@@ -77,7 +77,7 @@ class Claim:
             is_standby,
         )
         self.line: Line | None = None  # None while it waits for something other than cores
-        self.boosted_job: ScheduledJob | None = None  # which runs on its behalf
+        self.boosted_job: ScheduledJob | None = None  # the job whose worker it waits for, and which has its rank
 
 
 class Grade(Heap[ReadyStep]):
@@ -87,14 +87,15 @@ class Grade(Heap[ReadyStep]):
 
 
 class Group(dict[Lengths, Grade]):
-    """Waiting steps that could share a job, by their grades. `order` has those, each after its product."""
+    """Waiting steps that could share a job, by their grades. `order` sorts the grades by their area."""
 
     def __init__(self) -> None:
         self.order: list[tuple[int, Lengths]] = []
 
     def add(self, ready: ReadyStep, rank: object) -> None:
         lengths = ready.size.grade
-        if (grade := self.get(lengths)) is None:
+        grade = self.get(lengths)
+        if grade is None:
             grade = self[lengths] = Grade()
             bisect.insort(self.order, (math.prod(lengths), lengths))
         grade.put(ready, rank)
@@ -106,7 +107,8 @@ class Group(dict[Lengths, Grade]):
         grade.discard(ready)
         grade.rows -= ready.size.rows
         if not grade.items:
-            del self[lengths], self.order[bisect.bisect_left(self.order, (math.prod(lengths), lengths))]
+            del self[lengths]
+            del self.order[bisect.bisect_left(self.order, (math.prod(lengths), lengths))]
 
 
 class Flow:
@@ -120,29 +122,31 @@ class Flow:
         self.route, self.needs = route, route.plan.steps[kind.step]
         self.queue: Heap[ReadyStep] = Heap()
         self.claims: list[Claim] = []
-        self.devices: list[Widths] = []  # that those are for
-        self.jobs = 0  # that its steps would make
+        self.devices: list[Widths] = []  # the list in `needs` that the claims were made for
+        self.jobs = 0  # how many its steps would make, once batched
         self.busy_since = self.last_arrival = self.last_start = -math.inf
         self._groups: dict[Hashable, Group] = {}
-        self._rows: dict[Hashable, int] = {}  # that wait in each band, which are likely to share jobs
+        self._rows: dict[Hashable, int] = {}  # by band of length: the rows that wait, and are likely to share jobs
 
     def renew_claims(self, account_of: AccountOf, now: float) -> None:
-        """For the devices that its step has now. The old ones must have left their lines."""
-        old, self.devices, first = self.claims, self.needs.devices, self.needs.first
+        """Make a claim on each device that its step has now. The old claims must have left their lines."""
+        first = self.needs.first
         assert first is not None
-        self.claims = []
+        old, self.claims = self.claims, []
+        self.devices = self.needs.devices
         for widths in self.devices if self.tie is Tie.NONE else [(first,)]:
             account = account_of(self.route.tenant, widths[0].budgets[-1], self.priority, self.is_timed)
             self.claims.append(Claim(self, widths, account, is_standby=self.bound not in (None, widths[0].device)))
-        if self.jobs:
+        if self.jobs:  # the new ones first, so that an account which has both is never taken to be idle
             self._count(self.claims, self.jobs, now, is_waiting=True)
             self._count(old, -self.jobs, now, is_waiting=False)
 
     def add(self, ready: ReadyStep, now: float) -> bool:
-        """Whether that changes what it claims. Most steps of a batch only join one that is waiting already."""
+        """Queue a step, and say whether the claims have to be lined up again. Not if it only joins a waiting batch."""
         if not self.jobs:
             self.busy_since = self.last_start = now
-        self.last_arrival, rank = now, (ready.execution.urgency[1], ready.execution.arrival)
+        self.last_arrival = now
+        rank = ready.execution.urgency[1], ready.execution.arrival
         self.queue.put(ready, rank)
         more = 1
         if ready.group is not None:
@@ -168,11 +172,11 @@ class Flow:
             self._count(self.claims, more, now, is_waiting=self.jobs > 0)
 
     def groups_like(self, ready: ReadyStep) -> list[Group]:
-        """Those that it could share a job with: its own, and then the one whose steps have no deadline."""
+        """The groups that a step could share a job with: this flow's, and then that of the steps with no deadline."""
         return [flow._groups[ready.group] for flow in self._joinable() if ready.group in flow._groups]  # noqa: SLF001
 
     def rows_like(self, ready: ReadyStep) -> int:
-        """Of the largest job that it is likely to be part of."""
+        """The rows of the largest job that this step is likely to be part of."""
         waiting = sum([flow._rows.get(ready.size.band, 0) for flow in self._joinable()])  # noqa: SLF001
         return min(waiting or ready.size.rows, self.needs.max_rows)
 
@@ -185,7 +189,7 @@ class Flow:
         return (self,) if untimed is self else (self, untimed)
 
     def _change_rows(self, band: Hashable, rows: int) -> int:
-        """Gives the change in the batches that it makes."""
+        """Add rows to a band, or take them away. Gives the change in the number of batches that the band makes."""
         before = self._rows.pop(band, 0)
         if before + rows:
             self._rows[band] = before + rows

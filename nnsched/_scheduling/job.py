@@ -24,7 +24,7 @@ class State(enum.IntEnum):
     ENDED = enum.auto()
 
 
-# By plain names, which are found in a fraction of the time.
+# A plain name is looked up in a fraction of the time that a member takes.
 READY, HELD, RUNNING, PAUSED, ENDED = State
 TRANSITIONS = {
     READY: (HELD, RUNNING, PAUSED),
@@ -35,26 +35,29 @@ TRANSITIONS = {
 
 
 class Fate(enum.Enum):
-    """Whether it is to finish. Until its worker has let go, it is run and paused like any other."""
+    """Whether a job is to finish. Whatever its fate, it is run and paused like any other until its worker lets go."""
 
     WANTED = enum.auto()
     DISPLACED = enum.auto()  # it has been aborted to free its worker, and runs again if that stops it
     ABORTED = enum.auto()  # nobody wants its result
-    KILLED = enum.auto()  # it would not stop
+    KILLED = enum.auto()  # it would not stop, so its worker is being killed
+
+
+WANTED, KILLED = Fate.WANTED, Fate.KILLED  # these two are tested for every job
 
 
 class ScheduledJob:
-    """It outlives its executions if the worker is slow to stop."""
+    """A job outlives its executions if its worker is slow to stop. One that has been recalled has no `members`."""
 
     rank: Rank
     due = math.inf  # the deadline in its rank
     state, fate = READY, Fate.WANTED
-    spent = 0.0  # running, before it was last paused
+    spent = 0.0  # the seconds for which it had run when its state last changed
     aborted_after = kill_after = math.inf  # in seconds of running
-    next: "ScheduledJob | None" = None  # which its worker holds
-    may_lead = True
-    promise: Promise | None = None  # for the rest of it, while it is not running
-    borrowed_ranks: "dict[Claim, Rank] | None" = None  # from those that wait for its worker
+    next: "ScheduledJob | None" = None  # the job that its worker holds ready behind it
+    may_lead = True  # false once a job could not be held behind it
+    promise: Promise | None = None  # for the rest of its work, while it is not running
+    borrowed_ranks: "dict[Claim, Rank] | None" = None  # from the claims that wait for its worker
 
     def __init__(
         self, number: int, members: list["ReadyStep"], claim: "Claim", variant: Variant, worker: int, now: float
@@ -70,12 +73,14 @@ class ScheduledJob:
             self.size = self.flow.route.estimates.joined([member.size for member in members])
             self.times = self.size.profile[head.step]
         self.estimate = self.times[variant]
-        self.is_crowded = len(members) > 1 or len(self.flow.queue.items) > 1
-        self.started = self.changed = now  # the second is when its state last changed
+        self.had_a_queue = len(members) > 1 or len(self.flow.queue.items) > 1
+        self.started = now
+        self.changed = now  # when its state last changed
 
     def take_urgency(self, urgency: Urgency, account: Account) -> None:
         del self.account.jobs[self]
-        self.urgency, self.account, account.jobs[self] = urgency, account, None
+        account.jobs[self] = None
+        self.urgency, self.account = urgency, account
         self.is_urgent = self.variant.pausable and account.level.is_urgent
 
     def elapsed(self, now: float) -> float:
@@ -87,7 +92,9 @@ class ScheduledJob:
 
     def learn(self, now: float, start: float, end: float, *, is_finished: bool) -> None:
         """Add its time to the estimates. `start` and `end` are the worker's, and either may be unknown."""
-        if not self.members or not (is_finished or self.aborted_after < math.inf):  # it was recalled, or has failed
+        was_recalled = not self.members
+        has_failed = not is_finished and self.aborted_after == math.inf
+        if was_recalled or has_failed:
             return
         seconds = self.spent
         if self.state is RUNNING:
@@ -100,13 +107,14 @@ class ScheduledJob:
         seconds = max(0.0, seconds)
         if is_finished and self.members[0].execution.is_let_through and seconds * ROOM < self.estimate.safe:
             self.times.forget(list(self.times))  # requests were being refused on estimates that no longer hold
-        self.times.add(
-            self.variant, seconds if is_finished else min(seconds, self.aborted_after), is_finished=is_finished
-        )
+        if not is_finished:  # the time that it took to stop is not the step's
+            seconds = min(seconds, self.aborted_after)
+        self.times.add(self.variant, seconds, is_finished=is_finished)
         if is_finished:
             plan = self.flow.route.plan
-            plan.latest[self.step], plan.total = seconds, plan.total + seconds
-            if self.flow.needs.max_rows > 1 and self.is_crowded:
+            plan.latest[self.step] = seconds
+            plan.total += seconds
+            if self.flow.needs.max_rows > 1 and self.had_a_queue:
                 per_cell = self.size.bucket.per_cell[self.step, self.variant.device]
                 per_cell.add(seconds * self.variant.threads / self.size.cells)
             if self.size.lengths:

@@ -1,4 +1,7 @@
-"""An execution lends its urgency to those that it waits for. Each function returns those whose urgency it changed."""
+"""While an urgent execution waits for another, that one runs just as urgently. It still expires at its own deadline.
+
+Each function returns the executions whose urgency it has changed.
+"""
 
 from collections.abc import Iterable
 
@@ -10,7 +13,7 @@ def lend(lender: ScheduledExecution) -> list[ScheduledExecution]:
 
 
 def take_back(lender: ScheduledExecution) -> list[ScheduledExecution]:
-    """The lender has ended. Those that ran on its urgency fall back to the next best claim."""
+    """The lender has ended. Its producers fall back to their own urgency, or to that of their next consumer."""
     for producer in lender.producers:
         assert producer.consumers is not None
         producer.consumers.discard(lender)
@@ -18,15 +21,18 @@ def take_back(lender: ScheduledExecution) -> list[ScheduledExecution]:
 
 
 def _settle(producers: Iterable[ScheduledExecution]) -> list[ScheduledExecution]:
-    changed, pending = dict[ScheduledExecution, None](), list(producers)
+    changed: dict[ScheduledExecution, None] = {}
+    pending = list(producers)
     while pending:
         producer = pending.pop()
         urgency = -producer.request.priority, producer.deadline
         if producer.consumers and producer.consumers.items:
-            urgency = min(urgency, producer.consumers.entries[0][0][0])
+            (most_urgent, _), _, _ = producer.consumers.entries[0]
+            urgency = min(urgency, most_urgent)
         if producer.live and urgency != producer.urgency:
-            producer.urgency, changed[producer] = urgency, None
+            producer.urgency = urgency
+            changed[producer] = None
             for earlier in producer.producers:
-                producer.wait_for(earlier)
+                producer.wait_for(earlier)  # which ranks it anew among that one's consumers
             pending += producer.producers
     return list(changed)

@@ -45,7 +45,7 @@ def cheapest_group(waiting: Sequence[tuple[Lengths, int]], place: int, *, max_ro
 
     This cuts the list into the groups that cost least in all, and gives the group that has `place`.
     """
-    # For each beginning of the list: what its best cut costs, and where the last group of that starts.
+    # Dynamic programming. For each prefix of the list: what its best cut costs, and where its last group starts.
     costs, starts = [0.0], [0]
     for end, (longest, _) in enumerate(waiting):
         best, best_start, rows = math.inf, end, 0
@@ -53,7 +53,8 @@ def cheapest_group(waiting: Sequence[tuple[Lengths, int]], place: int, *, max_ro
             lengths, more = waiting[start]
             if len(lengths) > 1:
                 longest = tuple(map(max, longest, lengths))
-            rows, area = rows + more, math.prod(longest)
+            rows += more
+            area = math.prod(longest)
             if more * (area - math.prod(lengths)) > overhead:  # these would do better in a job of their own
                 break
             cost = costs[start] + rows * area + math.ceil(rows / max_rows) * overhead

@@ -2,6 +2,7 @@
 
 A held job has not started, and has no cores. It is recalled as soon as anything else should go first. It is only for
 jobs that run one at a time: those that run side by side keep the cores busy without it, and would start out of order.
+The running job that one is held behind is its *leader*.
 """
 
 import math
@@ -19,19 +20,20 @@ class Lookahead:
         self._books, self._commands = books, commands
 
     def hold_next(self, flow: Flow, now: float) -> None:
-        """If that would follow the flow's one job anyway."""
+        """Have the worker of the flow's one running job hold the flow's head, if that would run there next anyway."""
         if len(flow.claims) > 1 or len(flow.claims[0].account.jobs) != 1:
             return
         claim, head = flow.claims[0], flow.queue.first()
         (leader,) = claim.account.jobs
-        if leader.flow is not flow or leader.state is not RUNNING or not _is_plain(leader):
+        if leader.flow is not flow or leader.state is not RUNNING or not _can_lead(leader):
             return
         if leader.worker not in leader.variant.holders.workers:  # it is to go once it has no job
             return
         wanted = claim.widths[widths.wanted(claim, head, now)] if len(claim.widths) > 1 else leader.variant
         if wanted is not leader.variant and wanted.holders.workers:
             return
-        members, start = [head], now + max(0.0, leader.estimate.safe - leader.elapsed(now))
+        members = [head]
+        start = now + max(0.0, leader.estimate.safe - leader.elapsed(now))
         if head.group is not None:  # a batch that could still grow waits for that
             if flow.rows_like(head) < flow.needs.max_rows:
                 return
@@ -42,7 +44,7 @@ class Lookahead:
         needed = head.times[leader.variant].safe or math.inf
         if head.execution.deadline < math.inf and start + needed * (1 + SMALL_PART) > head.execution.deadline:
             return
-        if any([member.execution.is_awaited for member in members]) or _has_company(leader, now):
+        if any([member.execution.is_awaited for member in members]) or _is_contested(leader, now):
             return
         if wanted is not leader.variant:
             self._books.workers.note_missed(claim, head, wanted, now)
@@ -51,7 +53,7 @@ class Lookahead:
         self._commands.append(events.StartJob(job, is_held=True))
 
     def recall_outranked(self, now: float) -> bool:
-        """Whether it has recalled any."""
+        """Recall each held job that should no longer run next. Says whether there were any."""
         before = len(self._commands)
         for leader in list(self.leaders.values()):
             assert leader.next is not None
@@ -61,14 +63,15 @@ class Lookahead:
         return len(self._commands) > before
 
     def forget(self, leader: ScheduledJob, now: float) -> None:
-        """Its worker does not have the job that it was to hold."""
-        held, leader.next, leader.may_lead = leader.next, None, False
+        """The leader's worker does not have the job that it was to hold, so queue that one's steps again."""
+        held = leader.next
         assert held is not None
+        leader.next, leader.may_lead = None, False
         del self.leaders[held]
         self._books.end_job(self._take_back(held, now), now)
 
     def begin_next(self, ended: ScheduledJob, when: float, now: float, *, is_paused: bool) -> ScheduledJob:
-        """The job that its worker has gone on to."""
+        """Note that a worker has gone on to its held job at the moment `when`, and give that job."""
         job = ended.next
         assert job is not None
         del self.leaders[job]
@@ -81,6 +84,7 @@ class Lookahead:
         return job
 
     def _take_back(self, held: ScheduledJob, now: float) -> ScheduledJob:
+        """Queue a held job's steps again, as having waited all along."""
         members, held.members = held.members, []
         for member in members:
             if member.is_wanted:
@@ -90,24 +94,30 @@ class Lookahead:
         return held
 
 
-def _is_plain(job: ScheduledJob) -> bool:
-    """Its end releases nothing that would go first, and it can be paused. A job that is recalled may have started."""
-    variant, is_whole = job.variant, len(job.flow.route.plan.steps) == 1 and not job.flow.needs.loops
-    return job.may_lead and is_whole and variant.budgets[0].is_cpu and variant.pausable and variant.may_repeat
+def _can_lead(job: ScheduledJob) -> bool:
+    """Whether a job may be held behind this one.
+
+    Its end must release no later step, which would go first. And a recall can come too late, so the job that is held
+    has to be one that can be paused, and can run twice.
+    """
+    variant = job.variant
+    is_one_step = len(job.flow.route.plan.steps) == 1 and not job.flow.needs.loops
+    return job.may_lead and is_one_step and variant.budgets[0].is_cpu and variant.pausable and variant.may_repeat
 
 
 def _leaves_idle(leader: ScheduledJob, now: float) -> bool:
     """Whether other cores, or another device, might do better for the next job than to wait for this one."""
     free = leader.budgets[0].free
-    for variant in leader.widths if free else ():
-        if variant.threads <= free and len(variant.holders.workers) > (variant is leader.variant):
+    for variant in leader.widths:
+        taken = 1 if variant is leader.variant else 0
+        if variant.threads <= free and len(variant.holders.workers) > taken:
             return True
     is_quick = leader.elapsed(now) < SLICE and widths.workers_worth_having(leader.estimate.typical or ROUND_TRIP) == 1
     return not is_quick and (leader.flow.route.plan.may_spread or free > 0)
 
 
-def _has_company(leader: ScheduledJob, now: float) -> bool:
-    """Whether anything but its own flow's head has a claim to what comes after it, or it is no longer as it was."""
+def _is_contested(leader: ScheduledJob, now: float) -> bool:
+    """Whether anything but the head of the leader's own flow might be the one to run after it."""
     account, level = leader.account, leader.account.level
     if leader.fate is not Fate.WANTED or leader.borrowed_ranks or _leaves_idle(leader, now):
         return True
@@ -125,5 +135,6 @@ def _should_recall(leader: ScheduledJob, held: ScheduledJob, now: float) -> bool
     queue = held.flow.queue
     if queue.items and queue.entries[0][0] < (held.members[-1].execution.urgency[1], held.arrival):
         return True
-    is_overtaken = len(leader.account.jobs) > 2 or any([claim.flow is not held.flow for claim in leader.account.claims])
-    return is_overtaken or len(held.flow.claims) > 1 or leader.account is not held.account or _has_company(leader, now)
+    account = leader.account
+    has_other_work = len(account.jobs) > 2 or any([claim.flow is not held.flow for claim in account.claims])
+    return has_other_work or len(held.flow.claims) > 1 or account is not held.account or _is_contested(leader, now)

@@ -28,18 +28,19 @@ def too_slow(execution: ScheduledExecution, needed: float, left: float, behind: 
 def expiry(execution: ScheduledExecution, behind: Behind) -> Error:
     request = execution.request
     is_running = any(job.state is not HELD for job in execution.jobs)
-    phase: Phase = "fenced" if execution.released is None else "running" if is_running else "queued"
+    phase: Phase = "running" if is_running else "queued"
+    if execution.released is None:
+        phase = "fenced"
     # A wait for fences used up time unless the deadline was counted from them.
     late_start = execution.released != execution.submitted and execution.deadline == request.deadline
     usually_fits = 0 < admission.time_alone(execution) <= execution.allowance()
     hopeless = phase == "running" and execution.alone and not late_start and not usually_fits
     waited_for = {claim.widths[0].device for ready in execution.queued.values() for claim in ready.flow.claims}
     devices = ", ".join(sorted({job.variant.device for job in execution.jobs} or waited_for))
-    message = (
-        f"a request to {execution.name} missed its deadline of "
-        f"{(execution.deadline - execution.submitted) * 1000:.1f} ms while {phase}"
-        f"{f' on {devices}' if devices else ''}"
-    )
+    allowed = execution.deadline - execution.submitted
+    message = f"a request to {execution.name} missed its deadline of {allowed * 1000:.1f} ms while {phase}"
+    if devices:
+        message += f" on {devices}"
     if phase == "queued" and execution.route.plan.loaded_at > execution.submitted:
         message += ", as the model had to be loaded"
     return _explained(execution, message, behind, phase=phase, transient=not hopeless)
@@ -59,10 +60,10 @@ def _refusal(execution: ScheduledExecution, why: str, behind: Behind, *, transie
 def _explained(execution: ScheduledExecution, message: str, behind: Behind, *, phase: Phase, transient: bool) -> Error:
     request = execution.request
     ranked = dict(sorted(((model, each) for model, each in behind.items() if each > 0), key=lambda item: -item[1]))
-    culprits = [
-        f"{f'other requests to {model}' if model == execution.name else model} ({seconds * 1000:.1f} ms)"
-        for model, seconds in list(ranked.items())[:_CULPRITS_NAMED]
-    ]
+    culprits = []
+    for model, seconds in list(ranked.items())[:_CULPRITS_NAMED]:
+        who = f"other requests to {model}" if model == execution.name else model
+        culprits.append(f"{who} ({seconds * 1000:.1f} ms)")
     if culprits:
         message += f"; it was behind {', '.join(culprits)}"
     if request.held_up > max(0.001, execution.allowance() / 10):

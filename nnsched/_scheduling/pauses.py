@@ -1,4 +1,8 @@
-"""Which processes are paused: those whose job has no cores, and those whose errand would disturb an urgent job."""
+"""Which processes are paused: those whose job has no cores, and those whose errand would disturb an urgent job.
+
+A job is *urgent* if it has high priority, or medium priority and a deadline. While one runs on a CPU or a GPU, errands
+that can wait get only the cores that are left over. They have one account together, so that they do not starve.
+"""
 
 from nnsched._options import Priority
 from nnsched._scheduling import events
@@ -24,11 +28,11 @@ class Pauses:
         self._books.workers_to_signal[self.errands.pop(errand).process] = None
 
     def forget(self, process: int) -> None:
-        """It has gone."""
+        """The process has gone, and is not to be resumed."""
         self._paused.discard(process)
 
     def spare_cores(self) -> int:
-        """Beside urgent jobs. If none has a core, they are on GPUs, and need one to launch their kernels."""
+        """The cores left beside urgent jobs. If none is busy, those are on GPUs, and need one to launch kernels."""
         return max(0, self._cores - max(1, self._books.busy_cores))
 
     def update(self, now: float) -> tuple[list[events.Command], list[events.Command]]:
@@ -38,7 +42,8 @@ class Pauses:
         books.workers_to_signal.clear()
         if self.errands or self.account.waiting or self.account.running:
             wanted |= self._for_errands(now)
-        pauses, resumptions = list[events.Command](), list[events.Command]()
+        pauses: list[events.Command] = []
+        resumptions: list[events.Command] = []
         for process, is_paused in wanted.items():
             if is_paused and process not in self._paused:
                 self._paused.add(process)
@@ -49,9 +54,9 @@ class Pauses:
         return pauses, resumptions
 
     def _for_errands(self, now: float) -> dict[int, bool]:
-        """Whether each of their processes is to be paused.
+        """Whether each process that has an errand is to be paused.
 
-        Its job does not decide, or the errand could starve with it.
+        That overrides the state of its job, or the errand could starve with a job that is paused.
         """
         books, account, jobs = self._books, self.account, self._books.workers.jobs
         processes = {each.process: False for each in self.errands.values()}

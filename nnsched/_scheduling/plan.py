@@ -16,38 +16,32 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Holders:
-    """The workers of one step set, as `WorkersChanged` last gave them. Only the scheduler changes it."""
+    """The workers that hold a variant's steps, as `WorkersChanged` last gave them. Only the scheduler changes it."""
 
-    step_set: int
+    step_set: int  # the number by which those workers know the steps, which is their `WorkerGroup`'s
     workers: tuple[int, ...] = ()
     home: int | None = None
     can_grow: bool = False
     failure: Error | None = None
-    is_asked: bool = False  # for more workers
-    waiting: dict["Claim", None] = dataclasses.field(default_factory=dict)  # for one of them
-    missed: float = 0.0  # the seconds of recent jobs that ran at another width for want of one
+    is_asked: bool = False  # `NeedWorker` has been given, and not yet answered
+    waiting: dict["Claim", None] = dataclasses.field(default_factory=dict)  # for a free worker
+    missed: float = 0.0  # the seconds of recent jobs that ran at another width for want of a worker here
     missed_at: float = 0.0
 
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Variant:
-    """One way to run a step: on this device, at this width.
-
-    While it runs it takes `threads` from each of `budgets`: its device's own, then every one that includes that. `home`
-    is the lane of its device buffers, if it can have any. `declared_time` is what its driver says of the device's
-    speed. If the engine of one that `is_guest` rejects a request's data, another is to be asked. Unless it
-    `may_repeat`, a job that has started is its request's only try.
-    """
+    """One way to run a step: on this device, at this width."""
 
     device: str
-    budgets: tuple[Budget, ...]
+    budgets: tuple[Budget, ...]  # a job takes its threads from each: the device's own, then those that include that
     holders: Holders
     threads: int = 1
-    home: int | None = None
+    home: int | None = None  # the lane that has its device buffers, if it can have any
     pausable: bool = False
-    is_guest: bool = False
-    may_repeat: bool = True
-    declared_time: float = 1.0
+    is_guest: bool = False  # not the format's own engine, so another is asked if it rejects a request's data
+    may_repeat: bool = True  # or else a job that has started is its request's only try
+    declared_time: float = 1.0  # what its driver says of the device's speed
     runs: int = 0
     last_run: float = 0.0
 
@@ -100,16 +94,19 @@ class ScheduledPlan:
         padded: Sequence[Sequence[tuple[int, int]]] = (),
     ) -> None:
         self.steps, self.leans_narrow, self.padded = steps, leans_narrow, padded
-        self.may_spread = self.is_retired = False
+        self.may_spread = False  # whether `NeedReplica` is of any use
+        self.is_retired = False
         self.routes: weakref.WeakSet[Route] = weakref.WeakSet()
         # While its model is not loaded: the least that a load has been measured to take, and when this one began.
         self.load_takes, self.load_began = 0.0, math.inf
         self.loaded_at = -math.inf  # infinity while it is not
         self.waits = [needs.waits for needs in steps]
+        # The steps that are ready as soon as an execution is released.
         self.entries = [step for step, needs in enumerate(steps) if not needs.waits and not needs.nested]
+        # For each nested step, the step whose body it is in.
         self.owners = {inner: step for step, needs in enumerate(steps) for body in needs.bodies for inner in body}
         # The steps that every execution runs on a device.
         self.certain = [step for step, needs in enumerate(steps) if not needs.nested and not needs.bodies]
-        self.length = len(steps) - len(self.owners)
+        self.length = len(steps) - len(self.owners)  # how many have to finish for an execution to end
         self.latest: dict[int, float] = {}  # the seconds of each step's last job, whatever its size
-        self.total = 0.0  # of all the jobs that have finished
+        self.total = 0.0  # the seconds of all the jobs that have finished

@@ -1,4 +1,7 @@
-"""Gives the verdict on an execution as it arrives, and again as its fences release it."""
+"""Refuses an execution that cannot make its deadline: as it arrives, and again as its fences release it.
+
+A step that has become too late by the time of its turn is found in choice.py.
+"""
 
 import math
 
@@ -21,7 +24,11 @@ class Refusals:
         now: float,
         replaced: ScheduledExecution | None = None,
     ) -> Error | None:
-        """If it cannot make its deadline. Otherwise it adds `offers` for its steps, unless it is fenced."""
+        """The error with which to refuse the execution, if any.
+
+        Unless it is fenced, the best offer for each of its steps is appended to `offers`, for the caller to promise.
+        The time that was promised to the execution that it has `replaced` counts as free.
+        """
         request = execution.request
         is_free = not execution.fences and not execution.producers
         if is_free and now + request.after_fence < execution.deadline:
@@ -34,27 +41,34 @@ class Refusals:
         left = min(execution.deadline - now, request.after_fence)
         if left == math.inf:
             return None
-        needed, worst = 0.0, None
-        for step in execution.route.plan.certain if is_free and execution.urgency[1] < math.inf else ():
-            offer = admission.best_offer(execution, step, now, freed=replaced.promises.get(step) if replaced else None)
-            offers.append(offer)
-            if offer.needed > needed:
-                needed, worst = offer.needed, offer
+
+        plan = execution.route.plan
+        needed = 0.0
+        worst: admission.Offer | None = None  # the offer that `needed` comes from
+        if is_free and execution.urgency[1] < math.inf:
+            for step in plan.certain:
+                freed = replaced.promises.get(step) if replaced else None
+                offer = admission.best_offer(execution, step, now, freed=freed)
+                offers.append(offer)
+                if offer.needed > needed:
+                    needed, worst = offer.needed, offer
+        # An offer that is in time shows that the execution fits on an idle machine, so that need not be worked out.
         alone = admission.time_alone(execution) if needed > left or not offers else 0.0
-        needed, plan = max(needed, alone), execution.route.plan
+        needed = max(needed, alone)
         if plan.load_takes and is_free:
             with_load = plan.load_takes - max(0.0, now - plan.load_began) + admission.time_alone(execution)
             if with_load > needed:  # then no other model is to blame
                 needed, worst = with_load, None
-        for offer in offers if alone <= left else ():
-            admission.note_demand(execution, offer, now)
-        is_refused = needed > left and admission.turns_away(execution, now)
-        for offer in () if is_refused else offers:
-            guard = self._books.guard_of(offer.variant.budgets[0])
-            if guard.favoured:
-                guard.deadline_came(now)
-                self._books.changed |= guard.budgets
-        if not is_refused:
+        if alone <= left:  # a request that could never run is no load on the device
+            for offer in offers:
+                admission.note_demand(execution, offer, now)
+
+        if needed <= left or not admission.turns_away(execution, now):
+            for offer in offers:
+                guard = self._books.guard_of(offer.variant.budgets[0])
+                if guard.favoured:
+                    guard.deadline_came(now)
+                    self._books.changed |= guard.budgets
             return None
         behind = blame.so_far(execution, now)
         if worst and worst.wait:
@@ -64,10 +78,11 @@ class Refusals:
         return misses.too_slow(execution, needed, left, behind)
 
     def note_crowding(self, execution: ScheduledExecution, step: int, budgets: tuple[Budget, ...], now: float) -> None:
-        """It is about to end for want of time there."""
+        """An execution is about to end for want of time on these budgets. That counts as a sign of overload."""
         if execution.alone:
             return
         for budget in budgets:
             budget.load.refused_at = now
-        if asked := spreading.note_pressure(execution, step, now):
-            self._commands.append(asked)
+        need = spreading.note_pressure(execution, step, now)
+        if need:
+            self._commands.append(need)

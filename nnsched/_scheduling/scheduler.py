@@ -17,11 +17,14 @@ from nnsched._scheduling.tuning import ENDS_IN_A_TURN, LATELY
 class Scheduler:
     def __init__(self, *, min_share: float = 0.0, cores: int = 1, job_type: type[ScheduledJob] = ScheduledJob) -> None:
         self.next_deadline = math.inf  # when to send `TimePassed`, whatever else happens first
-        self._commands: list[events.Command] = []
+        self._commands: list[events.Command] = []  # every part appends to this one list
         self._books = books = Books(self._commands, min_share=min_share, job_type=job_type)
-        self._assigner, self._lookahead = Assigner(books, self._commands), Lookahead(books, self._commands)
-        self._executions, self._pauses = Executions(books, self._assigner, self._commands), Pauses(books, cores)
-        self._live, self._now = self._executions.live, 0.0
+        self._assigner = Assigner(books, self._commands)
+        self._lookahead = Lookahead(books, self._commands)
+        self._executions = Executions(books, self._assigner, self._commands)
+        self._pauses = Pauses(books, cores)
+        self._live = self._executions.live
+        self._now = 0.0
 
     def is_quiet(self, now: float) -> bool:
         """Whether no urgent job has run lately."""
@@ -36,9 +39,11 @@ class Scheduler:
         return self._books.aborted.lowest(math.inf) <= now
 
     def handle(self, event: events.Event, now: float) -> list[events.Command]:
-        """Commands are to be performed in order."""
+        """The commands that follow from this event, which are to be performed in order."""
         books, assigner, executions = self._books, self._assigner, self._executions
-        self._now, executions.now, executions.ends_left = now, now, ENDS_IN_A_TURN
+        self._now = executions.now = now
+        executions.ends_left = ENDS_IN_A_TURN
+        # First, whatever the event: so no step starts after its deadline, even if `TimePassed` comes late.
         if executions.alarms.next <= now:
             executions.expire()
         if isinstance(event, events.Submitted):
@@ -51,12 +56,16 @@ class Scheduler:
             assigner.look_again(now)
         self._settle()
         due = now if executions.unannounced else min(executions.alarms.next, assigner.next_look)
-        self.next_deadline = min(due, books.aborted.entries[0][0]) if books.aborted.items else due
+        if books.aborted.items:
+            first_kill, _, _ = books.aborted.entries[0]
+            due = min(due, first_kill)
+        self.next_deadline = due
         commands = self._commands.copy()
         self._commands.clear()
         return commands
 
     def _settle(self) -> None:
+        """Act on all that the books have noted. One decision can call for another, so it repeats until none does."""
         books, assigner, lookahead, now = self._books, self._assigner, self._lookahead, self._now
         while True:
             if self._executions.unannounced:
@@ -78,7 +87,7 @@ class Scheduler:
         books.flows_to_look_ahead.clear()
         if books.workers_to_signal or self._pauses.errands:
             pauses, resumptions = self._pauses.update(now)
-            # Ahead of the starts, so that they find their cores free.
+            # Pauses go ahead of the starts, so that those find their cores free.
             commands, first = self._commands, 0
             while first < len(commands) and not _is_new_start(commands[first]):
                 first += 1
@@ -130,16 +139,18 @@ class Scheduler:
 
     def _job_ended(self, event: events.JobEnded) -> None:
         books, job, now = self._books, event.job, self._now
-        if leader := self._lookahead.leaders.get(job):  # it could not be sent
+        leader = self._lookahead.leaders.get(job)
+        if leader:  # a held job ends before its leader only if it could not be sent
             self._lookahead.forget(leader, now)
             return
         job.learn(now, event.start, event.end, is_finished=event.error is None)
         is_paused = job.state is PAUSED
         books.end_job(job, now)
+        following = None
         if job.next:
             following = self._lookahead.begin_next(job, min(now, event.end), now, is_paused=is_paused)
         self._executions.take_outcome(job, event.error)
-        if job.next and following.is_wanted():
+        if following and following.is_wanted():
             self._commands.append(events.StartJob(following, since=following.started))
 
     def _workers_changed(self, change: events.WorkersChanged) -> None:
@@ -148,15 +159,18 @@ class Scheduler:
         if is_last:
             self._leave_lost_replicas()
         self._books.wake(change.holders.waiting)
-        for execution in reversed(self._live) if change.failure else ():
-            self._books.offline += [
-                (execution, step) for step, each in execution.queued.items() if each.flow.needs.is_offline
-            ]
+        if change.failure:
+            for execution in reversed(self._live):  # they are taken from the end, and so fail in order of arrival
+                for step, ready in execution.queued.items():
+                    if ready.flow.needs.is_offline:
+                        self._books.offline.append((execution, step))
 
     def _replica_changed(self, change: events.ReplicaChanged) -> None:
         for step, needs in enumerate(change.plan.steps):
-            others = [widths for widths in needs.devices[1:] if widths[0].device != change.device]
-            needs.devices = [*needs.devices[:1], *others, *filter(None, [change.steps.get(step)])]
+            replicas = [widths for widths in needs.devices[1:] if widths[0].device != change.device]
+            if change.steps.get(step):
+                replicas.append(change.steps[step])
+            needs.devices = needs.devices[:1] + replicas  # a new list, which is how flows tell that it has changed
         # A flow that is empty catches up with its next step.
         for route in {each.route for each in self._live if each.route.plan is change.plan}:
             for flow in route.flows.values():
@@ -175,9 +189,10 @@ class Scheduler:
         for holders in books.workers.remove(event.worker):
             books.wake(holders.waiting)
             is_last |= not holders.workers
-        if lost := books.workers.jobs.get(event.worker):
+        lost = books.workers.jobs.get(event.worker)
+        if lost:
             lost.learn(self._now, -math.inf, math.inf, is_finished=False)
-            never_began = event.unread and not lost.next  # what it left unread may be the next
+            never_began = event.unread and not lost.next  # what was left unread may be only the held job
             if lost.next:
                 self._lookahead.forget(lost, self._now)
             books.end_job(lost, self._now)

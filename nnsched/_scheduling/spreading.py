@@ -1,4 +1,8 @@
-"""Steps that several devices could run: when an idle one takes a waiting step, and when to ask for one more."""
+"""Steps that several devices could run: when an idle one takes a waiting step, and when to ask for one more.
+
+Work with no deadline is promised no device. Each device that comes free takes the head of its flow, unless the others
+would get through the queue sooner. An idle device takes over steps with deadlines in the same way, by a standby claim.
+"""
 
 import math
 
@@ -17,6 +21,7 @@ def time_to_beat(claim: Claim, head: ReadyStep, now: float) -> float:
     if claim.is_standby and head.since == now:  # its own device has just been chosen, and has yet to be asked
         return -math.inf
     usual = admission.usual_device(execution, head.step)
+    # Of the other devices: when the first would end the head, their jobs a second, and the jobs that they have to do.
     soonest, rate, backlog = math.inf, 0.0, float(flow.jobs)
     for other in flow.claims:
         variant = _fastest(other, head)
@@ -28,13 +33,15 @@ def time_to_beat(claim: Claim, head: ReadyStep, now: float) -> float:
         wait = admission.wait_for(variant, execution.urgency, now)
         soonest = min(soonest, wait + seconds)
         its_rate = _jobs_a_second(other, head) / max(1, len(other.account.level.accounts))
-        rate, backlog = rate + its_rate, backlog + wait * its_rate
-    if not rate:
+        rate += its_rate
+        backlog += wait * its_rate
+    if not rate:  # no other device can run it
         return math.inf if claim.is_standby else _longest_that_deadlines_allow(claim, head, now)
-    # Estimates aside, a queue that has stalled has use for any device. So has one that is fed, and never drains.
+    # Whatever the estimates say, a queue that has stalled has use for any device.
     limit = max(soonest, backlog / rate) + now - flow.last_start
     if claim.is_standby:  # what it takes over was in time where it was
         return limit / ROOM
+    # So has one that goes on being fed, and never drains.
     limit = max(limit, flow.last_arrival - flow.busy_since) / (1 if claim.widths[0].device == usual else GAIN_TO_MOVE)
     return min(limit, _longest_that_deadlines_allow(claim, head, now))
 
@@ -44,9 +51,9 @@ def is_worth_starting(claim: Claim, head: ReadyStep, limit: float) -> bool:
 
 
 def note_worth(claim: Claim, head: ReadyStep, now: float) -> None:
-    """Work with no deadline is waiting for several devices.
+    """Price each device's time by what it would do for this work, which has no deadline and waits for them all.
 
-    What each would do for it is the price of that one's time.
+    `admission.best_offer` reads those prices.
     """
     rates = [_jobs_a_second(each, head) for each in claim.flow.claims]
     for each, rate in zip(claim.flow.claims, rates, strict=True):
@@ -63,13 +70,17 @@ def _jobs_a_second(claim: Claim, head: ReadyStep) -> float:
 
 
 def _longest_that_deadlines_allow(claim: Claim, head: ReadyStep, now: float) -> float:
-    """Off the CPU, nothing of its own priority can pause it. So it stays away from deadlines that it would break."""
+    """The longest job that this device should take.
+
+    Off the CPU, nothing of a job's own priority can pause it. So it keeps away from a device where it would break the
+    deadlines that usually come there, if it has anywhere else to go.
+    """
     budget = claim.budgets[0]
     if budget.is_cpu:
         return math.inf
     own = budget.load.shortest_timeout(claim.flow.priority, now)
     if claim.widths[0].pausable and own == budget.load.shortest_timeout(claim.flow.priority + 1, now):
-        return math.inf
+        return math.inf  # those deadlines are of a higher priority, and will pause it
     has_elsewhere = any(
         each.budgets[0].is_cpu or each.budgets[0].load.shortest_timeout(claim.flow.priority, now) > own
         for each in claim.flow.claims
@@ -79,11 +90,11 @@ def _longest_that_deadlines_allow(claim: Claim, head: ReadyStep, now: float) -> 
 
 
 def note_waiting(account: Account, now: float) -> NeedReplica[ScheduledExecution] | None:
-    """To be called once a slice, while the account has work that waits."""
+    """Count a slice of waiting towards a replica. Call it once a slice, while the account has work that waits."""
     head: ReadyStep | None
     if account.claims:
         head = next(iter(account.claims)).flow.queue.first()
-    else:
+    else:  # what waits is a paused job
         head = next((job.members[0] for job in account.jobs if job.members and job.promise), None)
     if head is None or not head.is_wanted:
         return None
@@ -98,12 +109,13 @@ def note_waiting(account: Account, now: float) -> NeedReplica[ScheduledExecution
 def note_pressure(
     execution: ScheduledExecution, step: int, now: float, *, waited: float = LATELY, jobs: int = 1
 ) -> NeedReplica[ScheduledExecution] | None:
-    """A second of waiting within the last few is reason enough, and so is one request that others have made late."""
+    """Ask for a replica after a second of waiting within about the last ten. One late request counts as that much."""
     route = execution.route
     if not route.plan.may_spread or now < route.pressure_at:
         return None
-    route.pressure, route.pressure_at = route.pressure * math.exp((route.pressure_at - now) / REMEMBERED) + waited, now
+    route.pressure = route.pressure * math.exp((route.pressure_at - now) / REMEMBERED) + waited
+    route.pressure_at = now
     if route.pressure < LATELY:
         return None
-    route.pressure, route.pressure_at = 0.0, now + LATELY * SMALL_PART
+    route.pressure, route.pressure_at = 0.0, now + LATELY * SMALL_PART  # nothing counts until then
     return NeedReplica(execution, step, jobs, is_urgent(-execution.urgency[0], execution.urgency[1] < math.inf))

@@ -65,12 +65,16 @@ class Promise(msgspec.Struct, frozen=True, gc=False):
     is_ready: bool = True  # or else it waits for other steps
 
     def book(self, sign: int) -> None:
+        """Enter it in its budgets with 1, or take it back with -1."""
         for budget in self.widths[0].budgets:
             budget.promised[-self.urgency[0]].add(self.urgency[1], sign * self.work, is_ready=self.is_ready)
 
 
 class ScheduledExecution(msgspec.Struct, eq=False):
-    """Whoever submits it gives the first fields, and may give `shapes` as late as the event that releases it."""
+    """One request, as the scheduler sees it.
+
+    Whoever submits it gives the first group of fields, and may give `shapes` as late as the event that releases it.
+    """
 
     request: Terms
     route: Route
@@ -87,7 +91,7 @@ class ScheduledExecution(msgspec.Struct, eq=False):
     urgency: Urgency = (0, math.inf)  # its own, or that of its most urgent consumer
     live: bool = True
     alone: bool = False  # nothing else has been under way since it arrived
-    released: float | None = None
+    released: float | None = None  # when it had nothing more to wait for but its turn
     has_started: bool = False
     has_failed: bool = False  # on a device, or with a worker
     producers: dict["ScheduledExecution", bool] = {}  # each with whether it has to succeed
@@ -99,8 +103,8 @@ class ScheduledExecution(msgspec.Struct, eq=False):
 
     # Of this attempt.
     size: Size | None = None  # known by its release
-    waits: list[int] = []  # for each step
-    unfinished: int = 0
+    waits: list[int] = []  # for each step, how many others it still waits for
+    unfinished: int = 0  # steps
     promises: dict[int, Promise] = {}  # by step
     queued: dict[int, "ReadyStep"] = {}
     jobs: list["ScheduledJob"] = []
@@ -124,8 +128,8 @@ class ScheduledExecution(msgspec.Struct, eq=False):
         self.wait_for(ahead)
 
     def lose_producer(self, producer: "ScheduledExecution", now: float) -> bool:
-        """That has ended. Whether this one has closed up behind another in their stream."""
-        # It is to blame for all of the wait that no earlier one accounts for.
+        """Stop waiting for a producer that has ended. Says whether it now follows an earlier one in their stream."""
+        # The producer is to blame for all of the wait that no earlier one accounts for.
         waits = self.waits_for_producers = self.waits_for_producers or {}
         waits[producer.name] = waits.get(producer.name, 0.0) + now - self.submitted - sum(waits.values())
         del self.producers[producer]
@@ -148,7 +152,7 @@ class ScheduledExecution(msgspec.Struct, eq=False):
         self.size, self.tails = self.route.estimates[self.shapes or ()], None
 
     def start_again(self, plan: ScheduledPlan) -> None:
-        """It has been withdrawn."""
+        """Forget this attempt. It must have been withdrawn from every queue and job."""
         self.route, self.waits, self.unfinished = self.route.tenant.route(plan), plan.waits.copy(), plan.length
         self.size = self.loops = self.tails = None
         self.alone = self.is_let_through = False

@@ -19,6 +19,9 @@ SMALL_PART = 1 / 8
 # breaks even when that other is there for about this much of the time.
 OFTEN = 0.4
 
+# The load from which a device counts as busy: it is then no longer often idle.
+BUSY = 1 - OFTEN
+
 # The gain for which a job leaves its device. Less than this is within the noise of a few runs.
 GAIN_TO_MOVE = 1.3
 

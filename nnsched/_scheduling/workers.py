@@ -19,7 +19,7 @@ _least_wanted = operator.attrgetter("urgency", "account.turn", "started")
 class Workers:
     def __init__(self, commands: list[events.Command]) -> None:
         self.jobs: dict[int, ScheduledJob] = {}  # by worker
-        self.holding: dict[int, list[Holders]] = {}  # by worker: the step sets that it has
+        self.holding: dict[int, list[Holders]] = {}  # by worker: the holders that it is among
         self.last_user: dict[int, Account] = {}
         self._commands = commands
 
@@ -36,48 +36,47 @@ class Workers:
         holders.can_grow, holders.is_asked = change.can_grow, False
 
     def remove(self, worker: int) -> list[Holders]:
-        """Gives those that have lost it."""
+        """Forget a worker, and give the holders that have lost it."""
         self.last_user.pop(worker, None)
-        for holders in (losers := self.holding.pop(worker, [])):
+        losers = self.holding.pop(worker, [])
+        for holders in losers:
             holders.workers = tuple(other for other in holders.workers if other != worker)
             holders.home = None if holders.home == worker else holders.home
         return losers
 
     def free_for(self, claim: Claim, variant: Variant) -> int | None:
+        """The best worker of this variant that has no job, and that the claim may use."""
         workers = _usable(claim, variant) if claim.flow.tie else variant.holders.workers
         if claim.account.precedence == STARVED and variant.pausable:
             # It keeps its worker when its slice ends, so it must not take one that more urgent work is using.
-            workers = tuple(worker for worker in workers if not self._is_needed_by_betters(worker, claim.account))
+            workers = tuple(worker for worker in workers if not self._serves_more_urgent_work(worker, claim.account))
         return next(itertools.filterfalse(self.jobs.__contains__, workers), None)
 
-    def _is_needed_by_betters(self, worker: int, account: Account) -> bool:
+    def _serves_more_urgent_work(self, worker: int, account: Account) -> bool:
         user, own = self.last_user.get(worker), account.level
-        is_active = user is not None and bool(user.waiting or user.running)
-        return bool(user and is_active and (user.level.priority, user.level.is_timed) > (own.priority, own.is_timed))
+        if user is None or not (user.waiting or user.running):
+            return False
+        return (user.level.priority, user.level.is_timed) > (own.priority, own.is_timed)
 
     def note_missed(self, claim: Claim, head: ReadyStep, variant: Variant, now: float) -> None:
         """A job runs at another width for want of a worker. Starting one costs a few slices, so wait until it pays."""
-        holders, seconds = (
-            variant.holders,
-            head.times[variant].typical or claim.flow.route.plan.latest.get(head.step, 0),
-        )
+        holders = variant.holders
+        seconds = head.times[variant].typical or claim.flow.route.plan.latest.get(head.step, 0)
         holders.missed = holders.missed * math.exp((holders.missed_at - now) / LATELY) + seconds
         holders.missed_at = now
         if holders.missed >= LEAD:
             self._grow(claim, variant, seconds, room=0)  # it is about to take the cores that more would load on
 
     def make_way(self, claim: Claim, head: ReadyStep, variant: Variant, room: int, now: float) -> ScheduledJob | None:
-        """It has its cores, and no worker.
+        """Act for a step that has its cores, but no free worker. Gives the job whose worker it waits for, if any.
 
-        Ask for more, if that would let it start sooner. Gives a job that it waits for.
-
-        Preparing a worker takes a while. So meanwhile a less urgent job is aborted, if it has the time to run again
-        later.
+        This asks for more workers, if the step would then start sooner. Loading one takes a while. So meanwhile a less
+        urgent job is aborted to free its worker, if that job is of a lower priority or has the time to run again.
         """
         urgency, budget, workers = head.execution.urgency, claim.budgets[0], _usable(claim, variant)
         if not workers or claim.account.precedence == STARVED:
             if variant.holders.can_grow or (variant is claim.flow.needs.first and _lacks_workers(claim)):
-                self._grow(claim, variant, head.times[variant].typical, room=room, is_due=True)
+                self._grow(claim, variant, head.times[variant].typical, room=room, is_essential=True)
             workers = tuple(itertools.chain.from_iterable(_usable(claim, each) for each in claim.widths))
         jobs = list(filter(None, map(self.jobs.get, workers)))
         if not jobs or claim.account.precedence == STARVED:
@@ -89,23 +88,28 @@ class Workers:
         if last.urgency[0] > urgency[0] or (budget.is_cpu and last.urgency > urgency):
             self.ask(claim, variant.holders)
             has_time = last.urgency[1] - urgency[1] > 2 * max(last.estimate.safe, last.elapsed(now))
-            is_first = last.fate is Fate.WANTED and Fate.DISPLACED not in [job.fate for job in jobs]
-            if is_first and last.variant.may_repeat and (last.urgency[0] > urgency[0] or has_time):
+            # One at a time: the worker that is being freed already will do.
+            may_displace = last.fate is Fate.WANTED and Fate.DISPLACED not in [job.fate for job in jobs]
+            if may_displace and last.variant.may_repeat and (last.urgency[0] > urgency[0] or has_time):
                 last.fate = Fate.DISPLACED
                 self._commands.append(events.AbortJob(last, is_displaced=True))
-        elif budget.is_cpu:
+        elif budget.is_cpu:  # its equals have the workers, and more would let them run side by side
             elapsed = max(last.elapsed(now), jobs[0].elapsed(now))
             seconds = max(head.times[variant].typical, last.estimate.typical, elapsed if elapsed >= SLICE else 0.0)
             if seconds:
                 self._grow(claim, variant, seconds, room=room)
         return last
 
-    def _grow(self, claim: Claim, variant: Variant, seconds: float, *, room: int, is_due: bool = False) -> None:
-        """By as many as its jobs could use at once. Programs that take turns leave some for more urgent requests."""
+    def _grow(self, claim: Claim, variant: Variant, seconds: float, *, room: int, is_essential: bool = False) -> None:
+        """Ask for as many workers as jobs of so many `seconds` could use at once; for one at least, if `is_essential`.
+
+        That may be twice as many as have cores: programs that take turns each hold a paused job's worker, and more
+        urgent requests need some too.
+        """
         have, at_once = len(variant.holders.workers), claim.budgets[0].size // variant.threads
         most = min(workers_worth_having(seconds) if seconds else 1, 2 * at_once)
         count = min(most - have, claim.flow.jobs, max(1, room // variant.threads))
-        if is_due or (count > 0 and variant.holders.can_grow):
+        if is_essential or (count > 0 and variant.holders.can_grow):
             self.ask(claim, variant.holders, count=max(1, count))
 
     def ask(self, claim: Claim, holders: Holders, *, count: int = 1, can_wait: bool = False) -> None:
@@ -116,12 +120,12 @@ class Workers:
 
 
 def _lacks_workers(claim: Claim) -> bool:
-    """At any width. After a reload, the first need not be the one that has any."""
+    """Whether it has none at any width. After a reload, the first width need not be the one that has any."""
     return not any([_usable(claim, each) for each in claim.widths])
 
 
 def _usable(claim: Claim, variant: Variant) -> tuple[int, ...]:
-    """Best first."""
+    """The variant's workers that this claim may use, best first."""
     if claim.flow.tie is not Tie.HOME_WORKER:
         return variant.holders.workers
     return () if variant.holders.home is None else (variant.holders.home,)
