@@ -22,7 +22,10 @@ _numbers = itertools.count()
 
 
 class Resident(DeviceValue):
-    """Written once. The worker frees it when the last reference here goes. `capacity` has its dtype and most size."""
+    """A value in a worker's device memory. It is written once, and freed when the last reference here goes.
+
+    `capacity` has its dtype, and the largest shape that it can hold.
+    """
 
     def __init__(self, worker: Worker, capacity: ValueInfo) -> None:
         self.worker, self.capacity, self.home = worker, capacity, (worker.device, worker.lane)
@@ -47,7 +50,7 @@ class Resident(DeviceValue):
         return self._copy
 
     async def upload(self, array: NDArray[Any] | None, errands: Errands) -> bool:
-        """Whether the driver had the memory. With no array, it is only allocated. An array must be contiguous."""
+        """Allocate it, and fill it from any `array`, which must be contiguous. Says whether there was the memory."""
         files = []
         if array is not None:
             self.shape = array.shape

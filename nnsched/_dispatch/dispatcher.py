@@ -38,7 +38,8 @@ class Dispatcher:
         self._observer, self._tasks = observer, tasks
         scheduler = Scheduler(min_share=min_share, cores=machine.usable_cores(), job_type=Job)
         self._pump = pump = Pump(loop, observer.log, scheduler, fail=fail)
-        self.jobs, self._tell = RunningJobs(pump, observer, self._pass_on), pump.tell
+        self._tell = pump.tell
+        self.jobs = RunningJobs(pump, observer, self._pass_on)
         self._executions: dict[int, Execution] = {}
         pump.on(events.EndExecution, self._end, self._end_anyhow)
         pump.on(events.Steer, self._steer, self._stop_for_fault)
@@ -83,8 +84,9 @@ class Dispatcher:
         )
         prepared.users += 1
         if model is not None:
-            usage = model.usage
-            usage.requests, usage.priority = usage.requests + 1, request.priority
+            usage = model.usage  # written from here, since a method would cost every request a call
+            usage.requests += 1
+            usage.priority = request.priority
             usage.unused.discard(caller.number)
             execution.unloaded_before = usage.seconds_unloaded
             if has_deadline:
@@ -92,19 +94,27 @@ class Dispatcher:
             if usage.unloaded_at is not None:
                 execution.unloaded_before = usage.unloaded_until(request.submitted)
                 model.want_loaded(insists=False)
-        request.inputs, event = {}, events.Submitted(execution)
+        request.inputs = {}  # the execution has them now, and lets go of each when it can
+
+        # What it waits for: other executions, its turn in a stream, and inputs that have to leave a device's memory.
+        event = events.Submitted(execution)
         if request.replaces is not None:
             event.replaces = self._executions.get(request.replaces)
         if request.producers:
             event.producers = producers = [self._executions[number] for number in request.producers]
             if has_deadline:
                 _note_deadline(execution, producers)
-        if isinstance(request.stream, Stream) and (ahead := execution.join_stream(request.stream)) is not None:
-            event.follows = self._executions.get(ahead)
-            execution.fences += 1
+        if isinstance(request.stream, Stream):
+            ahead = execution.join_stream(request.stream)
+            if ahead is not None:
+                # The one ahead keeps its turn after its end, until its caller accepts the result. Hence the fence.
+                event.follows = self._executions.get(ahead)
+                execution.fences += 1
         reads_device = Resident in map(type, execution.values.values())
-        # A count in a pool array may not have been written yet.
-        if not (request.producers or execution.fences) or (execution.has_inputs and not prepared.counts):
+        # Shapes are known once the inputs are there. But a lone integer counts by its value, and one in a pool array
+        # may not be written until the fences are signalled.
+        is_free = not request.producers and not execution.fences
+        if is_free or (execution.has_inputs and not prepared.counts):
             execution.shapes = execution.input_shapes()
         elif request.producers:
             for producer in producers:
@@ -112,7 +122,8 @@ class Dispatcher:
                 reads_device |= producer.has_device_targets and bool(execution.pending_from(producer.request.execution))
         if reads_device:
             execution.awaits_download = not execution.has_inputs or bool(execution.misplaced(prepared))
-            execution.fences += execution.awaits_download
+            if execution.awaits_download:
+                execution.fences += 1
         execution.has_buffers = reads_device or (request.targets is not None and execution.has_device_targets)
         self._observer.count(caller.number, "submitted")
         self._tell(event)
@@ -120,16 +131,20 @@ class Dispatcher:
             self._supply(execution, {})
 
     def fence_signalled(self, number: int, inputs: Mapping[str, Content]) -> None:
-        if execution := self._executions.get(number):
+        execution = self._executions.get(number)
+        if execution:
             self._supply(execution, inputs)
             self._signal_after_download(execution)
 
     def settle(self, stream: Stream, execution: int, *, is_accepted: bool) -> None:
-        if (following := stream.settle(execution, is_accepted=is_accepted)) is not None:
+        """The caller has accepted or refused an execution's result, so the next in its stream may start."""
+        following = stream.settle(execution, is_accepted=is_accepted)
+        if following is not None:
             self.fence_signalled(following, stream.values)
 
     def stop(self, number: int, error: Error) -> None:
-        if execution := self._executions.get(number):
+        execution = self._executions.get(number)
+        if execution:
             self._tell(events.Stopped(execution, error))
 
     def stop_all(self, model: Rescuer, error: Error) -> None:
@@ -141,7 +156,7 @@ class Dispatcher:
         self._tell(events.Closed([each for each in self._executions.values() if caller in (None, each.caller)], reason))
 
     def close_executions(self, numbers: Iterable[int], reason: str) -> None:
-        """They are in order of arrival, and none of those that remain waits for any of them."""
+        """End these executions. They must be in order of arrival, and no other may wait for any of them."""
         self._tell(events.Closed(list(filter(None, map(self._executions.get, numbers))), reason))
 
     def _pass_on(self, producer: Execution) -> None:
@@ -198,14 +213,17 @@ class Dispatcher:
             prepared.release()
 
     def evacuate(self, old: PreparedPlan, new: PreparedPlan) -> None:
-        """Move those that have not started, and are not tied to a device's memory."""
+        """Move to another plan the executions that have not started, and are not tied to a device's memory."""
         for execution in list(self._executions.values()):
             is_waiting = execution.prepared is old and execution.live and not execution.has_started
             if is_waiting and not (execution.awaits_download or execution.residents() or new.is_retired):
                 self._move(execution, new)
 
     def replica_changed(self, prepared: PreparedPlan, device: str, replica: PreparedPlan | None) -> None:
-        """With none, the one on that device goes. It is not to be called while a command is being performed."""
+        """Add a replica on that device, or with None, retire the one that is there.
+
+        Do not call it while a command is being performed: the scheduler has to hear at once, before the replica goes.
+        """
         if replica:
             prepared.replicas[device] = replica
             steps = {step: needs.devices[0] for step, needs in enumerate(replica.scheduled.steps) if needs.devices}
@@ -224,7 +242,8 @@ class Dispatcher:
         execution = command.execution
         timing = execution.timing(command, now)
         self._observer.request_ended(execution.caller.number, execution.request, command.error, timing)
-        if model := execution.model:
+        model = execution.model
+        if model:
             model.usage.last = now
             if not command.error:
                 model.note_success(execution)
@@ -233,6 +252,7 @@ class Dispatcher:
         self._finish(execution, command.error, timing)
 
     def _end_anyhow(self, command: events.EndExecution[Execution], error: Exception) -> None:
+        """`_end` has raised. The caller must still hear of the end, or it would wait for ever."""
         request = command.execution.request
         if request.execution in self._executions:
             timing = Timing(time.monotonic() - request.submitted, command.fenced, ())
@@ -240,8 +260,11 @@ class Dispatcher:
 
     def _finish(self, execution: Execution, error: Error | None, timing: Timing) -> None:
         del self._executions[execution.request.execution]
-        if (stream := execution.stream) and (following := execution.leave_stream(succeeded=not error)) is not None:
-            self.fence_signalled(following, stream.values)
+        stream = execution.stream
+        if stream:
+            following = execution.leave_stream(succeeded=not error)
+            if following is not None:
+                self.fence_signalled(following, stream.values)
         execution.end(error, timing)
 
     def _end_for(self, execution: Execution, error: Exception) -> None:
@@ -262,14 +285,16 @@ class Dispatcher:
             execution.model.avoid(execution.prepared, command.step, device, command.error)
 
     def _steer(self, command: events.Steer[Execution], now: float) -> None:
-        if (execution := command.execution).live:
+        execution = command.execution
+        if execution.live:
             execution.start()
             body = execution.steer(command.step)
             self._pass_on(execution)
             self._tell(events.Steered(execution, command.step, body))
 
     def _strand(self, command: events.Stranded[Execution], now: float) -> None:
-        if (execution := command.execution).live:
+        execution = command.execution
+        if execution.live:
             assert execution.model is not None
             execution.start()
             execution.strand(command)
@@ -277,13 +302,13 @@ class Dispatcher:
 
 
 def _note_deadline(waiting: Execution, producers: Iterable[ScheduledExecution]) -> None:
-    """The models that a request waits for have no more time to load than it has, whatever their own timeouts."""
+    """Tell the models that a request waits for how little time it leaves them, so that they stay loaded for it."""
     deadline, seen = waiting.request.deadline, set()
     left = deadline - waiting.request.submitted - waiting.prepared.seconds_a_run
     pending = [(producer, left) for producer in producers]
     while pending:
         producer, left = pending.pop()
-        # One that runs on an earlier deadline already has been here, and so have those that it waits for.
+        # A producer that already runs on an earlier deadline was told then, and so were those that it waits for.
         if isinstance(producer, Execution) and producer not in seen and deadline < producer.urgency[1]:
             seen.add(producer)
             if producer.model:

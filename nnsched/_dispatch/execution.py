@@ -32,7 +32,7 @@ from nnsched._scheduling.state import ScheduledExecution, Tenant
 from nnsched._timing import StepTiming, Timing
 
 _MOST_TIMINGS = 4096  # a loop may run its steps without end
-_NONE: Mapping[Any, Any] = types.MappingProxyType({})
+_NONE: Mapping[Any, Any] = types.MappingProxyType({})  # shared, so that most executions make no dict for these
 _shape_of, _second = operator.attrgetter("shape"), operator.itemgetter(1)
 
 
@@ -97,10 +97,15 @@ class Execution(ScheduledExecution, kw_only=True):
 
     def residents(self) -> dict[str, Resident]:
         """The inputs that are in a device's memory."""
-        return {name: each for name in self.prepared.inputs if isinstance(each := self.values.get(name), Resident)}
+        residents = {}
+        for name in self.prepared.inputs:
+            value = self.values.get(name)
+            if isinstance(value, Resident):
+                residents[name] = value
+        return residents
 
     def misplaced(self, prepared: PreparedPlan) -> list[Resident]:
-        """Those that this plan reads elsewhere."""
+        """The inputs in a device's memory that this plan reads in another worker, and so have to be downloaded."""
         return [each for name, each in self.residents().items() if prepared.home_of_input(name) != each.home]
 
     def add_taker(self, taker: "Execution") -> None:
@@ -111,13 +116,15 @@ class Execution(ScheduledExecution, kw_only=True):
     def join_stream(self, stream: Stream) -> int | None:
         """The execution just ahead of it, if it has to wait for its turn."""
         self.stream, self.devices = stream, stream.devices
-        if (ahead := self.stream.join(self.request.execution)) is None:
-            self.values.update(self.stream.values)
+        ahead = stream.join(self.request.execution)
+        if ahead is None:
+            self.values.update(stream.values)
         return ahead
 
     def supply(self, inputs: Mapping[str, Content]) -> None:
         for name, value in inputs.items():
-            if (info := self.prepared.inputs[name]).is_numeric:
+            info = self.prepared.inputs[name]
+            if info.is_numeric:
                 conform.check_shape(value.shape, info, f"input {name!r} of {self.caller.name}")
         self.values.update(inputs)
 
@@ -125,16 +132,17 @@ class Execution(ScheduledExecution, kw_only=True):
         return {name: self._results[output] for name, output in taker.pending_from(self.request.execution).items()}
 
     def pending_from(self, producer: int) -> dict[str, str]:
-        """The inputs that are that execution's outputs."""
+        """The inputs that come from that execution, each with the name of its output there."""
         return {name: output for name, (number, output) in (self.request.pending or {}).items() if number == producer}
 
     def input_shapes(self) -> Shapes:
-        """What its time is estimated by."""
+        """What its time is estimated by: the shapes of its inputs, and then the value of each lone integer."""
         values = self.values
         shapes = list(map(_shape_of, map(values.__getitem__, self.prepared.inputs)))
         for name in self.prepared.counts:
-            is_known = not isinstance(value := values[name], DeviceValue) and (count := value.read()).size == 1
-            shapes.append((int(count.item()),) if is_known else ())
+            value = values[name]
+            count = None if isinstance(value, DeviceValue) else value.read()
+            shapes.append((int(count.item()),) if count is not None and count.size == 1 else ())
         return tuple(shapes)
 
     # Its steps.
@@ -144,7 +152,7 @@ class Execution(ScheduledExecution, kw_only=True):
         return len(self._results) == len(self.prepared.step_of_output)
 
     def start(self) -> None:
-        """It leaves its model's queue, if it has not."""
+        """Tell the caller, once, that it has left its model's queue."""
         if not self._has_left_queue and self.listener:
             self._has_left_queue = True
             self.listener.started()
@@ -174,10 +182,12 @@ class Execution(ScheduledExecution, kw_only=True):
 
     def steer(self, step: int) -> int | None:
         """The body that this step is to run next, if any."""
-        if (steering := self._steering.get(step)) is None:
+        steering = self._steering.get(step)
+        if steering is None:
             steering = Steering(self.prepared.plan.steps[step], self.values, self.memory)
             self._steering = {**self._steering, step: steering}
-        if (body := steering.advance()) is None:
+        body = steering.advance()
+        if body is None:
             self._steering = {other: each for other, each in self._steering.items() if other != step}
             self._take(step, steering.outputs())
         return body
@@ -206,9 +216,10 @@ class Execution(ScheduledExecution, kw_only=True):
             self._check_carried(self.stream.carry)
 
     def _check_carried(self, carry: Mapping[str, str]) -> None:
-        """Now, so that it is this request that fails, rather than all that follow."""
+        """Check them as they are made, so that it is this request that fails, rather than all that follow."""
         for name, output in carry.items():
-            if (info := self.prepared.inputs[name]).is_numeric:
+            info = self.prepared.inputs[name]
+            if info.is_numeric:
                 subject = f"output {output!r} of {self.caller.name}, which is carried to input {name!r},"
                 conform.check_shape(self._results[output].shape, info, subject)
 
@@ -229,11 +240,14 @@ class Execution(ScheduledExecution, kw_only=True):
             self.failed_on += (self.prepared.plan.steps[stranded.step].device,)
 
     def restart(self, prepared: PreparedPlan) -> None:
-        """On the same plan or another, with nothing but its inputs."""
+        """Start again with nothing but its inputs, on the same plan or another."""
         prepared.acquire()
         old, self.prepared = self.prepared, prepared
         self.values = {name: value for name, value in self.values.items() if name in prepared.inputs}
-        self._results, self._timings, self._readers, self._steering, self._carrying_jobs = {}, [], None, _NONE, _NONE
+        self._results = {}
+        self._timings = []
+        self._readers = None
+        self._steering = self._carrying_jobs = _NONE
         old.release()
 
     def when_ended(self, callback: Callable[[Error | None], None]) -> None:
@@ -254,7 +268,7 @@ class Execution(ScheduledExecution, kw_only=True):
         return msgspec.structs.replace(timing, loading=loading)
 
     def leave_stream(self, *, succeeded: bool) -> int | None:
-        """The execution whose turn that makes it."""
+        """Gives the execution that may start now. After a success none may, until the caller has settled it."""
         stream, self.stream = self.stream, None
         assert stream is not None
         if not succeeded:
@@ -263,8 +277,12 @@ class Execution(ScheduledExecution, kw_only=True):
         return None
 
     def end(self, error: Error | None, timing: Timing) -> None:
-        """A job that is slow to stop still refers to it, so it lets go of all that it has."""
-        results, self._results, self.values, self.takers, self._steering = self._results, {}, {}, (), _NONE
+        """Give the caller the outcome."""
+        # A job that is slow to stop still refers to this execution, so it lets go of all its memory.
+        results, self._results = self._results, {}
+        self.values = {}
+        self.takers = ()
+        self._steering = _NONE
         listener, self.listener = self.listener, None
         assert listener is not None
         if isinstance(error, DeadlineMissedError):

@@ -1,4 +1,8 @@
-"""The other plans of one model, which are made when a device has failed it, and kept for the next time."""
+"""The other plans of one model, which are made when a device has failed it, and kept for the next time.
+
+Each goes by its *bars*: the operations that it has to keep off certain devices. The plan with no bars here is the one
+with no guests, which is made when a guest first rejects a request.
+"""
 
 import time
 from collections.abc import Awaitable, Callable, Iterable
@@ -40,17 +44,19 @@ class Fallbacks:
         return [each.prepared for each in self._made.values()]
 
     async def avoiding(self, failed: PreparedPlan, steps: Iterable[int], in_use: PreparedPlan) -> Fallback | None:
-        """One that keeps these steps' operations off their devices. The plan that is `in_use` stays."""
+        """A plan that keeps these steps' operations off their devices. Others may go for it, but not that `in_use`."""
         return await self._keeping_to(failed.bars | failed.plan.places(steps), failed, in_use)
 
     async def at_home(self, rejecting: PreparedPlan, in_use: PreparedPlan) -> Fallback | None:
-        """One that has no guests."""
+        """A plan that has no guests, and so runs only on the format's own engine."""
         return await self._keeping_to(frozenset(), rejecting, in_use)
 
     async def _keeping_to(self, bars: Bars, failed: PreparedPlan, in_use: PreparedPlan) -> Fallback | None:
-        if (made := self._made.get(bars)) and made.prepared.is_damaged and made.prepared is not in_use:
+        made = self._made.get(bars)
+        if made and made.prepared.is_damaged and made.prepared is not in_use:
             self._made.pop(bars).prepared.retire()
-        if making := self._making.get(bars):
+        making = self._making.get(bars)
+        if making:
             await making.wait()
         elif self._build and self._has_choice and bars not in self._made and not self._has_failed_lately(bars):
             self._retire_the_oldest(in_use)
@@ -88,7 +94,8 @@ class Fallbacks:
         return bars in self._failed_at
 
     def _retire_the_oldest(self, in_use: PreparedPlan) -> None:
-        for bars, each in list(self._made.items())[: 1 - _PLANS_KEPT]:
+        """So that there is room for one more."""
+        for bars, each in list(self._made.items())[: -(_PLANS_KEPT - 1)]:
             if each.prepared is not in_use:
                 del self._made[bars]
                 each.prepared.retire()

@@ -31,13 +31,14 @@ class Guess(msgspec.Struct, frozen=True):
 
 
 class Forecast:
-    """`guesses` is by the shapes of the inputs, and `default` is for any others."""
+    """For one step. `guesses` is by the shapes of its inputs, and `default` is for shapes that it has not seen."""
 
     def __init__(self, outputs: tuple[ValueInfo, ...]) -> None:
         self.outputs, self.names = outputs, [info.name for info in outputs]
         self._fixed = [info.fixed_shape if info.is_numeric else None for info in outputs]
         # What is certain to be needed comes first, so that no guess takes its memory.
         self._order = sorted(range(len(outputs)), key=lambda index: self._fixed[index] is None)
+        # The outputs whose shapes may depend on the data, and so are never offered to the engine.
         self._erratic = [not info.is_numeric for info in outputs]
         self._item_sizes = [info.dtype.itemsize if info.is_numeric else 1 for info in outputs]
         self._sizes = self._sizes_of([(0,) if shape is None else shape for shape in self._fixed])
@@ -52,16 +53,21 @@ class Forecast:
             if len(self.guesses) >= _REMEMBERED_SHAPES:
                 del self.guesses[next(iter(self.guesses))]
             # What has just grown, as a decode loop's cache does with each token, is likely to do so again.
-            pairs = zip(before, self._sizes, strict=True)
-            needs = self._needs([2 * now - then if then < now <= 2 * then else now for then, now in pairs], self._fixed)
-            self.guesses[inputs], self.default = Guess(needs, shapes), Guess(needs)
+            sizes = []
+            for old, new in zip(before, self._sizes, strict=True):
+                growth = new - old
+                sizes.append(new + growth if 0 < growth <= old else new)
+            needs = self._needs(sizes, self._fixed)
+            self.guesses[inputs] = Guess(needs, latest=shapes)
+            self.default = Guess(needs)
             return
         if shapes != earlier.latest:
-            self._erratic = list(map(operator.or_, self._erratic, map(operator.ne, shapes, earlier.latest or ())))
+            has_changed = map(operator.ne, shapes, earlier.latest or ())
+            self._erratic = list(map(operator.or_, self._erratic, has_changed))
             self.guesses.clear()
             self.default = Guess(self._needs(self._sizes, self._fixed))
         sure = [None if is_erratic else shape for is_erratic, shape in zip(self._erratic, shapes, strict=True)]
-        self.guesses[inputs] = Guess(self._needs(self._sizes, sure), shapes, shapes)
+        self.guesses[inputs] = Guess(self._needs(self._sizes, sure), latest=shapes, confirmed=shapes)
 
     def _sizes_of(self, shapes: list[Shape]) -> list[int]:
         return list(map(operator.mul, map(math.prod, shapes), self._item_sizes))
@@ -69,7 +75,8 @@ class Forecast:
     def _needs(self, sizes: list[int], sure: list[Shape | None]) -> list[Need]:
         needs = []
         for index in self._order:
-            if (size := sizes[index]) > INLINE_BYTES:
+            size = sizes[index]
+            if size > INLINE_BYTES:
                 # A declared shape may be wrong, and the engine must never be offered more than the slot has.
                 shape = sure[index]
                 fits = shape is not None and math.prod(shape) * self._item_sizes[index] <= size

@@ -26,11 +26,11 @@ _execution_of, _rows_of, _shape_of = map(operator.attrgetter, ("execution", "siz
 class Job(ScheduledJob):
     """From `send` to `release` it holds all the memory that its worker was told of.
 
-    That is the whole of quarantine: an execution may end first, but no block is reused while a job refers to it.
+    So an execution may end while its worker is still writing, and no block is reused before the worker has stopped.
     In a batch, the inputs and the outputs of each execution follow those of the one before.
     """
 
-    _kept: Mapping[int, Resident] = {}  # by output
+    _kept: Mapping[int, Resident] = {}  # by output: those that stay in the device's memory
     build: Build | None = None
 
     def send(self, host: Worker) -> None:
@@ -59,12 +59,23 @@ class Job(ScheduledJob):
             deadline = min(deadline, execution.deadline)
 
         is_on_replica = variant.device != first.prepared.plan.steps[step].device
-        if (first.prepared.replicas[variant.device] if is_on_replica else first.prepared).plan.steps[step].may_build:
+        prepared = first.prepared.replicas[variant.device] if is_on_replica else first.prepared
+        if prepared.plan.steps[step].may_build:
             sizes = [shape for shapes, _ in self._guesses for shape in shapes]
             self.build = Build.of(host, (variant.holders.step_set, step), sizes)
         rows = list(map(_rows_of, self.members)) if len(executions) > 1 else None
         carry = first.carry(step, self.number) if first.stream and not rows and variant.home is not None else ()
-        run = to_worker.Run(self.number, variant.holders.step_set, step, deadline, handles, slots, rows, keep, carry)
+        run = to_worker.Run(
+            job=self.number,
+            model=variant.holders.step_set,
+            step=step,
+            deadline=deadline,
+            inputs=handles,
+            slots=slots,
+            rows=rows,
+            keep=keep,
+            carry=carry,
+        )
         host.run(run, self._segments)
 
     def release(self) -> None:
@@ -81,6 +92,7 @@ class Job(ScheduledJob):
         return keep or None
 
     def _hold(self, value: Content) -> Handle | Held:
+        """Keep an input alive until `release`, and give the name by which the worker finds it."""
         if not isinstance(value, Value):
             assert isinstance(value, Resident)
             if value.worker is self.host and len(self.executions) == 1:
@@ -92,7 +104,7 @@ class Job(ScheduledJob):
         return value.handle
 
     def _reserve(self, needs: list[Need], slots: list[to_worker.Slot | None], memory: Allocates) -> None:
-        """For the next execution. Where it gets no slot, the worker asks for one once it knows the size."""
+        """Allocate the next execution's slots. For an output that gets none, the worker asks once it knows the size."""
         first, spare = len(self._guesses) * len(self._forecast.names), memory.spare()
         for need in needs:
             if need.output not in self._kept and (need.is_certain or need.size <= spare):
@@ -106,7 +118,7 @@ class Job(ScheduledJob):
         return to_worker.Slot(block.segment.id, block.offset, least, block.size, shape)
 
     def send_slots(self, sizes: dict[int, int]) -> None:
-        """For the outputs that fitted none."""
+        """Answer a worker that asks for slots of these sizes, for outputs that fitted none."""
         for place in sizes:
             self._blocks.pop(place, None)
         count = len(self._forecast.names)
@@ -117,19 +129,21 @@ class Job(ScheduledJob):
         self.host.run(to_worker.Store(slots), self._segments)
 
     def outputs(self, member: int, reply: to_worker.Ran) -> dict[str, Content]:
-        """Those of one of its executions."""
+        """The outputs of one of its executions, by name. It also teaches the forecast their shapes."""
         forecast, (inputs, guess) = self._forecast, self._guesses[member]
         first = member * len(forecast.names)
         given = reply.outputs[first : first + len(forecast.names)]
-        if (shapes := list(map(_shape_of, given))) != guess.confirmed:
+        shapes = list(map(_shape_of, given))
+        if shapes != guess.confirmed:
             forecast.learn(inputs, shapes)
         outputs: dict[str, Any] = {}
         for place, output in enumerate(given, first):
             name = forecast.names[place - first]
             if isinstance(output, Inline):
                 outputs[name] = output
-            elif resident := self._kept.get(place):
-                outputs[name], resident.shape = resident, output.shape
+            elif place in self._kept:
+                self._kept[place].shape = output.shape
+                outputs[name] = self._kept[place]
             else:
                 block = self._blocks[place]
                 handle = Handle(block.segment.id, block.offset, output.dtype, output.shape)

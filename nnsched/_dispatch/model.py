@@ -1,7 +1,8 @@
 """A compiled model: the plans that serve it, and what happens to its executions when a device fails them.
 
 An execution starts again from its inputs, on a plan that avoids what failed. The model follows it there, unless the
-execution fails there too, which shows that it was to blame. Later the model tries its usual plan again.
+execution fails there too, which shows that it was to blame. Later the model tries its usual plan again: after
+30 s, doubling with each relapse up to 15 minutes.
 """
 
 import dataclasses
@@ -82,8 +83,10 @@ class OpenModel:
         replicas = self.replicas
         if self.usage.unloaded_at is not None or not self._residency.has_spare(0):  # it waits for memory, not a device
             return
-        if execution.prepared is self.plan and (devices := replicas.choose(command)):
-            samples, replicas.is_adding = replicas.evidence(devices, execution), True
+        devices = replicas.choose(command) if execution.prepared is self.plan else []
+        if devices:
+            samples = replicas.evidence(devices, execution)
+            replicas.is_adding = True  # at once, since the command may come again before the task has started
 
             async def add() -> None:
                 self._ownership.can_wait = not command.is_urgent
@@ -98,13 +101,16 @@ class OpenModel:
         self._residency.want(self._ownership, insists=insists)
 
     def drop_spare_plans(self) -> None:
-        """As it is unloaded: those that it has only because of its load, or of a failure that is past."""
+        """Retire the replicas that its load has brought, and the fallbacks that are not serving, to unload it."""
         self._fallbacks.retire_all(but=self.plan)
         for replicas in self._replicas.values():
             replicas.drop_spare()
 
     def note_success(self, execution: Execution) -> None:
-        if self._probation and (inputs := self._probation.pick(execution)) is not None:
+        if self._probation is None:
+            return
+        inputs = self._probation.pick(execution)
+        if inputs is not None:
             self.start(functools.partial(self._check_on, self._probation, inputs))
 
     async def _check_on(self, probation: Probation, inputs: Mapping[str, Any]) -> None:
@@ -125,7 +131,8 @@ class OpenModel:
             self._serve_with(self._usual, self._usual_report)
 
     def _replace_usual(self, prepared: PreparedPlan, report: PlanReport) -> None:
-        serving, old, self._usual, self._usual_report = self.plan, self._usual, prepared, report
+        serving, old = self.plan, self._usual
+        self._usual, self._usual_report = prepared, report
         self._serve_with(prepared, report)
         self._dispatcher.evacuate(serving, prepared)
         old.retire()
@@ -145,7 +152,7 @@ class OpenModel:
         return [self._usual, *self._fallbacks.plans]
 
     def close(self) -> None:
-        """Its executions have ended."""
+        """Its executions must have ended."""
         self._is_closed = True
         for scope in self._scopes:
             scope.cancel()
@@ -170,12 +177,16 @@ class OpenModel:
                 if device in prepared.replicas and prepared in self._replicas:
                     self._log("warning", "replica_failed", model=self.name, device=device, reason=str(error))
                     self._replicas[prepared].drop(device, f"it has failed: {error}")
-            elif fallback := await self._fallbacks.avoiding(prepared, [step], self.plan):
+                return
+            fallback = await self._fallbacks.avoiding(prepared, [step], self.plan)
+            if fallback:
                 self._adopt(fallback, device, error)
 
         self.start(move)
 
     def start(self, work: Callable[[], Awaitable[None]]) -> None:
+        """Run it in a task that is cancelled when the model closes."""
+
         async def run() -> None:
             with anyio.CancelScope() as scope:
                 self._scopes.add(scope)
@@ -190,57 +201,65 @@ class OpenModel:
         self._tasks.start(run)
 
     async def _rescue(self, execution: Execution, stranded: events.Stranded[Execution]) -> None:
-        failed, error, attempts = execution.prepared, stranded.error, len(execution.failed_on)
-        prepared = None
-        if attempts < _MOST_ATTEMPTS and not (prepared := self._at_hand(execution, stranded)):
-            steps = [stranded.step]
-            if stranded.cause is events.Cause.OFFLINE:
-                steps = failed.plan.steps_on(failed.plan.steps[stranded.step].device)
-            if fallback := await self._fallbacks.avoiding(failed, steps, self.plan):
-                prepared = fallback.prepared
-                self._follow(execution, stranded, fallback)
-            elif stranded.cause is events.Cause.WORKER_LOST and _first(failed, stranded).pausable:
-                prepared = self.plan if failed.is_retired else failed  # on yet another worker
+        error, attempts = stranded.error, len(execution.failed_on)
+        prepared = await self._plan_for(execution, stranded) if attempts < _MOST_ATTEMPTS else None
         if prepared is not None:
             await self._dispatcher.reroute(execution, prepared)
-        else:
-            self._dispatcher.stop(
-                execution.request.execution, type(error)(f"{error}, after {attempts} tries") if attempts > 1 else error
-            )
+            return
+        if attempts > 1:
+            error = type(error)(f"{error}, after {attempts} tries")
+        self._dispatcher.stop(execution.request.execution, error)
+
+    async def _plan_for(self, execution: Execution, stranded: events.Stranded[Execution]) -> PreparedPlan | None:
+        """The plan on which a stranded execution is to try next, if there is any."""
+        at_hand = self._at_hand(execution, stranded)
+        if at_hand:
+            return at_hand
+        failed, steps = execution.prepared, [stranded.step]
+        if stranded.cause is events.Cause.OFFLINE:
+            steps = failed.plan.steps_on(failed.plan.steps[stranded.step].device)
+        fallback = await self._fallbacks.avoiding(failed, steps, self.plan)
+        if fallback:
+            self._follow(execution, stranded, fallback)
+            return fallback.prepared
+        if stranded.cause is events.Cause.WORKER_LOST and _first(failed, stranded).pausable:
+            return self.plan if failed.is_retired else failed  # on yet another worker
+        return None
 
     def _at_hand(self, execution: Execution, stranded: events.Stranded[Execution]) -> PreparedPlan | None:
         """A plan that is worth a try, and needs no making."""
         failed, current = execution.prepared, self.plan
-        needs = _first(failed, stranded)
-        if failed is not current and current.devices.isdisjoint([needs.device, *execution.failed_on]):
+        variant = _first(failed, stranded)
+        if failed is not current and current.devices.isdisjoint([variant.device, *execution.failed_on]):
             return current
-        is_first_loss = stranded.cause is events.Cause.WORKER_LOST and execution.failed_on.count(needs.device) == 1
-        if is_first_loss and needs.pausable:  # a new worker is quick to start, or another has the step prepared
+        is_first_loss = stranded.cause is events.Cause.WORKER_LOST and execution.failed_on.count(variant.device) == 1
+        if is_first_loss and variant.pausable:  # a new worker is quick to start, or another has the step prepared
             return current if failed.is_retired else failed
         return None
 
     def _follow(self, execution: Execution, stranded: events.Stranded[Execution], fallback: Fallback) -> None:
         """Have the model move to the fallback too, once it is clear that the execution was not to blame."""
         failed = execution.prepared
-        needs = _first(failed, stranded)
+        variant = _first(failed, stranded)
 
         def adopt_unless_to_blame(outcome: Error | None) -> None:
             if not isinstance(outcome, DeviceLostError | ExecutionError):
-                self._adopt(fallback, needs.device, stranded.error)
+                self._adopt(fallback, variant.device, stranded.error)
 
         has_lost_inputs = any(each.is_gone_for_good for each in execution.residents().values())
         if not execution.live or stranded.cause is events.Cause.OFFLINE or has_lost_inputs:
-            self._adopt(fallback, needs.device, stranded.error)
+            self._adopt(fallback, variant.device, stranded.error)
             return
         newcomers = (each.device for name, each in fallback.prepared.step_sets.items() if name not in failed.devices)
         is_last_resort = any(each.description.capabilities.is_last_resort for each in newcomers)
         # A slow last resort is for this execution alone, while the device that it crashed serves others well.
-        if not (is_last_resort and needs.pausable and failed.has_succeeded):
+        if not (is_last_resort and variant.pausable and failed.has_succeeded):
             execution.when_ended(adopt_unless_to_blame)
 
     async def _ask_at_home(self, execution: Execution, stranded: events.Stranded[Execution]) -> None:
         """A guest has rejected the data. The home plan decides, for this execution alone."""
-        if fallback := await self._fallbacks.at_home(execution.prepared, self.plan):
+        fallback = await self._fallbacks.at_home(execution.prepared, self.plan)
+        if fallback:
             await self._dispatcher.reroute(execution, fallback.prepared)
         else:
             self._dispatcher.stop(execution.request.execution, stranded.error)
@@ -286,13 +305,14 @@ class OpenModel:
         next_time = self._seconds_away = min(2 * self._seconds_away, _MOST_SECONDS_AWAY)
         self._serve_with(self._usual, self._usual_report)
         self._log("info", "plan_restored", model=self.name)
+        # If it does not relapse for long, the next failure counts as a first one.
         await anyio.sleep(_MOST_SECONDS_AWAY)
         if self._seconds_away == next_time and self.plan is self._usual:
             self._seconds_away = _FIRST_SECONDS_AWAY
 
 
 def _first(prepared: PreparedPlan, stranded: events.Stranded[Execution]) -> Variant:
-    """The only one on which an execution is ever stranded."""
+    """The step's first variant. An execution that fails on any other runs again on this one, and is not stranded."""
     first = prepared.scheduled.steps[stranded.step].first
     assert first is not None
     return first

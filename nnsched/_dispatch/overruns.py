@@ -26,12 +26,13 @@ class Overrun:
             job.host.abort(job.number, is_displaced=False)
 
     def is_spared(self, job: Job, now: float) -> bool:
-        """For each time that its worker is due to be killed, which is once a second. Pauses do not count."""
+        """Whether to let the job run on. It is asked once a second of running, when the worker is due to be killed."""
         seconds = job.elapsed(now)
         if seconds >= self._is_late_until and self._killed_at == math.inf:
-            # To wait for as long as a load takes costs at most twice the better choice, whichever that would have been.
+            # Nobody knows whether it will stop. Waiting for as long as a reload takes at worst doubles the cost.
             self._killed_at = seconds + self._patience * self._preparer.latest_seconds
-            self._preparer.fruitless_stops += not job.host.has_worked
+            if not job.host.has_worked:
+                self._preparer.fruitless_stops += 1
             job.host.abort(job.number, is_displaced=False)
             return True
         return seconds < self._killed_at

@@ -43,7 +43,7 @@ class PreparedPlan:
 
     @property
     def seconds_a_run(self) -> float:
-        """As of the latest."""
+        """What one execution takes, by each step's latest job."""
         return sum(self.scheduled.latest.values())
 
     def home_of_input(self, name: str) -> Home | None:
@@ -57,6 +57,7 @@ class PreparedPlan:
         return None if is_read_elsewhere else self._home([self.step_of_output[name]])
 
     def _home(self, steps: Iterable[int]) -> Home | None:
+        """The one lane that all these steps have their device buffers in, if there is one."""
         homes = set()
         for needs in map(self.scheduled.steps.__getitem__, steps):
             first = needs.first

@@ -9,7 +9,7 @@ from nnsched._dispatch.execution import Execution
 from nnsched._dispatch.plan import PreparedPlan
 from nnsched._planning.report import PlanReport
 
-# A check costs as much as a compile. So after each that shows nothing, so many times more requests go by.
+# A check costs as much as a compile. So it is done on the first request, then the 4th, the 16th and so on.
 _BACKOFF = 4
 
 
@@ -34,7 +34,7 @@ class Probation:
         self._is_checking = False
 
     def pick(self, execution: Execution) -> Mapping[str, Any] | None:
-        """For one that has succeeded: its inputs, if they are to be checked on. Its caller may soon reuse its own."""
+        """The inputs of a successful execution, if a check is due. They are copied, as the caller may reuse its own."""
         self._successes += 1
         if self._is_checking or self._successes < self._next or execution.residents():
             return None

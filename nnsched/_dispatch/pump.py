@@ -21,7 +21,7 @@ class Pump:
     def __init__(self, loop: Loop, log: Log, scheduler: Scheduler, *, fail: Callable[[BaseException], None]) -> None:
         self._log, self._fail = log, fail
         self._performers: dict[type, Callable[[Any, float], None]] = {}
-        self._containers: dict[type, Callable[[Any, Exception], None] | None] = {}
+        self._on_fault: dict[type, Callable[[Any, Exception], None] | None] = {}
         self._scheduler = scheduler
         self._events: collections.deque[events.Event] = collections.deque()
         self._is_busy = False
@@ -35,7 +35,7 @@ class Pump:
         contain: Callable[[Command, Exception], None] | None = None,
     ) -> None:
         """`perform` gets each such command, and the time. If it raises, `contain` is to end whatever that was about."""
-        self._performers[kind], self._containers[kind] = perform, contain
+        self._performers[kind], self._on_fault[kind] = perform, contain
 
     def is_quiet(self) -> bool:
         return self._scheduler.is_quiet(time.monotonic())
@@ -61,7 +61,7 @@ class Pump:
             self._fail(error)
             if not isinstance(error, Exception):
                 raise
-            return
+            return  # it stays busy, so that no further event reaches the scheduler
         self._is_busy = False
         # An alarm that is too early only costs a wake-up, and moving it would cost something on every request.
         if self._scheduler.next_deadline < self._alarm_time:
@@ -73,11 +73,15 @@ class Pump:
     def _contain(self, command: events.Command, error: Exception) -> None:
         if not isinstance(error, Error):
             report_fault(f"nnsched failed on {type(command).__name__}", error)
-        if contain := self._containers[type(command)]:
+        contain = self._on_fault[type(command)]
+        if contain:
             contain(command, error)
 
     async def keep_time(self, catch_up: Callable[[], None]) -> None:
-        """`catch_up` is to tell of all that has happened, before a worker is killed for what has not."""
+        """Send `TimePassed` whenever it is due.
+
+        `catch_up` is to read the workers' waiting answers, so that none is killed because the event loop was blocked.
+        """
         self._catch_up = catch_up
         await self._alarm.run()
 

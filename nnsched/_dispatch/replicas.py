@@ -1,4 +1,9 @@
-"""The further devices that one plan is prepared on: so many for good, or as many as its load needs."""
+"""The further devices that one plan is prepared on: so many for good, or as many as its load needs.
+
+A replica is cut as the plan is, and takes each step that its device can run unchanged. So two accelerators can share
+the CPU for an operation that both lack. If a replica fails a job, that job runs again on the first device, and the
+replica goes.
+"""
 
 import copy
 import math
@@ -18,7 +23,7 @@ from nnsched._planning.report import StepReport
 from nnsched._planning.setup import Setup
 from nnsched._scheduling import events
 
-_SECONDS_IT_STAYS = 60  # unused
+_SECONDS_IT_STAYS = 60  # without a job
 # After a failure, or a replica that was of no use. It doubles each time.
 _SECONDS_BEFORE_TRYING_AGAIN = 30.0
 
@@ -63,7 +68,7 @@ class Replicas:
 
     @property
     def is_short(self) -> bool:
-        """Of the number that was asked for, while some device could yet make that up."""
+        """Whether there are fewer than were asked for, and some device could still add one."""
         return 1 + len(self._made) < (self._spread.replicas or 0) and bool(self._candidates())
 
     def unused(self) -> dict[str, str]:
@@ -77,7 +82,7 @@ class Replicas:
         return reasons
 
     async def fill(self, samples: list[Inputs]) -> None:
-        """Up to the number that was asked for, as far as that is possible."""
+        """Add replicas up to the number that was asked for, as far as that is possible."""
         while self.is_short:
             lacking = (self._spread.replicas or 0) - 1 - len(self._made)
             await self.add(self._apart(self._candidates())[:lacking], samples)
@@ -121,7 +126,10 @@ class Replicas:
             self._set_back(device, reason)
 
     def drop_spare(self) -> None:
-        for device in list(self._made) if self._spread.replicas is None else ():
+        """Drop those that only its load has brought. They may come back as soon as they are needed."""
+        if self._spread.replicas is not None:
+            return
+        for device in list(self._made):
             self.drop(device, "the model was unloaded")
             del self._setbacks[device]
 
@@ -131,10 +139,11 @@ class Replicas:
             step_set, steps = replica.prepared.step_sets[device], replica.prepared.scheduled.steps
             jobs = sum(variant.runs for needs in steps for widths in needs.devices for variant in widths)
             before, seconds = self._unused.get(device, (0, 0))
-            self._unused[device] = jobs, 0 if jobs != before or step_set.has_job else seconds + 1
+            seconds = 0 if jobs != before or step_set.has_job else seconds + 1
+            self._unused[device] = jobs, seconds
             if step_set.failure:
                 self.drop(device, f"it has failed: {step_set.failure}")
-            elif self._spread.replicas is None and self._unused[device][1] >= _SECONDS_IT_STAYS:
+            elif self._spread.replicas is None and seconds >= _SECONDS_IT_STAYS:
                 self.drop(device, "its replica went unused")
                 if jobs:  # so it is of use under load
                     del self._setbacks[device]
@@ -156,7 +165,9 @@ class Replicas:
 
     def _set_back(self, device: str, reason: str, *, is_final: bool = False) -> None:
         earlier = self._setbacks.get(device)
-        seconds = math.inf if is_final else 2 * earlier.seconds if earlier else _SECONDS_BEFORE_TRYING_AGAIN
+        seconds = 2 * earlier.seconds if earlier else _SECONDS_BEFORE_TRYING_AGAIN
+        if is_final:
+            seconds = math.inf
         self._setbacks[device] = _Setback(reason, time.monotonic() + seconds, seconds)
         self._on_change()
 
@@ -175,7 +186,8 @@ class Replicas:
 
     def _obstacle(self, device: str) -> str | None:
         prepared, facts = self.prepared, self._setup.devices
-        if reason := replicas.obstacle(self._setup, prepared.plan, device, bars=prepared.bars, taken=self._made):
+        reason = replicas.obstacle(self._setup, prepared.plan, device, bars=prepared.bars, taken=self._made)
+        if reason:
             return reason
         unsteady = [name for name in (device, *prepared.devices) if not facts[name].description.capabilities.steady]
         return f"{unsteady[0]} cannot be timed" if unsteady and self._spread.replicas is None else None

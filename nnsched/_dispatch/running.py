@@ -57,6 +57,7 @@ class RunningJobs:
             self._tell(events.ErrandEnded(number))
 
     def hurry(self, process: Process) -> None:
+        """This process's errands are no longer to be paused for urgent jobs."""
         for number in [number for number, its in self._errands.items() if its is process]:
             self._tell(events.ErrandStarted(number, process.id, can_wait=False))
 
@@ -94,7 +95,7 @@ class RunningJobs:
             job.build.note_success()
         if not reply.unplaced:
             self._record(job, reply)
-        else:
+        else:  # the worker keeps some outputs until it gets slots for them, and then answers again
             try:
                 if job.is_wanted():
                     job.send_slots(reply.unplaced)
@@ -136,7 +137,7 @@ class RunningJobs:
 
     def _start(self, command: events.StartJob[Job], now: float) -> None:
         job = command.job
-        if command.since is None:
+        if command.since is None:  # or else it was sent as a held job, and has begun now
             job.send(self._workers[job.worker])
             self._jobs[job.number] = job
             if command.is_held:
@@ -161,22 +162,26 @@ class RunningJobs:
     def _kill_for_fault(self, command: _Signal | _OfAJob, error: Exception) -> None:
         """Nobody knows what state the process is in, and its loss is dealt with like any other."""
         number = command.process if isinstance(command, _Signal) else command.job.worker
-        if process := self._processes.get(number):
+        process = self._processes.get(number)
+        if process:
             process.kill(f"was killed, as nnsched failed: {describe(error)}")
 
     def _set_paused(self, command: _Signal, now: float) -> None:
-        if process := self._processes.get(command.process):
+        process = self._processes.get(command.process)
+        if process:
             process.set_paused(isinstance(command, events.Pause))
             self._observer.process_paused(process.id, process.is_paused, now)
 
     def _abort(self, command: events.AbortJob[Job], now: float) -> None:
-        if (job := self._jobs.get(command.job.number)) is None:
+        job = self._jobs.get(command.job.number)
+        if job is None:
             return
         if job.build:
-            job.host.has_worked_since_last_look()
+            job.host.has_worked_since_last_look()  # only to start the count, which `Build.is_spared` reads
             return
         group = self._groups.get(job.variant.holders.step_set)
-        if group and group.steps.preparer.interface and not command.is_displaced:
+        is_whole_model = group and group.steps.preparer.interface
+        if group and is_whole_model and not command.is_displaced:
             self._overruns[job] = Overrun(job, group.steps.preparer)
             return
         job.host.abort(job.number, is_displaced=command.is_displaced)
@@ -184,21 +189,27 @@ class RunningJobs:
             self._observer.job_displaced(job.worker)
 
     def _recall(self, command: events.RecallJob[Job], now: float) -> None:
-        if job := self._jobs.get(command.job.number):
+        job = self._jobs.get(command.job.number)
+        if job:
             job.host.abort(job.number, is_displaced=True)
 
     def _kill(self, command: events.KillWorker[Job], now: float) -> None:
         overdue = command.job
         worker = self._workers[overdue.worker]
-        build, overrun = overdue.build if overdue.number in self._jobs else None, self._overruns.get(overdue)
+        build = overdue.build if overdue.number in self._jobs else None
+        overrun = self._overruns.get(overdue)
         if (build and build.is_spared(overdue.number)) or (overrun and overrun.is_spared(overdue, now)):
             self._tell(events.Spared(overdue))
-        elif worker.kill_for_overrunning():
+            return
+        has_hung = worker.kill_for_overrunning()
+        if has_hung:
             for job in self._jobs.values():
-                if job.host is worker and (model := job.executions[0].model):
+                model = job.executions[0].model
+                if job.host is worker and model:
                     hung = DeviceLostError(f"the worker of {worker.device!r} hung")
                     model.avoid(job.prepared, job.step, worker.device, hung)
 
     def _add_workers(self, command: events.NeedWorker, now: float) -> None:
-        if group := self._groups.get(command.step_set):
+        group = self._groups.get(command.step_set)
+        if group:
             group.add_workers(command.count, command.priority, can_wait=command.can_wait)

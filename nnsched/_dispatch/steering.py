@@ -28,6 +28,8 @@ class Steering:
         self._is_loop = step.loops
         self._body: int | None = None
         self._turns = 0
+        # A Loop's inputs are its trip count, its condition, and then the values that it carries from turn to turn. Its
+        # outputs are those values, and then the *scanned* ones, which have a row from each turn.
         self._results: list[Any] = self._inputs[2:]
         self._scanned: list[list[Value]] = [[] for _ in step.control.outputs[len(self._results) :]]
 
@@ -42,10 +44,11 @@ class Steering:
         return None
 
     def outputs(self) -> dict[str, Value]:
-        """Each in memory of its own."""
+        """The step's outputs. A value that is also an input or another output is copied, as callers may write to it."""
         outputs: dict[str, Value] = {}
         for position, name in enumerate(self._control.outputs):
-            if (info := self._infos.get(name)) is None:
+            info = self._infos.get(name)
+            if info is None:
                 continue
             if position >= len(self._results):
                 outputs[name] = self._stack(self._scanned[position - len(self._results)], info)
@@ -56,7 +59,9 @@ class Steering:
         return outputs
 
     def _start_turn(self) -> bool:
-        (body,), (most, condition, *_) = self._control.bodies, self._inputs
+        """Take the last turn's outputs, and set the next one's inputs. Says whether there is a next."""
+        (body,) = self._control.bodies
+        most, condition = self._inputs[:2]
         if self._turns:
             condition, *results = (self._scope[name] for name in body.outputs)
             self._results, scanned = results[: len(self._results)], results[len(self._results) :]
@@ -73,7 +78,8 @@ class Steering:
         return True
 
     def _one(self, value: Value | Inline, what: str) -> int:
-        if (array := value.read()).size != 1:
+        array = value.read()
+        if array.size != 1:
             raise ExecutionError(
                 f"the {what} of {self._control.operation} has shape {array.shape}; expected one element"
             )
@@ -81,7 +87,8 @@ class Steering:
 
     def _stack(self, rows: list[Value], info: ValueInfo) -> Value:
         arrays = [row.read() for row in rows]
-        if len(shapes := {array.shape for array in arrays}) > 1:
+        shapes = {array.shape for array in arrays}
+        if len(shapes) > 1:
             raise ExecutionError(f"{self._control.operation} cannot stack {info.name!r} from shapes {sorted(shapes)}")
         if not arrays:
             sizes = (size if isinstance(size, int) else 0 for size in (info.shape or ())[1:])

@@ -38,7 +38,7 @@ class Stream(StreamHandle):
             outputs.pop(output, None)
 
     def settle(self, execution: int, *, is_accepted: bool) -> int | None:
-        """The execution whose turn that makes it. Nothing happens unless this one has made an offer."""
+        """Take or drop this execution's offer, if it has made one. Gives the execution that may start now, if any."""
         if self._offer is None or self._offer.execution != execution:
             return None
         if is_accepted:
@@ -47,7 +47,7 @@ class Stream(StreamHandle):
         return self.leave(execution)
 
     def leave(self, execution: int) -> int | None:
-        """The execution whose turn that makes it."""
+        """Take an execution out of the line. Gives the one that may start now, if any."""
         was_first = next(iter(self._line)) == execution
         del self._line[execution]
         return next(iter(self._line), None) if was_first else None
