@@ -41,7 +41,7 @@ class Descriptor:
         self.take(fd)
 
     def take(self, fd: int) -> None:
-        """As its first, or after `close`."""
+        """Own this descriptor: as its first, or after `close`."""
         self._fd = fd
         self._closing = weakref.finalize(self, _close, fd)
         self._closing.atexit = False
@@ -127,7 +127,7 @@ def make_times_telling(fd: int) -> bool:
 
 
 def is_open_for_reading(fd: int) -> bool:
-    """And is a regular file."""
+    """Whether it is a regular file, and is open for reading."""
     flags = fcntl.fcntl(fd, fcntl.F_GETFL)
     return stat.S_ISREG(os.fstat(fd).st_mode) and not flags & os.O_PATH and flags & os.O_ACCMODE in (0, os.O_RDWR)
 
@@ -160,5 +160,6 @@ def read_whole(fd: int, into: Any) -> None:
     """From the start, until `into` is full."""
     with open(fd, "rb", closefd=False) as file:
         file.seek(0)
-        if (count := file.readinto(into)) != len(into):
+        count = file.readinto(into)
+        if count != len(into):
             raise OSError(f"a file has {count} bytes; expected {len(into)}")

@@ -21,8 +21,10 @@ class HeldFile:
     """One that `is_exposed` has a name, so that other programs could write to it."""
 
     def __init__(self, content: Descriptor | bytes, *, is_exposed: bool = False) -> None:
-        if isinstance(content, Descriptor) and (size := os.fstat(content.fileno()).st_size) <= SMALL:
-            content = os.pread(content.fileno(), size, 0)
+        if isinstance(content, Descriptor):
+            size = content.size
+            if size <= SMALL:
+                content = os.pread(content.fileno(), size, 0)
         self.content = content
         self.stamp = stamp(content.fileno()) if is_exposed and isinstance(content, Descriptor) else None
 
@@ -32,7 +34,11 @@ class HeldFile:
 
     @property
     def is_damaged(self) -> bool:
-        is_open = isinstance(self.content, Descriptor) and (fd := self.content.fileno()) >= 0  # or on its shelf
+        """Whether another program has written to it."""
+        if not isinstance(self.content, Descriptor):
+            return False
+        fd = self.content.fileno()
+        is_open = fd >= 0  # or else it is on its shelf
         return is_open and self.stamp not in (None, stamp(fd))
 
 

@@ -16,5 +16,6 @@ def call(function: str, *arguments: int | bytes | None) -> int:
         *(ctypes.c_long(each) if isinstance(each, int) else each for each in arguments)
     )
     if result == -1:
-        raise OSError(number := ctypes.get_errno(), os.strerror(number))
+        number = ctypes.get_errno()
+        raise OSError(number, os.strerror(number))
     return result

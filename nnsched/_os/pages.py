@@ -25,7 +25,8 @@ def release_pages(address: int, size: int) -> None:
 
     It takes about 0.1 s a gigabyte. `mmap.madvise` would hold the interpreter's lock, and so every thread, that long.
     """
-    start, end = -(-address // mmap.PAGESIZE) * mmap.PAGESIZE, (address + size) // mmap.PAGESIZE * mmap.PAGESIZE
+    start = (address + mmap.PAGESIZE - 1) // mmap.PAGESIZE * mmap.PAGESIZE
+    end = (address + size) // mmap.PAGESIZE * mmap.PAGESIZE
     for part in range(start, end, _BYTES_A_CALL):
         _madvise(part, min(_BYTES_A_CALL, end - part), mmap.MADV_REMOVE)
 
@@ -40,7 +41,8 @@ class CopyOnWrite:
         before = offset % mmap.PAGESIZE
         address = _mmap(None, before + size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE, fd, offset - before)
         if address == -1:
-            raise OSError(number := ctypes.get_errno(), os.strerror(number))
+            number = ctypes.get_errno()
+            raise OSError(number, os.strerror(number))
         weakref.finalize(self, _munmap, address, before + size).atexit = False
         self._owner, self._address, self._size = owner, address, before + size
         self.__array_interface__: dict[str, Any] = {

@@ -177,7 +177,8 @@ def give_way() -> None:
     The worker also does not take a core when it wakes. Otherwise a job that is resumed would hold up the
     delivery of the very result that it was paused for.
     """
-    if (number := _SCHED_SETATTR.get(platform.machine())) is None:
+    number = _SCHED_SETATTR.get(platform.machine())
+    if number is None:
         return
     with contextlib.suppress(OSError):  # musl's always fails
         if os.sched_getscheduler(0) != os.SCHED_OTHER:

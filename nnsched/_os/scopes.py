@@ -28,7 +28,8 @@ def group_of(process: int | str, root: Path) -> str | None:
 
 def enter(weight: int, root: Path) -> str | None:
     """The group in which the weight now counts, which is "" for the whole machine. None if it got no such scope."""
-    if (top := _top_within_reach(root)) is None:
+    top = _top_within_reach(root)
+    if top is None:
         return None
     name = f"nnsched-{os.getpid()}-{os.urandom(4).hex()}.scope"
     properties = [
@@ -53,7 +54,8 @@ def enter(weight: int, root: Path) -> str | None:
 
 def _top_within_reach(root: Path) -> str | None:
     group = group_of("self", root) or ""
-    if not (found := re.fullmatch(_IN_A_SCOPE, group)) or not os.path.isdir(root / "run/systemd/system"):
+    found = re.fullmatch(_IN_A_SCOPE, group)
+    if not found or not os.path.isdir(root / "run/systemd/system"):
         return None
     if os.geteuid() == 0:
         # To be the first to use the controller would end every autogroup on the machine.

@@ -1,6 +1,7 @@
 """Keeps the content of many files with one descriptor, for a model that is not loaded.
 
-Their names will not do, as the files may be deleted or replaced meanwhile. And a server may have hundreds of models.
+Their names will not do, as the files may be deleted or replaced meanwhile. And a server may have hundreds of models,
+so each keeps at most two descriptors. The shelf is a file with no name, which takes its disk until the model closes.
 """
 
 import os

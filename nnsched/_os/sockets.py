@@ -47,8 +47,10 @@ def listening_process(path: Path) -> int | None:
 
 def named_path(given: object) -> Path | None:
     """The socket that the user has named, here or in the environment."""
-    if given is None and not (given := path_in_environment()):
-        return None
+    if given is None:
+        given = path_in_environment()
+        if not given:
+            return None
     if not isinstance(given, str | os.PathLike) or not os.fspath(given):
         # Only now, as it would add half to the time that `nnsched exec` takes.
         from nnsched._errors import InvalidRequestError
@@ -131,6 +133,7 @@ def _remove_if_stale(path: Path) -> None:
 
 def tell_systemd(state: bytes) -> None:
     """If this is a service of the type `notify`."""
-    if address := os.environ.pop("NOTIFY_SOCKET", None):
+    address = os.environ.pop("NOTIFY_SOCKET", None)
+    if address:
         with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
             sender.sendto(state, f"\0{address[1:]}" if address.startswith("@") else address)

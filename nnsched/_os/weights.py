@@ -55,7 +55,8 @@ def weigh(priority: Priority, *, server: int | None = None, may_renice: bool = T
     group = _cpu_group(root)
     if group and _is_weighed_already(group, priority):
         return Rank("cgroup")
-    if (top := scopes.enter(_CPU_WEIGHT[priority], root)) is not None:
+    top = scopes.enter(_CPU_WEIGHT[priority], root)
+    if top is not None:
         servers_group = scopes.group_of(server, root) if server else None
         if servers_group and not servers_group.startswith(f"{top}/"):
             return Rank("scope", f"its weight counts only inside {top.rpartition('/')[2]}, and the server is outside")

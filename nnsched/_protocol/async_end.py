@@ -79,7 +79,8 @@ class AsyncEnd:
                 ended.set_exception(error)
 
         ended: asyncio.Future[bool] = loop.create_future()
-        loop.add_reader(fd := self._socket.fileno(), on_readable)
+        fd = self._socket.fileno()
+        loop.add_reader(fd, on_readable)
         try:
             return await ended
         finally:
@@ -89,7 +90,7 @@ class AsyncEnd:
         await anyio.wait_readable(self._socket)
 
     def receive(self, deliver: Callable[[Any], None], size: int | None = None) -> bool:
-        """Whether more may come."""
+        """Read once, and deliver each message that is then complete. Says whether more may come."""
         try:
             data = self._receive_bytes(size or self._read_size)
         except BlockingIOError:
@@ -106,7 +107,8 @@ class AsyncEnd:
         return bool(data)
 
     def is_readable(self) -> bool:
-        (poll := select.poll()).register(self._socket, select.POLLIN)
+        poll = select.poll()
+        poll.register(self._socket, select.POLLIN)
         return bool(poll.poll(0))
 
     def take_descriptors(self, most: int = _MOST_WAITING) -> list[Descriptor]:

@@ -17,7 +17,7 @@ READ_SIZE = 1 << 16
 DESCRIPTOR_SPACE = socket.CMSG_SPACE(4 * 253)  # the most that one message can carry
 # As plain numbers, because the enumeration is slow.
 _TRUNCATED, CLOSE_ON_EXEC, NO_SIGNAL = map(int, (socket.MSG_CTRUNC, socket.MSG_CMSG_CLOEXEC, socket.MSG_NOSIGNAL))
-_LINGER = 0.0005
+_LINGER = 0.0005  # seconds
 _FLOOD, _LARGE = 16, 1 << 16  # messages in one read; bytes of one message
 
 
@@ -40,6 +40,7 @@ class Framer:
 
     def feed(self, data: bytes) -> list[Any]:
         buffer = self._buffer
+        # The usual case is exactly one whole message, which need not pass through the buffer.
         if not buffer and len(data) > _LENGTH.size and _LENGTH.unpack_from(data)[0] == len(data) - _LENGTH.size:
             self.is_flooded = False
             return [self._decode(data[_LENGTH.size :])]
@@ -48,8 +49,10 @@ class Framer:
         while len(buffer) >= _LENGTH.size and len(buffer) >= (end := _LENGTH.size + _LENGTH.unpack_from(buffer)[0]):
             messages.append(self._decode(buffer[_LENGTH.size : end]))
             del buffer[:end]
-        if len(buffer) >= _LENGTH.size and (size := _LENGTH.unpack_from(buffer)[0]) > self.largest:
-            raise ValueError(f"a message has {size} bytes; expected at most {self.largest}")
+        if len(buffer) >= _LENGTH.size:
+            (size,) = _LENGTH.unpack_from(buffer)
+            if size > self.largest:
+                raise ValueError(f"a message has {size} bytes; expected at most {self.largest}")
         self.is_flooded = len(messages) > _FLOOD or len(buffer) > _LARGE
         return messages
 
@@ -85,7 +88,8 @@ class BlockingEnd:
 
     def send(self, message: object, descriptors: Sequence[int] = ()) -> None:
         data = frame(message)
-        self._socket.sendall(data[socket.send_fds(self._socket, [data], descriptors) :] if descriptors else data)
+        sent = socket.send_fds(self._socket, [data], descriptors) if descriptors else 0
+        self._socket.sendall(data[sent:])
 
     def close(self) -> None:
         self._socket.close()

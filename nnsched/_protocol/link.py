@@ -48,7 +48,7 @@ class Link:
         self.flush(files)
 
     def post(self, message: object) -> None:
-        """With the next that is sent, or soon."""
+        """Send a message that is in no hurry: with the next one, or within 50 ms."""
         self._posted.append(message)
         if len(self._posted) < _MOST_MESSAGES:
             self._hurry()
@@ -69,8 +69,9 @@ class Link:
             self.end.send(Packet([], [returned.popleft() for _ in range(min(len(returned), _MOST_TICKETS))]))
 
     def take_files(self, count: int) -> list[Descriptor]:
-        """Of the message that is being delivered."""
-        if len(files := self.end.take_descriptors(count)) != count:
+        """The descriptors that came with the message that is being delivered."""
+        files = self.end.take_descriptors(count)
+        if len(files) != count:
             raise OSError("descriptors were lost on the way; there may be too many open files")
         return files
 
@@ -111,7 +112,7 @@ class Link:
             self._loop.call_soon(lambda: self._hurried.set())
 
     def take(self, packet: Packet[Any]) -> None:
-        """One that `end` has received."""
+        """Act on a packet that `end` has received."""
         if len(packet.messages) > _MOST_MESSAGES or len(packet.returned) > _MOST_TICKETS:
             raise ValueError(f"a packet has over {_MOST_MESSAGES} messages, or over {_MOST_TICKETS} tickets")
         for ticket in packet.returned:
@@ -133,7 +134,8 @@ async def read_greeting(end: socket.socket) -> int | None:
     data = b""
     while len(data) < GREETING.size:
         await anyio.wait_readable(end)
-        if not (more := end.recv(GREETING.size - len(data))):
+        more = end.recv(GREETING.size - len(data))
+        if not more:
             return None
         data += more
     mark, version = GREETING.unpack(data)

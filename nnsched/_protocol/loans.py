@@ -1,6 +1,8 @@
 """Values that a program and its server lend each other, so that neither reuses memory that the other may still touch.
 
-The lender keeps each under a ticket's number, until the last reference to the borrower's `Ticket` has gone.
+A segment's descriptor is sent once, and values in it are then named by their place. The lender keeps each value under a
+ticket's number, until the last reference to the borrower's `Ticket` has gone. Tickets go back with the next message, or
+within 50 ms. When a program leaves, what it has borrowed stays its own.
 """
 
 import collections
@@ -73,7 +75,8 @@ class Loans:
 
     def keep(self, thing: object) -> int:
         """Until the other side gives this ticket back."""
-        self.lent[ticket := next(self._numbers)] = thing
+        ticket = next(self._numbers)
+        self.lent[ticket] = thing
         return ticket
 
     def give_back(self, ticket: int) -> None:
@@ -90,7 +93,8 @@ class Loans:
             if isinstance(content.owner, Borrowed) and content.owner.lender is self:
                 return Yours(content.owner.number)
             handle = content.handle
-            if (theirs := self._their_numbers.get(handle.segment)) is not None:
+            theirs = self._their_numbers.get(handle.segment)
+            if theirs is not None:
                 handle = msgspec.structs.replace(handle, segment=~theirs)
             elif handle.segment not in self._ours:
                 self._start_sharing(content.segment)
@@ -113,7 +117,8 @@ class Loans:
             own = Handle(segment.id, handle.offset, handle.dtype, handle.shape, handle.strides)
             return Value(own, segment, Borrowed(self, loan.ticket, segment))
         if isinstance(loan, Yours):
-            if not isinstance(value := self.lent[loan.ticket], Value | DeviceValue):
+            value = self.lent[loan.ticket]
+            if not isinstance(value, Value | DeviceValue):
                 raise ValueError(f"{loan} is no value")
             return value
         return loan if isinstance(loan, Inline) else RemoteValue(Ticket(self, loan.ticket), loan.shape)

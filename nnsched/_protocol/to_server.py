@@ -38,7 +38,8 @@ class Fault(msgspec.Struct, frozen=True, array_like=True):
         return cls(Failure(type(error).__name__, str(error)), fields.pop("timing", None), fields)
 
     def error(self) -> _errors.Error:
-        vars(error := self.failure.error()).update(self.fields)
+        error = self.failure.error()
+        vars(error).update(self.fields)
         if isinstance(error, _errors.DeadlineMissedError) and self.timing:
             error.timing = self.timing
         if isinstance(error, _errors.OutputTooSmallError):

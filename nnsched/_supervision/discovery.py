@@ -20,7 +20,10 @@ Found = tuple[DeviceConfig, Sequence[HasDescriptor], Description]
 
 
 async def find_devices(spawner: Spawner, errands: Errands, given: Sequence[Configured] | None) -> list[Found]:
-    """With none `given`, all that the drivers find, but for any other than the home engine that fails."""
+    """The devices that are `given`, all of which have to start; or with none, all that the drivers find.
+
+    In that case a driver that fails is left out, unless it is ONNX Runtime.
+    """
     drivers = [] if given else await in_thread(installed_drivers)
     wanted: Sequence[Configured | str] = given or drivers
     outcomes: list[list[Found] | Error] = [[] for _ in wanted]
@@ -62,7 +65,11 @@ def _one_for_each_exclusive_card(found: list[Found], *, are_listed: bool) -> lis
                     f"the devices {owner!r} and {config.name!r} are both on {description.hardware}, which only one "
                     "process may open; list one of them"
                 )
-    return [each for each in found if not (each[2].exclusive and each[2].hardware) or each[0].name in owners.values()]
+    return [
+        (config, files, description)
+        for config, files, description in found
+        if not (description.exclusive and description.hardware) or config.name in owners.values()
+    ]
 
 
 async def _discover(finder: Process, driver: str) -> list[Found]:

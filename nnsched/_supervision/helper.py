@@ -40,7 +40,7 @@ class Helper:
         self._is_dismissed = False
 
     async def begin(self, where: str, devices: Iterable[DeviceWorkers], ownership: Ownership) -> None:
-        """Errors get `where` in front."""
+        """Start on a model. `where` names it at the start of each error."""
         self._process, self._where, self._asking = await self._source.get(), where, None
         self._devices, self._ownership = {device.name: device for device in devices}, ownership
         for device in self._devices.values():
@@ -69,12 +69,14 @@ class Helper:
 
     def end(self) -> None:
         self.seconds_idle = 0
-        if process := self._source.running:
+        process = self._source.running
+        if process:
             process.call(to_helper.Forget())
 
     def dismiss(self) -> None:
         self._is_dismissed = True
-        if process := self._source.running:
+        process = self._source.running
+        if process:
             process.kill()
 
     async def _start(self) -> Process:
@@ -92,6 +94,7 @@ class Helper:
             self._tasks.start(functools.partial(self._pass_on, self._devices[self._asking], files, self._passing_on))
 
     async def _pass_on(self, device: DeviceWorkers, files: Sequence[HasDescriptor], scope: LateScope) -> None:
+        """Take the helper's question to a worker, for a device that the helper may not open itself."""
         process = self._process
         process.set_patience(math.inf)  # it is the worker that might hang
         with scope.open():

@@ -17,7 +17,8 @@ from nnsched._supervision.spawner import Spawner
 from nnsched._supervision.worker import Worker
 from nnsched.driver import Description, Level
 
-# Seconds. Other hardware may work for long while its worker sleeps.
+# The seconds for which a CPU worker may owe an answer and use no processor time. Other hardware gets longer, since it
+# may well work while its worker sleeps.
 _CPU_PATIENCE = 10
 
 

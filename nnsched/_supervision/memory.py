@@ -15,7 +15,8 @@ class MemoryGauge:
     """
 
     def __init__(self) -> None:
-        self._measured: dict[int, linux.MemoryUse] = {}  # by process
+        # By process. It is replaced rather than changed, since another thread may be going over it.
+        self._measured: dict[int, linux.MemoryUse] = {}
 
     def of(self, pid: int) -> int:
         if pid not in self._measured:
@@ -32,10 +33,10 @@ class MemoryGauge:
         return pids != self._measured.keys() or any(change > _NOTABLE_CHANGE for change in changes)
 
     def measure_anew(self, pids: Iterable[int]) -> None:
-        """Only these. It blocks."""
+        """Measure these processes, and keep the figures of the others. It blocks."""
         found = {pid: linux.memory_use(pid) for pid in pids}
         self._measured = self._measured | found
 
     def measure(self, children: Iterable[int]) -> None:
-        """It blocks."""
+        """Measure this process and these children, and forget any others. It blocks."""
         self._measured = {pid: linux.memory_use(pid) for pid in (os.getpid(), *children)}

@@ -22,9 +22,13 @@ class Owner:
 
 
 class Ownership:
-    """One model's. `programs` are those that have it open. Once there have been two, its `owner` is none of them."""
+    """Whom one model belongs to.
+
+    `programs` are those that have it open. Once there have been two, it gets an `owner` of its own, so that it shares a
+    worker with neither's other models.
+    """
 
     def __init__(self, program: Owner) -> None:
         self.owner, self.programs = program, {program}
         self.is_shared = False
-        self.can_wait = True  # whether its compiles give way to urgent jobs: not while its own are in need of a replica
+        self.can_wait = True  # whether its compiles give way to urgent jobs; not if they are for an urgent replica

@@ -19,8 +19,9 @@ from nnsched._protocol import messages, to_parent
 from nnsched._protocol.async_end import AsyncEnd
 
 Expected = TypeVar("Expected", bound=messages.Message)
-# In checks of its pulse: how long a child may owe an answer and do nothing, and how long others may keep it stopped.
-_PATIENCE, _FROZEN = 30, 3
+# In checks of its pulse, which come once a second.
+_PATIENCE = 30  # for how long a child may owe an answer, and use no processor time
+_FROZEN = 3  # for how long another program may keep it stopped
 _OUTPUT_KEPT = 400  # bytes
 _SECONDS_TO_REAP = 2.0
 
@@ -137,12 +138,12 @@ class Process:
         self._jobs.send(request, files)
 
     def read_job_messages(self) -> None:
-        """Those that are waiting. The event loop may have been blocked, and a child is not to be judged by that."""
+        """Deliver those that are waiting. The event loop may have been blocked, which is no fault of the child's."""
         if not self.gone.is_set():
             self._jobs.receive(self._take_job_message)
 
     def files_of_job_message(self) -> list[Descriptor]:
-        """Of the one that is being delivered."""
+        """The descriptors that came with the message that is being delivered."""
         return self._jobs.take_descriptors()
 
     def kill(self, why: str | None = None) -> None:
@@ -165,7 +166,7 @@ class Process:
         self.patience, self._checks_idle = checks, 0
 
     def check_pulse(self) -> None:
-        """By counting checks rather than seconds, so that it is no fault of the child's if the caller was suspended."""
+        """Kill the child if it has hung. Checks are counted, not seconds, in case the caller itself was suspended."""
         self.seconds_idle = 0 if self.has_job else self.seconds_idle + 1
         before, self._clock = self._clock, self.cpu_seconds()
         is_still = self._clock == before and not self.is_paused
@@ -177,6 +178,7 @@ class Process:
             self.kill(f"hung, and used no processor time for {self.patience} s")
 
     async def serve(self) -> None:
+        """The child's task. However it ends, the child is dead by then, and every call has been answered."""
         status = None
         try:
             async with anyio.create_task_group() as tasks:
@@ -241,7 +243,8 @@ class Process:
     def _clean_up(self, status: int | None) -> None:
         self._read_output()
         self.exit_reason = f"{self._title} {self._why_killed or describe_end(status)}"
-        if last_line := self._last_output.decode(errors="replace").strip().rpartition("\n")[2]:
+        last_line = self._last_output.decode(errors="replace").strip().rpartition("\n")[2]
+        if last_line:
             self.exit_reason += f"; its last output: {last_line}"
         self._control.close()
         self._jobs.close()

@@ -1,7 +1,9 @@
 """Starts the one child that is not forked, the *root*.
 
 It takes as long to start as nnsched takes to import, so `import nnsched` starts a *spare* one for the first runtime to
-take. That is why this module imports only the standard library.
+take. That is why this module imports only the standard library. A spare ends if no runtime has taken it within five
+seconds, or if the program forks or connects to a server. It is not used if the program has changed its environment,
+folder, cores, limits or user meanwhile.
 """
 
 import concurrent.futures
@@ -122,7 +124,8 @@ def start_spare() -> None:
     with contextlib.suppress(OSError, RuntimeError):
         if not _spare and has_interpreter() and len(os.sched_getaffinity(0)) > 1:
             circumstances = _circumstances()
-            _spare.append((spare := Root(is_spare=True), circumstances))
+            spare = Root(is_spare=True)
+            _spare.append((spare, circumstances))
             if spare.started.exception():
                 dismiss_spare()
 

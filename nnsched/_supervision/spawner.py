@@ -50,7 +50,7 @@ def _ignore(message: object) -> None:
 class Spawner:
     def __init__(self, group: TaskGroup, tasks: Tasks) -> None:
         self._group, self._tasks = group, tasks
-        self._starts: list[root.Root] = []
+        self._starts: list[root.Root] = []  # the latest two
         self._root = OnDemand(self._start_root, tasks)
         self._parents: dict[tuple[str, bytes], OnDemand[Process]] = {}  # by a driver's name and code
         self._seconds_unused: dict[tuple[str, bytes], int] = {}
@@ -104,9 +104,10 @@ class Spawner:
         in_use = set(self._parent_of.values())
         for driver, source in self._parents.items():
             parent = source.running
+            seconds = self._seconds_unused.get(driver, 0) + 1
             if parent is None or parent in in_use or parent.is_busy or parent is self._root.running:
                 self._seconds_unused[driver] = 0
-            elif (seconds := self._seconds_unused.get(driver, 0) + 1) < _SECONDS_A_PARENT_STAYS:
+            elif seconds < _SECONDS_A_PARENT_STAYS:
                 self._seconds_unused[driver] = seconds
             else:
                 parent.kill()
@@ -122,8 +123,9 @@ class Spawner:
         with errands.errand(parent):
             if (await parent.call(to_parent.Preload(device)).result(messages.Found)).found:
                 return parent
+        # The import has left the process unsafe to fork, so each worker is to import the driver for itself.
         parent.kill()
-        return await self._root.get()  # so each worker imports the driver for itself
+        return await self._root.get()
 
     async def _fork(
         self, parent: Process, kind: ChildKind, title: str, on_job_message: Callable[[Any], None]
@@ -165,7 +167,8 @@ class Spawner:
         with contextlib.ExitStack() as on_failure:
             try:
                 linux.check_kernel()
-                self._starts = [*self._starts[-1:], start := root.take()]
+                start = root.take()
+                self._starts = [*self._starts[-1:], start]
                 for end in start.ends:
                     on_failure.enter_context(end)
                 child = start.started.result() if start.started.done() else await in_thread(start.started.result)

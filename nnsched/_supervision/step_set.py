@@ -139,7 +139,7 @@ class StepSet:
     def keep(self, worker: Worker, request: to_worker.Prepare, held: Sequence[HeldFile]) -> None:
         """Later workers get only what has succeeded in the first: a crash would repeat for ever."""
         self._take_files(request, held)
-        self.device.add_tenant(self)
+        self.device.add_step_set(self)
         self.first.adopt(self._home, worker)
         for group in self.groups[1:]:
             group.announce()
@@ -257,7 +257,7 @@ class StepSet:
             group.tidy(max(least, _STAYS_IF_IDLE if is_brief else _STAYS_IF_BUSY))
 
     def close(self) -> None:
-        self.device.remove_tenant(self)
+        self.device.remove_step_set(self)
         self.request, self.files, self.preparer.streams, self.has_room = None, (), (), False
         for group in self.groups:
             group.drain()

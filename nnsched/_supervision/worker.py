@@ -27,7 +27,7 @@ class Worker:
     def __init__(self, process: Process, *, device: str, lane: int, can_abort: bool, loop: Loop) -> None:
         self.process, self.device, self.lane = process, device, lane
         self.has_worked = False
-        self.buffers = 0  # how many of its device's memory the caller still has
+        self.buffers = 0  # how many device buffers in it are still referred to
         self.sizes_run: dict[tuple[int, int], tuple[int, int]] = {}  # see `Build`
         self._can_abort, self._loop = can_abort, loop
         self._mapped: dict[int, weakref.finalize[..., Segment]] = {}
@@ -55,7 +55,7 @@ class Worker:
         self.process.start_job(request)
 
     def drop_outputs(self) -> None:
-        """Those that it has kept for want of a slot."""
+        """Have it drop the outputs that it has kept for want of a slot."""
         self.process.tell_between_jobs(to_worker.Store({}))
 
     def tidy(self) -> None:
@@ -67,7 +67,7 @@ class Worker:
             self.process.tell_between_jobs(to_worker.Trim())
 
     def abort(self, job: int, *, is_displaced: bool) -> None:
-        self.has_worked_since_last_look()
+        self.has_worked_since_last_look()  # only to start the count, which `kill_for_overrunning` reads
         self.process.tell(to_worker.Abort(job, is_displaced))
 
     def has_worked_since_last_look(self) -> bool:

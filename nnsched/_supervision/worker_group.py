@@ -28,10 +28,12 @@ _SECONDS_BEFORE_GROWING_AGAIN = 10
 
 
 class WorkerGroup:
-    """Workers are added when the scheduler asks. They know its steps by its `number`.
+    """Workers are added when the scheduler asks. They know the group's steps by its `number`.
 
-    That of the planned width `is_first`. It has one worker in its `home` lane, which is replaced if it dies. It has no
-    home while its model is not loaded, nor after a reload for as long as another width does all the work.
+    Each lane has a *keeper*: a task that loads the steps there, and waits for the worker's death.
+
+    The group of the planned width `is_first`. It has one worker in its `home` lane, which is replaced if it dies. It
+    has no home while its model is not loaded, nor after a reload for as long as another width does all the work.
     """
 
     _numbers = itertools.count()
@@ -43,10 +45,10 @@ class WorkerGroup:
         self.holders = Holders(self.number)
         self.least_workers, self.most_workers = int(is_first), 1
         self.failure: Error | None = None  # why no worker is to be expected soon
-        self.held: dict[Lane, Worker] = {}
+        self.held: dict[Lane, Worker] = {}  # the workers that have its steps loaded
         self._device, self._threads = steps.device, threads
         self._keepers: dict[Lane, LateScope] = {}
-        self._replaces: dict[Lane, Lane] = {}  # by the lane whose worker is on its way
+        self._replaces: dict[Lane, Lane] = {}  # each new lane, with the old one that it is to take over from
         self._draining: set[Lane] = set()  # they get no more jobs
         self._backoff = RestartBackoff()
         self._wanted = anyio.Event()
@@ -58,7 +60,7 @@ class WorkerGroup:
 
     @property
     def count(self) -> int:
-        """Of its workers, with those that are on their way."""
+        """How many workers it has, with those that are on their way."""
         return len(self._keepers)
 
     @property
@@ -82,27 +84,30 @@ class WorkerGroup:
         return self._device.further_lane(self, self.steps.ownership, priority, taken=self.lanes)
 
     def adopt(self, lane: Lane, worker: Worker) -> None:
-        """One that has the steps prepared already."""
+        """Take on a worker that has the steps prepared already."""
         self.held[lane] = worker
         self._start_keeping(lane)
         self.announce()
 
     def stop_keeping(self, lane: Lane) -> None:
-        if scope := self._keepers.pop(lane, None):
+        scope = self._keepers.pop(lane, None)
+        if scope:
             scope.cancel()
 
     def start_one(self, *, can_wait: bool) -> None:
-        """Whatever the memory, for a step set that has no worker at any width, or for work that only this can do."""
+        """Start a worker, whether or not there is the memory: for work that would otherwise have none at any width."""
         lane = None if self.is_first else self.further_lane(self.steps.priority)
         if lane:
             self._start_keeping(lane, can_wait=can_wait)
-        elif (first := self.steps.first).home is None:
+            return
+        first = self.steps.first
+        if first.home is None:
             first.find_home()
             assert first.home is not None
             first._start_keeping(first.home, can_wait=can_wait)  # noqa: SLF001
 
     def add_workers(self, count: int, priority: Priority, *, can_wait: bool) -> None:
-        """Jobs of this priority have their cores, and no worker. Those that are on their way count."""
+        """Add up to `count` workers for jobs of this priority, less those that are on their way already."""
         steps = self.steps
         if steps.request is None:
             return
@@ -114,23 +119,28 @@ class WorkerGroup:
             self.start_one(can_wait=can_wait)
         coming = self.count - len(self.workers)
         count = min(count - coming, self.most_workers - self.count) if self._can_grow() else 0
-        is_due = self.home is not None and self.count < self.least_workers
-        if count > 0 and not is_due and not (count := steps.room.workers_that_fit(steps, count)):
-            self._seconds_until_it_may_grow = _SECONDS_BEFORE_GROWING_AGAIN
+        is_essential = self.home is not None and self.count < self.least_workers
+        if count > 0 and not is_essential:
+            count = steps.room.workers_that_fit(steps, count)
+            if not count:
+                self._seconds_until_it_may_grow = _SECONDS_BEFORE_GROWING_AGAIN
         for _ in range(count):
             if self.is_first and self.home is None:
                 self.start_one(can_wait=can_wait)
-            elif lane := self.further_lane(priority):
+                continue
+            lane = self.further_lane(priority)
+            if lane:
                 self._start_keeping(lane, can_wait=can_wait)
             else:
                 self._seconds_until_it_may_grow = _SECONDS_BEFORE_GROWING_AGAIN
-        if self.count == len(self.workers):
+        if self.count == len(self.workers):  # none is coming, and the scheduler does not ask again unanswered
             self.announce()
 
     def replace_workers(self) -> None:
-        """Each serves until a new one has loaded."""
+        """Start a new worker for each that the group has to itself. The old one serves until the new one has loaded."""
         for old in [lane for lane in self._keepers if len(lane.users) == 1]:
-            if new := self.further_lane(self.steps.priority):
+            new = self.further_lane(self.steps.priority)
+            if new:
                 self._replaces[new] = old
                 self._start_keeping(new, can_wait=True)
 
@@ -169,6 +179,7 @@ class WorkerGroup:
                 self.announce()
 
     def announce(self) -> None:
+        """Tell the scheduler which workers it has now, with the one at home first."""
         ids = {lane: worker.process.id for lane, worker in self.held.items() if not worker.is_doomed}
         failure, name = self.failure, self._device.name
         if failure:
@@ -213,10 +224,12 @@ class WorkerGroup:
                     self.announce()
                     return
                 # Requests with device buffers can run nowhere else, and are not to wait for ever.
-                for further in list(self.held) if self._backoff.is_hopeless else ():
-                    self._leave(further)
+                if self._backoff.is_hopeless:
+                    for further in list(self.held):
+                        self._leave(further)
                 self.failure = error if (self._backoff.is_hopeless or self.steps.is_damaged) and not self.held else None
-                self._wanted, can_wait = anyio.Event(), False
+                self._wanted = anyio.Event()
+                can_wait = False
                 self._device.take_stock()
                 self.announce()
                 await anyio.sleep(self._backoff.seconds)
@@ -228,6 +241,7 @@ class WorkerGroup:
                     await self._wanted.wait()
 
     async def _hold_until_lost(self, lane: Lane, *, can_wait: bool) -> Error:
+        """Load the steps in the lane's worker, wait for its death, and give the reason."""
         if lane not in self.held:
             files = descriptors(self.steps.files)
             worker = await self.steps.preparer.prepare(lane, self.request, files, can_wait=can_wait)
@@ -263,7 +277,8 @@ class WorkerGroup:
         self.held.pop(lane, None)
         self._replaces.pop(lane, None)
         self._draining.discard(lane)
-        if worker := lane.worker.running:
+        worker = lane.worker.running
+        if worker:
             self._device.release(worker, self.number, on_card=self.steps.footprint.on_card)
             worker.sizes_run = {step: sizes for step, sizes in worker.sizes_run.items() if step[0] != self.number}
         self._device.leave(self, lane)

@@ -164,7 +164,7 @@ async def test_a_fallback_is_exact_or_fails(others):
 
 
 def fail_at_home(runtime):
-    for step_set in runtime._client.connection._core.devices["onnxruntime"]._tenants:
+    for step_set in runtime._client.connection._core.devices["onnxruntime"]._step_sets:
         step_set.first.failure = nnsched.DeviceLostError("it was unplugged")
         step_set.first.announce()
 

@@ -70,7 +70,7 @@ async def test_compiles_that_never_end_hold_up_only_their_own_program():
 
 
 async def test_a_device_is_offline_only_for_the_program_whose_model_gave_up_on_it(tmp_path, monkeypatch):
-    monkeypatch.setattr(backoff, "_STRIKES", 1)
+    monkeypatch.setattr(backoff, "_MOST_EARLY_DEATHS", 1)
     monkeypatch.setattr(backoff, "_FIRST_OFFLINE_WAIT", 3600)
     monkeypatch.setattr(backoff, "_LONGEST_WAIT", 3600)
     dying = Device("scripted", act="die at the start", broken=str(tmp_path / "broken"))
