@@ -1,0 +1,1 @@
+"""What scripts/demo runs: `load` sizes four streams for the machine, and `contest` has each contender serve them."""
