@@ -7,6 +7,7 @@ import onnx
 import pytest
 
 from nnsched import Level, _model
+from nnsched._model.onnx import stamp
 from nnsched._model.onnx.view import OnnxView
 from nnsched._os.descriptors import create_sealable
 from tests.graphs import assert_matches, layout, parse
@@ -62,6 +63,15 @@ def test_the_stamp_is_the_lowest_that_keeps_the_meaning(cutter, text, saved, ops
         [("", opset)],
         ir_version,
     )
+
+
+def test_nodes_that_are_alike_are_put_to_the_version_converter_once(cutter, monkeypatch):
+    asked, convert = [], onnx.version_converter.convert_version
+    monkeypatch.setattr(onnx.version_converter, "convert_version", lambda *each: asked.append(1) or convert(*each))
+    stamp._converts_unchanged.cache_clear()
+    chain = " ".join(f"v{number + 1} = Sin(v{number})" for number in range(20))
+    stamped = step(cutter(parse(f"(float[N] v0) => (float[N] v20) {{ {chain} }}", opset=22)))
+    assert stamped.opset_import[0].version < 22 and len(asked) == 1
 
 
 async def test_a_model_saved_by_the_newest_onnx_runs_on_onnx_runtime(runtime):

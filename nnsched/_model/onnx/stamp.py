@@ -88,16 +88,32 @@ def _older_equivalent(node: NodeProto, schema: OpSchema, known: Mapping[str, Typ
                 formals and types.type_name(known[name]) in formals[min(position, len(formals) - 1)].types
             ):
                 return None
-    return older if bodies(node) or _converts_unchanged(node, schema.since_version, known) else None
+    if bodies(node) or _converts_unchanged(_anonymous_graph(node, known), schema.since_version):
+        return older
+    return None
 
 
-def _converts_unchanged(node: NodeProto, version: int, known: Mapping[str, TypeProto]) -> bool:
+def _anonymous_graph(node: NodeProto, known: Mapping[str, TypeProto]) -> bytes:
+    """The node alone, with its values and free sizes numbered, so that nodes that are alike give the same bytes."""
+    numbers = {name: str(place) for place, name in enumerate(dict.fromkeys((*node.input, *node.output))) if name}
+    inputs, outputs = ([numbers.get(name, "") for name in names] for names in (node.input, node.output))
+    graph = helper.make_graph([helper.make_node(node.op_type, inputs, outputs)], "revision", [], [])
+    graph.node[0].attribute.extend(node.attribute)
+    sizes: dict[str, str] = {}
+    for name, number in numbers.items():
+        value = (graph.input if name in node.input else graph.output).add(name=number, type=known[name])
+        for axis in value.type.tensor_type.shape.dim:
+            if axis.dim_param:
+                axis.dim_param = sizes.setdefault(axis.dim_param, f"size {len(sizes)}")
+    serialised: bytes = graph.SerializeToString()
+    return serialised
+
+
+@functools.lru_cache(maxsize=1024)  # each conversion takes milliseconds, and a model repeats its nodes
+def _converts_unchanged(serialised: bytes, version: int) -> bool:
     """Schemas do not say what changed in meaning. onnx's version converter knows."""
-    inputs, outputs = (
-        [helper.make_value_info(name, known[name]) for name in dict.fromkeys(names) if name]
-        for names in (node.input, node.output)
-    )
-    graph = helper.make_graph([node], "revision", inputs, outputs)
+    graph = onnx.GraphProto.FromString(serialised)
+    (node,) = graph.node
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", version)])
     try:
         converted = onnx.version_converter.convert_version(model, version - 1).graph.node
