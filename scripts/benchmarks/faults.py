@@ -31,9 +31,12 @@ async def recovery() -> None:
             start = time.monotonic()
             peers.session(path)
             loads.append(time.monotonic() - start)
-            execution = model.submit(inputs)
-            await asyncio.sleep(0.005)
-            busy = [pid for pid in runtime.devices["onnxruntime"].pids if processes.state(pid) == "R"]
+            for _ in range(10):  # on a quick machine, the job may be over before its worker is found
+                execution = model.submit(inputs)
+                await asyncio.sleep(0.002)
+                if busy := [pid for pid in runtime.devices["onnxruntime"].pids if processes.state(pid) == "R"]:
+                    break
+                await execution
             killed = time.monotonic()
             for pid in busy:
                 os.kill(pid, signal.SIGKILL)
