@@ -3,18 +3,16 @@
 import asyncio
 import collections
 import functools
-import os
 import statistics
 import time
 from collections.abc import Awaitable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import nnsched
 import real_models
-from benchmarks import peers, plot
+from benchmarks import peers
 from benchmarks.harness import Call, closed_loop, open_loop, p99_ms, remark, report, tokens
 
 FPS = 30
@@ -111,9 +109,6 @@ async def camera() -> None:
     used, rate, capacity = map(statistics.mean, (uses, rates["nnsched"], capacities["nnsched"]))
     share = 100 * rate / (capacity * (1 - used))
     report("the background's part of what is left", share, f"the camera uses {used:.0%}", at_least=85, unit="%")
-    bars = {"the camera alone": p99_ms(alone["nnsched"])} | {name: p99_ms(beside[name]) for name in pairs}
-    if path := os.environ.get("NNSCHED_PLOT"):
-        Path(path).write_text(plot.bars("A camera's p99 latency beside a saturating background job", bars))
 
 
 async def assistant() -> None:
