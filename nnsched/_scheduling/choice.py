@@ -85,7 +85,7 @@ class Chooser:
             return variant, worker
         stand_in = self._stand_in(claim, head, variant, room=room, spare=spare)
         if stand_in:
-            self._workers.note_missed(claim, head, variant, now)
+            self._workers.note_missed(claim, head, variant, instead=stand_in[0], now=now)
             return stand_in
         self._wait_for_a_worker(claim, head, variant, rank=rank, room=room, now=now)
         return Wait.DEFERRED

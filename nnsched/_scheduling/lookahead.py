@@ -47,7 +47,7 @@ class Lookahead:
         if any([member.execution.is_awaited for member in members]) or _is_contested(leader, now):
             return
         if wanted is not leader.variant:
-            self._books.workers.note_missed(claim, head, wanted, now)
+            self._books.workers.note_missed(claim, head, wanted, instead=leader.variant, now=now)
         job = leader.next = self._books.add_job(members, claim, leader.variant, leader.worker, HELD, now)
         self.leaders[job] = leader
         self._commands.append(events.StartJob(job, is_held=True))

@@ -10,7 +10,7 @@ from nnsched._scheduling.accounts import LEAD, STARVED, Account
 from nnsched._scheduling.flows import Claim, ReadyStep, Tie
 from nnsched._scheduling.job import Fate, ScheduledJob
 from nnsched._scheduling.plan import Holders, Variant
-from nnsched._scheduling.tuning import LATELY, SLICE
+from nnsched._scheduling.tuning import BUSY, LATELY, SLICE
 from nnsched._scheduling.widths import workers_worth_having
 
 _least_wanted = operator.attrgetter("urgency", "account.turn", "started")
@@ -58,13 +58,17 @@ class Workers:
             return False
         return (user.level.priority, user.level.is_timed) > (own.priority, own.is_timed)
 
-    def note_missed(self, claim: Claim, head: ReadyStep, variant: Variant, now: float) -> None:
+    def note_missed(self, claim: Claim, head: ReadyStep, variant: Variant, *, instead: Variant, now: float) -> None:
         """A job runs at another width for want of a worker. Starting one costs a few slices, so wait until it pays."""
         holders = variant.holders
         seconds = head.times[variant].typical or claim.flow.route.plan.latest.get(head.step, 0)
         holders.missed = holders.missed * math.exp((holders.missed_at - now) / LATELY) + seconds
         holders.missed_at = now
-        if holders.missed >= LEAD:
+        # With only a wide worker, a request waits for any job that goes first, even beside a free core. That can cost
+        # it its deadline, however short its own job is, and by then it is too late to load a narrow one.
+        if claim.flow.is_timed and instead.threads > variant.threads and holders.can_grow and not holders.workers:
+            self.ask(claim, holders, can_wait=claim.budgets[0].load.latest[claim.flow.priority] < BUSY)
+        elif holders.missed >= LEAD:
             self._grow(claim, variant, seconds, room=0)  # it is about to take the cores that more would load on
 
     def make_way(self, claim: Claim, head: ReadyStep, variant: Variant, room: int, now: float) -> ScheduledJob | None:

@@ -120,6 +120,18 @@ def test_no_job_waits_for_a_width_to_be_prepared():
     assert bench.running in ({2, 3}, {3, 4})  # the wide worker may hold one
 
 
+@pytest.mark.parametrize(("options", "is_asked"), [({"timeout": 0.032}, True), ({}, False)])
+def test_a_tiny_job_beside_others_gets_its_narrow_worker_at_once_only_if_it_has_a_deadline(options, is_asked):
+    bench = Bench()
+    bench.teach(tiny := bench.flexible("tiny", loaded=False), 0.001, 0.001)
+    bench.submit("other", bench.chain("cpu", threads=1), **({"timeout": 1} if options else {}))
+    bench.wait(0.1)
+    bench.submit("chunk", tiny, **options)
+    bench.wait(0.001)
+    assert bench.job_of("chunk").variant.threads == 2
+    assert any(isinstance(each, e.NeedWorker) and each.step_set == "tiny/1" for each in bench.log) == is_asked
+
+
 def test_with_no_room_for_narrow_workers_a_queue_is_served_wide():
     bench = Timed(16)
     model = bench.model("m", scaling(0.1, 0.001), loaded=False)
