@@ -11,7 +11,7 @@ from nnsched._scheduling.books import Books
 from nnsched._scheduling.budget import Rank
 from nnsched._scheduling.flows import Claim, ReadyStep
 from nnsched._scheduling.plan import Variant
-from nnsched._scheduling.tuning import BUSY, LATELY, ROOM, SMALL_PART
+from nnsched._scheduling.tuning import BUSY, FIRST_RUN, LATELY, ROOM, SMALL_PART
 
 
 class Late(msgspec.Struct, frozen=True):
@@ -101,12 +101,14 @@ class Chooser:
             if load.latest[priority] <= 1:
                 given *= max(SMALL_PART, 1 - load.ahead_of(priority, given, now))
             place = min(place, widths.narrowest_in_time(times, variants, given))
+            while place > times.widest.get(variants[0], 0) and self._at_first(head, variants[place]) > given:
+                place -= 1
         while place > times.widest.get(variants[0], 0) and times[variants[place]].safe > spare:
             place -= 1
         if times.core_seconds < LATELY:  # it is too soon to try another
             return variants[place]
         other = widths.to_try(times, variants, place, min(given, spare), is_forced=place < unhurried)
-        if other is None or other.threads > room:
+        if other is None or other.threads > room or self._at_first(head, other) > min(given, spare):
             return variants[place]
         if self._workers.free_for(claim, other) is not None:
             return other
@@ -114,6 +116,11 @@ class Chooser:
             has_gaps = claim.budgets[0].load.latest[claim.flow.priority] < BUSY
             self._workers.ask(claim, other.holders, can_wait=has_gaps)
         return variants[place]
+
+    def _at_first(self, head: ReadyStep, variant: Variant) -> float:
+        """The seconds to allow for the head, bearing in mind that this width may have no worker that has run a job."""
+        is_warm = not self._workers.last_user.keys().isdisjoint(variant.holders.workers)
+        return head.times[variant].safe * (1 if is_warm else FIRST_RUN)
 
     def _stand_in(
         self, claim: Claim, head: ReadyStep, wanted: Variant, *, room: int, spare: float

@@ -29,6 +29,10 @@ GAIN_TO_MOVE = 1.3
 # take longer than this many times the median.
 ROOM = 1.5
 
+# A worker's first job may take this many times as long as the rest, since all its working memory is new. An image model
+# with large activations comes close to that.
+FIRST_RUN = 2
+
 # The price of a busy device grows by e to this power for each whole of load. So a request takes a device that is eight
 # times slower once the fast one is a quarter more loaded.
 PRICE_STEEPNESS = 8

@@ -132,6 +132,15 @@ def test_a_tiny_job_beside_others_gets_its_narrow_worker_at_once_only_if_it_has_
     assert any(isinstance(each, e.NeedWorker) and each.step_set == "tiny/1" for each in bench.log) == is_asked
 
 
+@pytest.mark.parametrize(("timeout", "threads"), [(0.067, 2), (0.2, 1)])
+def test_a_deadline_is_not_risked_on_the_slow_first_run_of_a_new_worker(timeout, threads):
+    bench = Timed()
+    camera, bulk = bench.model("camera", scaling(0.04)), bench.model("bulk", scaling(0.1))
+    bench.play(0.1, (camera, {}))  # alone, so that it is measured wide
+    bench.play(5, (camera, {"timeout": timeout}), (bulk, {"timeout": 10}))
+    assert min(bench.threads["camera"]) == threads
+
+
 def test_with_no_room_for_narrow_workers_a_queue_is_served_wide():
     bench = Timed(16)
     model = bench.model("m", scaling(0.1, 0.001), loaded=False)
