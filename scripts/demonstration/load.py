@@ -20,7 +20,7 @@ from benchmarks.harness import tokens
 from nnsched._loadtest.scenario import Bursts, Closed, Periodic, Scenario, Stream
 
 DEADLINE_LOAD = 0.58  # the part of the cores that frames and queries would take, each running as fast as it does alone
-FRAME_SHARE = 0.45  # the part of its period that a frame takes on one core
+FRAME_SHARE = 0.52  # the part of its period that a frame takes on one core; it is late on half a core
 FRAME_PERIOD = 1 / 15  # at 30 a second, the stalls of a virtual machine alone cost about one frame in a hundred
 VOICE_PERIOD = 0.032  # Silero VAD takes 512 samples at 16 kHz
 QUERY_TIME = 0.07  # on one core
