@@ -95,6 +95,10 @@ def choose(want: Want, lacking: Sizes, loaded: list[Loaded], now: float) -> list
 
 
 def _cost_of_losing(model: Loaded, now: float) -> tuple[bool, float, float]:
+    """Idle models go first. Among equals, a model is worth the loading that it saves for each byte that it takes.
+
+    Each step of priority multiplies that by eight. The longest unused breaks a tie.
+    """
     is_active = model.head is not None or now - model.last_use < LATELY
     per_byte = model.rate * model.reload / max(1, sum(model.sizes.values()))
     return is_active, per_byte / SMALL_PART**model.priority, model.last_use
