@@ -27,10 +27,11 @@ def calibrated(cores, slowness):
 def test_every_machine_is_pressed_about_as_hard(cores, slowness):
     sized = calibrated(cores, slowness)
     frames = sized.cameras * sized.frame_time / sized.frame_period
-    queries = sized.queries * sized.query_time / load.QUERY_PERIOD
+    one_query = sized.query_time / load.QUERY_PERIOD  # there is a whole number of them, and at least one
+    queries = sized.queries * one_query
     assert sized.frame_period == load.FRAME_PERIOD
     assert sized.frame_time / sized.frame_period == pytest.approx(load.FRAME_SHARE, rel=0.1)
-    assert (frames + queries) / cores == pytest.approx(load.DEADLINE_LOAD, abs=0.07 / cores)
+    assert (frames + queries) / cores == pytest.approx(load.DEADLINE_LOAD, abs=one_query / cores)
 
 
 def test_camera_slows_down_where_the_smallest_frame_takes_too_long():
