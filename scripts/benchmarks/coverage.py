@@ -1,4 +1,15 @@
-"""How much of ONNX runs: the node cases of its backend test suite, through the public interface."""
+"""How much of ONNX runs: the node cases of its backend test suite, through the public interface.
+
+The cases that fail, with onnx 1.24 and ONNX Runtime 1.32:
+
+- 44 round beyond the case's tolerance, mostly near zero: `LogSoftmax`, `SoftmaxCrossEntropyLoss`, `DFT`, `STFT`,
+  `Attention` in float16, and a gated GELU.
+- 10 draw other random numbers: `Bernoulli`, and `Dropout` in training.
+- 9 are of `ImageDecoder`, for which `reference` needs Pillow.
+- 6 are loaded by ONNX Runtime, which then rejects their data: a grouped matrix product of nothing, `Attention`,
+  `ConvInteger`, `MaxUnpool`, and `ReduceMax` of no booleans.
+- 5 get other values or sizes from it: the masked scores of a causal `Attention`, and a dilated `AveragePool`.
+"""
 
 import collections
 import warnings
