@@ -174,7 +174,8 @@ def _offer(execution: ScheduledExecution, step: int, widths: Widths, now: float,
     timeout = deadline - execution.submitted + execution.request.held_up
     variant = widths[width_choice.narrowest_in_time(times, widths, deadline - now - safe_after)]
     estimate, budget = times[variant], variant.budgets[0]
-    load, tighter_load = budget.load.read(-negated_priority, timeout, now)
+    load, _, tighter_load = budget.load.read(-negated_priority, timeout, now)
+    budget.load.latest[-negated_priority] = load
 
     freed_work = 0.0
     if freed is not None and freed.widths is widths and freed.urgency <= execution.urgency:

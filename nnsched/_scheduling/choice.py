@@ -99,7 +99,8 @@ class Chooser:
             # more threads would only serve fewer.
             load, priority = claim.budgets[0].load, claim.flow.priority
             if load.latest[priority] <= 1:
-                given *= max(SMALL_PART, 1 - load.ahead_of(priority, given, now))
+                _, higher, tighter = load.read(priority, given, now)
+                given *= max(SMALL_PART, 1 - (higher + tighter))
             place = min(place, widths.narrowest_in_time(times, variants, given))
             while place > times.widest.get(variants[0], 0) and self._at_first(head, variants[place]) > given:
                 place -= 1

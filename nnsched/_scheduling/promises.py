@@ -81,7 +81,7 @@ class Load:
     """
 
     def __init__(self) -> None:
-        self.latest = [0.0 for _ in Priority]  # as last read: at each priority and above
+        self.latest = [0.0 for _ in Priority]  # at each priority and above, as of the latest offer there
         self.refused_at = -math.inf  # when a request was last late, or turned away, behind others
         # When work with no deadline waits for several devices: this one's part of their speed for it, and when.
         self.worth, self.worth_at = 0.0, -math.inf
@@ -95,25 +95,21 @@ class Load:
         part = part * math.exp((since - now) / window) + seconds / window
         self._parts[priority, power] = part, now, window
 
-    def read(self, priority: int, timeout: float, now: float) -> tuple[float, float]:
-        """All the load at this priority and above; and that of this priority with clearly shorter timeouts."""
-        power, total, tighter = math.frexp(timeout)[1], 0.0, 0.0
+    def read(self, priority: int, timeout: float, now: float) -> tuple[float, float, float]:
+        """All the load at this priority and above, and the two parts of it that would pause such a request.
+
+        Those are the load of higher priorities, and that of this priority with clearly shorter timeouts.
+        """
+        power, total, higher, tighter = math.frexp(timeout)[1], 0.0, 0.0, 0.0
         for (its_priority, its_power), (part, since, window) in self._parts.items():
             if its_priority >= priority:
                 part *= math.exp((since - now) / window)
                 total += part
-                if its_priority == priority and its_power < power - 1:
+                if its_priority > priority:
+                    higher += part
+                elif its_power < power - 1:
                     tighter += part
-        self.latest[priority] = total
-        return total, tighter
-
-    def ahead_of(self, priority: int, timeout: float, now: float) -> float:
-        """The load that would pause such a request: of higher priorities, and with clearly shorter timeouts."""
-        power, ahead = math.frexp(timeout)[1], 0.0
-        for (its_priority, its_power), (part, since, window) in self._parts.items():
-            if its_priority > priority or (its_priority == priority and its_power < power - 1):
-                ahead += part * math.exp((since - now) / window)
-        return ahead
+        return total, higher, tighter
 
     def is_overloaded(self, priority: int, timeout: float, now: float) -> bool:
         """It takes a refusal to show that, since any average can be passed by a burst that still fits."""
