@@ -11,7 +11,7 @@ from nnsched._scheduling.books import Books
 from nnsched._scheduling.budget import Rank
 from nnsched._scheduling.flows import Claim, ReadyStep
 from nnsched._scheduling.plan import Variant
-from nnsched._scheduling.tuning import BUSY, FIRST_RUN, LATELY, ROOM, SMALL_PART
+from nnsched._scheduling.tuning import FIRST_RUN, LATELY, ROOM, SMALL_PART
 
 
 class Late(msgspec.Struct, frozen=True):
@@ -114,8 +114,7 @@ class Chooser:
         if self._workers.free_for(claim, other) is not None:
             return other
         if not other.holders.workers:
-            has_gaps = claim.budgets[0].load.latest[claim.flow.priority] < BUSY
-            self._workers.ask(claim, other.holders, can_wait=has_gaps)
+            self._workers.ask_for_later(claim, other.holders)
         return variants[place]
 
     def _at_first(self, head: ReadyStep, variant: Variant) -> float:

@@ -67,7 +67,7 @@ class Workers:
         # With only a wide worker, a request waits for any job that goes first, even beside a free core. That can cost
         # it its deadline, however short its own job is, and by then it is too late to load a narrow one.
         if claim.flow.is_timed and instead.threads > variant.threads and holders.can_grow and not holders.workers:
-            self.ask(claim, holders, can_wait=claim.budgets[0].load.latest[claim.flow.priority] < BUSY)
+            self.ask_for_later(claim, holders)
         elif holders.missed >= LEAD:
             self._grow(claim, variant, seconds, room=0)  # it is about to take the cores that more would load on
 
@@ -115,6 +115,11 @@ class Workers:
         count = min(most - have, claim.flow.jobs, max(1, room // variant.threads))
         if is_essential or (count > 0 and variant.holders.can_grow):
             self.ask(claim, variant.holders, count=max(1, count))
+
+    def ask_for_later(self, claim: Claim, holders: Holders) -> None:
+        """For a worker that no request waits for. It loads between urgent jobs, unless those leave too few gaps."""
+        has_gaps = claim.budgets[0].load.latest[claim.flow.priority] < BUSY
+        self.ask(claim, holders, can_wait=has_gaps)
 
     def ask(self, claim: Claim, holders: Holders, *, count: int = 1, can_wait: bool = False) -> None:
         if not holders.is_asked:
