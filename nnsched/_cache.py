@@ -97,11 +97,15 @@ class Cache:
         return file
 
     def finish(self, draft: Descriptor) -> HeldFile:
-        if isinstance(draft, _Draft):
-            # The clock of files is coarse, so a write in the same moment might otherwise go unnoticed.
-            with contextlib.suppress(OSError):
-                os.utime(draft.fileno(), (0, 0))
-        return HeldFile(draft, is_exposed=isinstance(draft, _Draft))
+        if not isinstance(draft, _Draft):
+            return HeldFile(draft)
+        # The clock of files is coarse, so a write in the same moment might otherwise go unnoticed.
+        with contextlib.suppress(OSError):
+            os.utime(draft.fileno(), (0, 0))
+        held = HeldFile(draft, is_exposed=True)
+        if isinstance(held.content, bytes):  # so it goes in the entry itself
+            draft.deletion()
+        return held
 
     def put(self, key: bytes, data: bytes, files: Sequence[HeldFile] = ()) -> None:
         # One entry may not push out all the others.

@@ -66,6 +66,13 @@ def test_parts_go_with_their_entries_and_a_draft_with_its_last_reference(tmp_pat
     assert not list(tmp_path.glob("*/*"))
 
 
+def test_a_small_draft_leaves_no_part_whoever_still_holds_it(tmp_path):
+    cache = Cache(tmp_path)
+    write_whole((draft := cache.draft(KEY)).fileno(), b"small")
+    assert cache.finish(draft).content == b"small"
+    assert not list(tmp_path.glob("parts/*"))
+
+
 def test_two_compiles_of_one_model_at_once_leave_a_good_entry(tmp_path):
     cache = Cache(tmp_path)
     write_whole((later := cache.draft(KEY)).fileno(), LARGE)
