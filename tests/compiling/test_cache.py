@@ -201,7 +201,7 @@ async def test_an_open_model_survives_harm_to_the_files_that_it_runs_from(empty,
     await (await runtime.compile(large(), devices=[device])).aclose()
     model, expected = await runtime.compile(large(), devices=[device]), plain_run(large(), INPUTS)
     assert_matches(await model.run(INPUTS), expected)
-    (part,) = folder.glob("parts/*")
+    (part,) = _cache.Cache(folder)._parts_of(*tokens(model))
     if harm.startswith("delete"):
         part.unlink()
     else:
