@@ -179,9 +179,12 @@ def test_it_may_be_run_on_the_runtimes_thread_and_inside_another_run(make, block
     """As a finalizer or a signal handler may do."""
     session, inner, start = make(GATHER), [], blocking._portal._loop.call_soon_threadsafe
     assert blocking._portal.call(session.run, ["z"], FEED) == [2]
+    caller = threading.current_thread()
 
     def interrupted(*arguments):
-        inner.extend(session.run(["z"], FEED))
+        # The runtime's helper threads make this call too, whenever their work ends.
+        if threading.current_thread() is caller and not inner:
+            inner.extend(session.run(["z"], FEED))
         return start(*arguments)
 
     with monkeypatch.context() as patch:
