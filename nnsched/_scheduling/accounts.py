@@ -59,6 +59,7 @@ class Account:
         self.jobs: dict[ScheduledJob, None] = {}
         self.waiting = self.running = 0  # jobs
         self.usual_jobs = 0.0  # the moving average of both kinds, as far as there are cores for them
+        self.usually_active = 0.0  # the part of the time in which it has had any
 
         # Its two parts of a rank. `turn` follows `_time` only in steps of a slice, as each step ranks its work again.
         self.precedence = -level.priority
@@ -85,6 +86,7 @@ class Account:
             self._usually_present += (self._usually_present - self._present) * fading
             jobs = min(self.waiting + self.running, level.budget.size)
             self.usual_jobs += (self.usual_jobs - jobs) * fading
+            self.usually_active += (self.usually_active - (jobs > 0)) * fading
             level.usually_present += (level.usually_present - level.present) * math.expm1((level.since - now) / LATELY)
             level.since = now
             if was_active:

@@ -7,11 +7,11 @@ loop could not feed more.
 
 import sys
 
-from nnsched._scheduling.accounts import STARVED
+from nnsched._scheduling.accounts import STARVED, Account
 from nnsched._scheduling.estimates import Times
 from nnsched._scheduling.flows import Claim, ReadyStep
 from nnsched._scheduling.plan import Variant, Widths
-from nnsched._scheduling.tuning import OFTEN, ROOM, ROUND_TRIP, SAMPLES, SMALL_PART
+from nnsched._scheduling.tuning import LATELY, OFTEN, ROOM, ROUND_TRIP, SAMPLES, SMALL_PART
 
 _RUNS_OF_A_TRY = 3  # the first in a new worker is slow, and an estimate needs two
 
@@ -41,10 +41,12 @@ def wanted(claim: Claim, head: ReadyStep, now: float) -> int:
     # The head is not among the account's waiting jobs if it has only just come, or waits for another device.
     waiting = account.waiting + 1 if claim.is_standby else max(1, account.waiting)
     own = max(account.running + waiting, int(account.usual_jobs + 1 - OFTEN))
-    if own > 1:
+    place = widest = times.widest.get(widths[0], 0)
+    if own > 1 and _is_catching_up(account, queued=waiting * times[widths[widest]].typical):
+        own = 1
+    elif own > 1:
         own = min(own, workers_worth_having(times[widths[-1]].typical))
     jobs = own if account.precedence == STARVED else own + account.rivals(now)
-    place = widest = times.widest.get(widths[0], 0)
     # Admission keeps a queue of deadlines short, so their number does not show how many are coming. Their load does.
     load = claim.budgets[0].load.latest[flow.priority] if account.level.is_timed else 0.0
     least_work = times[widths[-1]].typical
@@ -59,6 +61,16 @@ def wanted(claim: Claim, head: ReadyStep, now: float) -> int:
     while place > widest and not _can_run_at_once(widths[place], own):
         place -= 1
     return place
+
+
+def _is_catching_up(account: Account, *, queued: float) -> bool:
+    """Whether its jobs come one at a time, as a camera's do, so that the `queued` seconds of them are only a hiccup.
+
+    Wide jobs drain that queue. Narrow ones would need new workers, whose loads and slow first runs would lengthen it.
+    """
+    if account.level.is_timed or not queued:  # the load decides, or nothing has been measured
+        return False
+    return account.usual_jobs + queued / LATELY < (1 + OFTEN) * account.usually_active
 
 
 def _can_run_at_once(variant: Variant, jobs: int) -> bool:

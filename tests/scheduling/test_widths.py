@@ -79,6 +79,21 @@ def test_a_models_jobs_divide_the_cores_and_are_wide_again_when_alone(cores, cal
     assert bench.play(1, (model, {})) == {"m": cores}
 
 
+@pytest.mark.parametrize(("queued", "threads"), [(3, 2), (30, 1)])
+def test_a_camera_catches_up_wide_after_a_hiccup_but_a_long_queue_runs_narrow(queued, threads):
+    bench = Bench()
+    camera = bench.flexible("camera")
+    for frame in range(60):
+        bench.submit(frame, camera)
+        bench.finish(frame, scaling(0.032)(bench.job_of(frame).variant.threads))
+        bench.wait(0.015)
+    for frame in range(100, 100 + queued):
+        bench.submit(frame, camera)
+    bench.finish(100, 0.02)
+    bench.finish(101, 0.02)
+    assert bench.job_of(102).variant.threads == threads
+
+
 def test_sixteen_models_run_side_by_side():
     bench = Timed(64)
     callers = [(bench.model(str(number), scaling(0.1, 0.001)), {}) for number in range(16)]
