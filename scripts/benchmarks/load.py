@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import functools
+import os
 import statistics
 import time
 from pathlib import Path
@@ -184,8 +185,11 @@ async def long_queue() -> None:
 
 async def idle() -> None:
     def cpu_seconds() -> float:
-        tasks = [task for pid in ("self", *processes.descendants()) for task in Path(f"/proc/{pid}/task").iterdir()]
-        return sum(int((task / "schedstat").read_text().split()[0]) for task in tasks) / 1e9
+        """With that of threads and children that have ended, which would otherwise drop out of the sum."""
+        stats = [Path(f"/proc/{pid}/stat").read_text() for pid in ("self", *processes.descendants())]
+        # After the command's name come the state, ten other fields, and then utime, stime, cutime and cstime.
+        ticks = sum(int(field) for stat in stats for field in stat.rpartition(")")[2].split()[11:15])
+        return ticks / os.sysconf("SC_CLK_TCK")
 
     async with nnsched.Runtime() as runtime:
         for device in "onnxruntime", "openvino":
