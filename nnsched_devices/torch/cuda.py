@@ -34,6 +34,8 @@ def streams(device: torch.device) -> tuple[Any, Any]:
 
 def set_switches(*, is_reduced: bool, has_fixed_shapes: bool) -> None:
     """For whoever holds `launching`. Left alone, cuDNN computes float32 as TF32."""
+    # PyTorch has older switches too. If those disagree, it raises where a model asks for them, as `cudnn.flags` does.
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = is_reduced
     for library in torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn:
         library.fp32_precision = "tf32" if is_reduced else "ieee"
     torch.backends.cudnn.benchmark = has_fixed_shapes  # it tries every algorithm on each new shape

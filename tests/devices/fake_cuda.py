@@ -61,12 +61,14 @@ def install(monkeypatch):
 
 @contextlib.contextmanager
 def switches_put_back():
-    """The driver sets them for the whole process, and `torch.export` fails on what it leaves."""
+    """The driver sets them for the whole process."""
     libraries = torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn
     precisions, benchmark = [each.fp32_precision for each in libraries], torch.backends.cudnn.benchmark
+    older = torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
     try:
         yield
     finally:
         torch.backends.cudnn.benchmark = benchmark
+        torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32 = older
         for library, precision in zip(libraries, precisions, strict=True):
             library.fp32_precision = precision

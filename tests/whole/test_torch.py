@@ -349,6 +349,17 @@ def test_on_a_gpu_tf32_is_used_only_on_request(load, monkeypatch, reduced):
     assert on_gpu[0].execute([], [None] * 3) == [reduced] * 3
 
 
+@pytest.mark.parametrize("reduced", [False, True])
+def test_on_a_gpu_a_model_may_use_pytorchs_older_switches(load, monkeypatch, reduced):
+    def forward(self):
+        with torch.backends.cudnn.flags(enabled=False):
+            return [torch.backends.cuda.matmul.allow_tf32, torch.get_float32_matmul_precision() == "high"]
+
+    fake_cuda.install(monkeypatch)
+    loaded = load(made_of(forward), on=torch.device("cpu"), reduced_precision=reduced)
+    assert loaded.execute([], [None] * 2) == [reduced] * 2
+
+
 def test_on_a_gpu_buffers_stay_there_and_its_faults_are_its_own(load, monkeypatch):
     def forward(self, x):
         if not len(x):
