@@ -7,10 +7,11 @@ from nnsched._serve.inference import config, layout
 from nnsched._serve.inference.exchange import RefusedError
 from nnsched._serve.inference.recogniser import Recogniser
 from tests.graphs import RELU
-from tests.inference.direct import Direct
+from tests.inference.direct import Direct, connection
 from tests.vendor_driver import SCRIPT, Vendor, save
 
 BATCHED = "max_batch_size: 8"
+SHARES = 'parameters { key: "share_state" value { string_value: "%s" } }'
 
 
 @pytest.fixture(scope="module")
@@ -111,6 +112,20 @@ async def test_it_is_batched_only_if_its_config_asks(direct, text, rows):
     await direct.repository.load("m")
     served = direct.repository.served("m")
     assert (served.most_in_a_batch, served.config.platform) == (rows, "scale")
+
+
+@pytest.mark.parametrize("text", [None, "sequence_batching {}", SHARES % "false"])
+async def test_clients_do_not_share_an_engines_state_unless_its_config_says_so(direct, text):
+    (direct.folder / "m/1").mkdir(parents=True)
+    save(direct.folder / "m/1/model.acme", keeps_state=True)
+    if text:
+        (direct.folder / "m/config.pbtxt").write_text(text)
+    with pytest.raises(RefusedError, match="keeps state.*share_state"):
+        await direct.repository.load("m")
+    (direct.folder / "m/config.pbtxt").write_text(SHARES % "true")
+    await direct.repository.load("m")
+    answers = [await direct.infer({"x": [1]}, connection=connection()) for _ in range(2)]
+    assert [each["facts"][0][1] for each in answers] == [1, 2]  # the runs so far
 
 
 async def test_a_loose_file_is_served_and_one_that_lacks_its_companion_says_so(runtime, tmp_path):

@@ -10,11 +10,11 @@ has the shape `[1]`. These fields take effect:
 | `backend`, `platform` | The kind of file. For a whole model, its format or driver: `openvino`, `pytorch`. |
 | `input`, `output` | Shapes, `reshape` and labels. Only the outputs that are listed are computed. |
 | `sequence_batching` | `state`, `control_input`, and how long a sequence may be idle; the default is 60 s |
-| `parameters` | Any option of `compile` but `name` and `placement` |
+| `parameters` | Any option of `compile` but `name` and `placement`; and `share_state` |
 
-A parameter is always a `string_value`. Write `keep_loaded` and `reduced_precision` as `true` or `false`, `priority`
-as a word, `devices`, `outputs` and `overridable` as names with commas between them, `shapes` and `pad` as JSON, and
-`sample` as a file in the model's folder. `timeout` bounds the compile, and not the requests.
+A parameter is always a `string_value`. Write `keep_loaded`, `reduced_precision` and `share_state` as `true` or `false`,
+`priority` as a word, `devices`, `outputs` and `overridable` as names with commas between them, `shapes` and `pad` as
+JSON, and `sample` as a file in the model's folder. `timeout` bounds the compile, and not the requests.
 
 Nothing waits for a batch to fill. A whole model is batched only if its config asks. Nothing can check such a model,
 so that is your word that its rows are independent. An input that has a default in the model's file can be given if it
@@ -30,6 +30,7 @@ A model is not loaded if:
 - It is for the Python back end, an ensemble, or any other back end that is not the engine of its file.
 - Its config contradicts its folder's name, or the model's names, types or shapes. A config may fix a free axis, but
   not free a fixed one. `max_batch_size` needs a free first axis in every input and output.
+- It keeps state inside its engine, unless `share_state` says that all clients and sequences may have that one state.
 - It has an input or a listed output that is no tensor. For scikit-learn's ZipMap, export with `zipmap=False`, or list
   only the label as an output.
 - It sets any other field, since that could change answers: `batch_input`, `batch_output`, `allow_ragged_batch`,
@@ -69,6 +70,7 @@ class Configured:
     labels: dict[str, list[str]]
     initial_data: dict[str, bytes]  # by the input of a state
     ignored: list[str]
+    may_share_state: bool = False
 
     @property
     def has_timeouts(self) -> bool:
@@ -101,7 +103,8 @@ def read(paths: list[Path], recognise: Recogniser) -> Configured:
             if each.data_file
         }
         options = _options(path, config) if has_config else _WITH_NO_CONFIG
-        return Configured(config, files, options, labels, initial, ignored)
+        shares = "share_state" in config.parameters and _parameter(config, "share_state", path)
+        return Configured(config, files, options, labels, initial, ignored, may_share_state=shares)
     except text_format.ParseError as error:
         raise InvalidModelError(f"config.pbtxt, at {error}") from None
     except OSError as error:
@@ -149,14 +152,15 @@ def _options(folder: Path, config: Any) -> dict[str, Any]:
         names = *(each.name for each in config.output), *(each.output_name for each in states)
         options["outputs"] = list(dict.fromkeys(names))
     for name in _OPTIONS & set(config.parameters):
-        options[name] = _option(name, config.parameters[name].string_value.strip(), folder)
+        options[name] = _parameter(config, name, folder)
     return options
 
 
-def _option(name: str, text: str, folder: Path) -> Any:
+def _parameter(config: Any, name: str, folder: Path) -> Any:
+    text = config.parameters[name].string_value.strip()
     if name == "sample":
         return read_arrays(inside(folder, text))
-    if name in ("reduced_precision", "keep_loaded"):
+    if name in ("reduced_precision", "keep_loaded", "share_state"):
         if text.lower() not in ("true", "false", "1", "0"):
             raise InvalidModelError(f"the parameter {name} is {text!r}; expected true or false")
         return text.lower() in ("true", "1")
@@ -179,7 +183,7 @@ def _json_for(option: str) -> str:
 
 
 def _ignored(config: Any) -> list[str]:
-    unknown = sorted(set(config.parameters) - _OPTIONS - {"metadata"})  # which is for clients
+    unknown = sorted(set(config.parameters) - _OPTIONS - {"share_state", "metadata"})  # the last is for clients
     found = [*settings.ignored_in(config), *(f"parameters.{name}" for name in unknown)]
     if any(each.timeout_action == each.DELAY for each in _queue_policies(config)):
         found.append("timeouts whose action is DELAY")

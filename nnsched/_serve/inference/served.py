@@ -24,6 +24,11 @@ class Served:
     """It raises where the config contradicts the model, so each that exists can be called."""
 
     def __init__(self, name: str, version: int, model: CompiledModel, configured: Configured) -> None:
+        if any(step.keeps_state for step in model.plan.steps) and not configured.may_share_state:
+            raise UnsupportedError(
+                "it keeps state inside its engine, so one client's inputs would change another's answers; export it "
+                "with that state as inputs and outputs, or set the parameter share_state in config.pbtxt to allow that"
+            )
         self.name, self.version, self.model = name, str(version), model
         given, self._labels = configured.config, configured.labels
         self._most_rows: int = given.max_batch_size
