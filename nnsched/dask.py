@@ -5,7 +5,7 @@ import hashlib
 import os
 import threading
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import dask
 import numpy as np
@@ -13,15 +13,27 @@ from dask.delayed import Delayed
 from distributed import WorkerPlugin
 
 from nnsched._api import shared_runtime
-from nnsched._api.blocking import BlockingModel, BlockingRuntime
+from nnsched._api.blocking import BlockingModel, BlockingRuntime, info_of
 from nnsched._api.function import Function
 from nnsched._errors import ClosedError, InvalidRequestError
+from nnsched._protocol.client import path_of
 
 __all__ = ["Model", "Plugin", "map_partitions"]
 
+
+class _Opened(NamedTuple):
+    runtime: BlockingRuntime
+    model: BlockingModel
+    stamps: dict[str, int | None]  # of its files, by their paths
+
+    def is_current(self, runtime: BlockingRuntime) -> bool:
+        """A server that has gone took its models with it, and a file that has been replaced is another model."""
+        return runtime is self.runtime and all(_stamp(path) == stamp for path, stamp in self.stamps.items())
+
+
 _MODELS_KEPT = 8
 _shared = shared_runtime.shared
-_open: collections.OrderedDict[str, tuple[BlockingRuntime, BlockingModel]] = collections.OrderedDict()
+_open: collections.OrderedDict[str, _Opened] = collections.OrderedDict()
 _opening = threading.Lock()
 
 
@@ -81,16 +93,24 @@ class Model:
         return self._token
 
     def _compiled(self) -> BlockingModel:
-        # A file that has been replaced is another model.
-        key = f"{self._token} {_stamp(self._source)}" if isinstance(self._source, str) else self._token
+        key = self._token
         with _opening:
             runtime = _shared.get()
-            if key not in _open or _open[key][0] is not runtime:  # a server that has gone took its models with it
-                _open[key] = runtime, runtime.compile(self._source, **self._options)
+            if key not in _open or not _open[key].is_current(runtime):
+                _open[key] = self._compile(runtime)
             _open.move_to_end(key)
             if len(_open) > _MODELS_KEPT:
                 _open.popitem(last=False)
-            return _open[key][1]
+            return _open[key].model
+
+    def _compile(self, runtime: BlockingRuntime) -> _Opened:
+        source = self._source
+        if not isinstance(source, str):
+            return _Opened(runtime, runtime.compile(source, **self._options), {})
+        stamps = {source: _stamp(source)}
+        model = runtime.compile(source, **self._options)
+        others = (path_of(location, source) for location in info_of(model).other_files)
+        return _Opened(runtime, model, stamps | {path: _stamp(path) for path in others if path})
 
 
 def map_partitions(

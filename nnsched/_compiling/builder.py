@@ -42,6 +42,7 @@ from nnsched._planning.report import report_on
 from nnsched._planning.setup import Setup
 from nnsched._planning.threads import threads_for_whole
 from nnsched._protocol import to_helper
+from nnsched._protocol.client import companion_location
 from nnsched._supervision.device import DeviceFailedError
 from nnsched._supervision.helper import Helper, Helpers
 from nnsched._supervision.step_set import StepSet
@@ -162,6 +163,7 @@ class Builder:
             setup=setup,
             digest=reading.digest,
             cautions=[] if recalled else [each.caution(order.name) for each in choice.wrong],
+            other_files=tuple(reading.summary.external),
         )
 
     async def _attempt_whole(
@@ -184,6 +186,7 @@ class Builder:
             setup=setup,
             digest=snapshot.digest,
             cautions=[],
+            other_files=tuple(map(companion_location, format.companions)),
             snapshot=snapshot,
         )
 

@@ -59,4 +59,5 @@ class Compiled:
     setup: Setup
     digest: bytes
     cautions: list[str]
+    other_files: tuple[str, ...]  # see `ModelInfo`
     snapshot: Snapshot | None = None

@@ -117,6 +117,7 @@ class LocalConnection:
             defaults=defaults,
             overridable=plan.overridable,
             has_unreachable_state=any(step.is_single_use for step in plan.steps),
+            other_files=opened.other_files,
         )
 
     def all_inputs(self, model: int) -> Mapping[str, ValueInfo]:

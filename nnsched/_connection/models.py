@@ -71,6 +71,7 @@ class Opened:
     plan: Plan
     cautions: list[str]
     digest: bytes
+    other_files: tuple[str, ...]
     ownership: Ownership
     users: Users
 
@@ -198,7 +199,16 @@ class OpenModels:
             opening.usage.unused.add(number)
         elif not loader.pinned():
             loader.unload(Unloaded.ON_DEMAND)
-        return Opened(opening, loader, compiled.choice.plan, compiled.cautions, compiled.digest, ownership, users)
+        return Opened(
+            model=opening,
+            loader=loader,
+            plan=compiled.choice.plan,
+            cautions=compiled.cautions,
+            digest=compiled.digest,
+            other_files=compiled.other_files,
+            ownership=ownership,
+            users=users,
+        )
 
     def release(self, opened: Opened, number: int) -> None:
         del opened.users[number]

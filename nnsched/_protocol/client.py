@@ -156,6 +156,7 @@ class ModelInfo:
     defaults: Mapping[str, Any]  # each is a `Content`
     overridable: tuple[str, ...]
     has_unreachable_state: bool
+    other_files: tuple[str, ...]  # the locations of its weights, for `path_of`
 
 
 class DeviceValue:

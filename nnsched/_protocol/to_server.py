@@ -17,7 +17,7 @@ from nnsched._timing import Timing
 from nnsched.driver import PrepareOptions
 
 # Raise it with any change to these messages, or to a type that they hold.
-VERSION = 6
+VERSION = 7
 MOST_FILES = 200  # of a model's external data. One message carries at most 253 descriptors.
 # The server remembers an end until it has the receipt for it: the ticket with this number plus the execution's.
 RECEIPTS = 1 << 56

@@ -13,6 +13,7 @@ import dask.array
 import dask.bag
 import distributed
 import numpy as np
+import onnx
 import pytest
 
 import nnsched
@@ -20,6 +21,7 @@ import nnsched.dask
 import real_models
 import servers
 from nnsched._api.blocking import status_of_server
+from tests import vendor_driver
 from tests.graphs import RELU, X, parse, plain_run, plain_session
 from tests.inference.clients import Client, write_model
 from tests.inference.test_clients import metric
@@ -192,6 +194,28 @@ def test_an_array_gives_whole_rows_however_it_is_chunked(chunks):
     if chunks[1:] != (4, 3):
         with pytest.raises(nnsched.InvalidRequestError, match="is a grid of"):
             nnsched.dask.map_partitions(b"", array.to_delayed())
+
+
+def save_with_external_weights(path, factor):
+    model = parse("(float[N] x) => (float[N] y) { y = Mul(x, weights) }")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32([factor]), "weights"))
+    onnx.save(model, path, save_as_external_data=True, location="m.weights", size_threshold=0)
+
+
+@pytest.mark.parametrize("write", [save_with_external_weights, vendor_driver.save])
+def test_dask_takes_up_weights_that_are_replaced_by_themselves(tmp_path, write):
+    (tmp_path / "new").mkdir()
+    write(tmp_path / "m.model", 2)
+    write(tmp_path / "new/m.model", 3)
+    (plugin := nnsched.dask.Plugin("/absent", devices=["onnxruntime", vendor_driver.Vendor])).setup(None)
+    try:
+        model = nnsched.dask.Model(tmp_path / "m.model")
+        assert model({"x": [1]})["y"].tolist() == [2]
+        assert model._compiled() is model._compiled()
+        (tmp_path / "new/m.weights").replace(tmp_path / "m.weights")
+        assert model({"x": [1]})["y"].tolist() == [3]
+    finally:
+        plugin.teardown(None)
 
 
 def test_a_function_is_a_model_for_dask_too():
