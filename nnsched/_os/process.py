@@ -93,11 +93,11 @@ def memory_use(pid: int) -> MemoryUse:
     return MemoryUse(0, 0)
 
 
-def keep_freed_memory() -> None:
-    """Up to 32 MB at a time, for reuse. A new page costs more than filling it does."""
-    for setting in _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD:
+def keep_freed_memory(most: int = 1 << 25) -> None:
+    """Up to `most` bytes of blocks under 32 MB, for reuse. A new page costs more than filling it does."""
+    for setting, size in (_M_TRIM_THRESHOLD, most), (_M_MMAP_THRESHOLD, 1 << 25):
         with contextlib.suppress(AttributeError):
-            ctypes.CDLL(None).mallopt(setting, 1 << 25)
+            ctypes.CDLL(None).mallopt(setting, size)
 
 
 def give_back_freed_memory() -> None:

@@ -4,7 +4,9 @@ import asyncio
 import builtins
 import linecache
 import os
+import platform
 import random
+import resource
 import signal
 import subprocess
 import sys
@@ -36,6 +38,18 @@ async def test_one_instance_serves_every_priority_and_no_call_is_repeated(counte
     rest = [counter.submit({"x": Counter.WELL}, priority="high") for _ in range(20)]
     go.tell()
     assert [int((await each)["y"]) for each in (first, *rest)] == list(range(1, 22))
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators have no such setting")
+async def test_a_call_reuses_the_memory_that_the_last_one_freed(compile):
+    def fill(x):
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        blocks = [b"x" * (int(x) << 20) for _ in range(48)]
+        return {"y": resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before, "pid": len(blocks)}
+
+    model = await compile(fill, outputs=COUNTED)
+    first, *later = [int((await model.run({"x": 1}))["y"]) for _ in range(4)]
+    assert min(later) < first / 10  # page faults
 
 
 @pytest.mark.skipif(usable_cores() < 2, reason="both instances have to run at once")

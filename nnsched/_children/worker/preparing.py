@@ -16,6 +16,7 @@ from nnsched._children.worker.step import AdaptedStep
 from nnsched._errors import DeviceLostError
 from nnsched._os.descriptors import Descriptor, Memfd, reopen, write_whole
 from nnsched._os.held import Stamp, stamp
+from nnsched._os.process import keep_freed_memory
 from nnsched._planning.plan import Step
 from nnsched._protocol import to_worker
 from nnsched.driver import CacheFiles, PreparedStep, PrepareOptions, StepModel, WholeModel
@@ -72,6 +73,8 @@ def _load_whole(
     given = list(itertools.islice(_files(request, descriptors), len(request.contents) + whole.streams))
     files, streams = given[: len(request.contents)], given[len(request.contents) :]
     options = msgspec.structs.replace(request.options, threads=request.steps[0].threads)
+    # PyTorch and numpy have no arena, so each run would take new pages for all its values. An idle worker is trimmed.
+    keep_freed_memory(1 << 30)
 
     def load() -> PreparedStep:
         nonlocal options
